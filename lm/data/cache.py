@@ -94,7 +94,9 @@ def _encode(
     rng = np.random.default_rng(seed)
     for _ in range(samples):
         for text, first, last in corpus.chunks():
-            ids = tokenizer.sample(text, sampling, rng) if sampling else tokenizer.encode(text)
-            yield ids, first
+            if sampling:
+                yield tokenizer.sample(text, sampling, rng), first
+            else:
+                yield tokenizer.encode_chunk(text, first), first
             if last and end is not None:
                 yield end, False

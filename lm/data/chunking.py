@@ -1,8 +1,10 @@
 """Streams of documents in bounded parts, and ways to select from them."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 CHUNK_CHARACTERS = 8192  # SentencePiece slows down on longer strings.
+_LAST_WORD = re.compile(r".*\S(?= )", re.DOTALL)
 
 # Some text; whether it begins its document; whether it ends it; whether the document is a line of
 # a text file. A plain tuple, as a corpus may have many millions.
@@ -94,6 +96,8 @@ def beginning(parts: Iterable[Part], max_bytes: int) -> Iterator[Part]:
 def _cut(text: str, start: int) -> int:
     """Where the chunk from `start` ends. No subword reaches over the start of a run of spaces."""
     limit = start + CHUNK_CHARACTERS
+    if words := _LAST_WORD.match(text, start, limit + 1):  # Some join a line end to an indent.
+        return words.end()
     space = text.rfind(" ", start + 1, limit + 1)
     if space > 0 and (before := len(text[start:space].rstrip(" "))):
         return start + before

@@ -32,7 +32,7 @@ class TextModel:
         """Each document's ids, after the start token. Under "lines" the end token follows."""
         pieces: list[np.ndarray] = []
         for chunk in corpus.chunks():
-            pieces.append(self.tokenizer.encode(chunk.text))
+            pieces.append(self.tokenizer.encode_chunk(chunk.text, chunk.first))
             if chunk.last:
                 yield self.framed(np.concatenate(pieces), corpus.split == "lines")
                 pieces = []

@@ -1,6 +1,7 @@
-"""Tokenizers: bytes, characters, words, and SentencePiece's BPE and unigram models."""
+"""Tokenizers: bytes, characters, words, SentencePiece's BPE and unigram, and imported ones."""
 
 from lm.text.fit import KINDS, fit_tokenizer
+from lm.text.imported import ImportedTokenizer
 from lm.text.load import load_tokenizer
 from lm.text.plain import ByteTokenizer, CharTokenizer, WordTokenizer
 from lm.text.subword import SubwordTokenizer
@@ -10,6 +11,7 @@ __all__ = [
     "KINDS",
     "ByteTokenizer",
     "CharTokenizer",
+    "ImportedTokenizer",
     "SubwordTokenizer",
     "Tokenizer",
     "WordTokenizer",

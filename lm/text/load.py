@@ -4,6 +4,7 @@ import hashlib
 
 from lm import storage
 from lm.errors import UserError, require
+from lm.text.imported import DEFINITION_FILE, ImportedTokenizer
 from lm.text.plain import ByteTokenizer, CharTokenizer, WordTokenizer
 from lm.text.subword import MODEL_FILE, SubwordTokenizer
 from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, Tokenizer
@@ -21,13 +22,16 @@ def load_tokenizer(directory: storage.PathLike) -> Tokenizer:
         if kind == "words":
             return WordTokenizer(saved["tokens"], lowercase)
         expected = saved["model_sha256"]
+        settings = saved["settings"] if kind == ImportedTokenizer.kind else {}
     except (AttributeError, KeyError, TypeError, UserError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
-    model_path = path.with_name(MODEL_FILE)
+    model_path = path.with_name(DEFINITION_FILE if settings else MODEL_FILE)
     require(model_path.exists(), f"{model_path} is missing. Restore it from a copy.")
     model = model_path.read_bytes()
     require(
         hashlib.sha256(model).hexdigest() == expected,
         f"{model_path} does not match the hash in {DESCRIPTION_FILE}. Restore it from a copy.",
     )
+    if settings:
+        return ImportedTokenizer(model.decode(), **settings, lowercase=lowercase)
     return SubwordTokenizer(model, kind, lowercase)

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,43 @@ class Tokenizer(abc.ABC):
     kind: str
     vocab_size: int
     bos_id: int
-    eos_id: int
+    eos_id: int  # An imported tokenizer may have one token for both.
     unk_id: int | None  # None if the tokenizer can spell everything.
+    mask_id: int | None = None
     lowercase: bool = False
+    chat_template: str = ""
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end a generated text: the end token, and any that end a turn."""
+        return (self.eos_id,)
+
+    @property
+    def frame(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The tokens that an encoder reads before a text, and those after it."""
+        return [self.bos_id], [self.eos_id]
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, as int32 `[T]`, with no start or end token added."""
         return np.asarray(self._encode(prepare(text, self.lowercase)), np.int32)
+
+    def encode_chunk(self, text: str, first: bool) -> np.ndarray:
+        """The ids of a part of a document. Some tokenizers put a space before the `first` alone."""
+        return self.encode(text)
+
+    def framed(self, text: str) -> np.ndarray:
+        """The ids of `text` within its `frame`. There is always at least one."""
+        before, after = self.frame
+        return np.array([*before, *self.encode(text), *after] or [self.bos_id], np.int32)
+
+    def chat(
+        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+    ) -> np.ndarray:
+        """The ids of `messages`, each a `role` and its `content`, with all their special tokens."""
+        raise UserError(
+            "This model has no chat template, so it was not tuned for conversation. Give it a "
+            "plain prompt, or use an instruction-tuned model."
+        )
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text of `ids`, less any start and end tokens. Broken UTF-8 becomes U+FFFD."""

@@ -1,0 +1,162 @@
+"""The tokenizer that came with a pretrained model, run by the `tokenizers` library."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from lm import storage
+from lm.text.tokenizer import SPACE_MARK, Tokenizer, prepare, printable
+
+DEFINITION_FILE = "definition.json"
+
+# Byte-level vocabularies write each byte as a visible character: itself, or one from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
+
+_BREAK = "\ufdd0\ufdef"  # Two of the code points that Unicode keeps out of text.
+
+
+class ImportedTokenizer(Tokenizer):
+    """Gives the ids that its model was trained on, but never reads a special token into text.
+
+    Args:
+      definition: The text of a Hugging Face `tokenizer.json`.
+      vocab_size: The rows of the model's embedding table. Some may have no token.
+      bos_id: What a decoder reads first.
+      stop_ids: The end token, and then any others that end a generated text.
+      roles: Special tokens by what they are for, such as `{"mask_token": "[MASK]"}`.
+    """
+
+    kind = "imported"
+
+    def __init__(
+        self,
+        definition: str,
+        vocab_size: int,
+        bos_id: int,
+        stop_ids: Sequence[int],
+        roles: Mapping[str, str],
+        chat_template: str = "",
+        lowercase: bool = False,
+    ):
+        self.definition, self.roles, self.chat_template = definition, dict(roles), chat_template
+        self.vocab_size, self.lowercase = vocab_size, lowercase
+        self.bos_id, self.eos_id, self._stop_ids = bos_id, stop_ids[0], tuple(stop_ids)
+        self._backend = backend = tokenizers.Tokenizer.from_str(definition)
+        backend.encode_special_tokens = True  # That is, as the characters that spell them.
+        self._added = backend.get_added_tokens_decoder()
+        self._byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+        spells_all = self._byte_level or backend.token_to_id("<0x00>") is not None
+        self.unk_id = None if spells_all else self.id_of_role("unk_token")
+        self.mask_id, self.pad_id = self.id_of_role("mask_token"), self.id_of_role("pad_token")
+        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self._stop_ids
+
+    @functools.cached_property
+    def frame(self) -> tuple[Sequence[int], Sequence[int]]:
+        framed = self._backend.encode("a")
+        text = np.flatnonzero(np.equal(framed.special_tokens_mask, 0))
+        return framed.ids[: text[0]], framed.ids[text[-1] + 1 :]
+
+    def id_of(self, token: str) -> int | None:
+        """The id of a token as the definition spells it, such as `<extra_id_0>`."""
+        id: int | None = self._backend.token_to_id(token)
+        return id
+
+    def id_of_role(self, role: str) -> int | None:
+        return self.id_of(self.roles[role]) if role in self.roles else None
+
+    def encode_chunk(self, text: str, first: bool) -> np.ndarray:
+        if first:
+            return self.encode(text)
+        # Whatever marks a text's beginning falls on a stand-in for the earlier chunks.
+        earlier = "a" if text[:1].isspace() else "\n"
+        head, ids = self.encode(earlier), self.encode(earlier + text)
+        return ids[len(head) :] if np.array_equal(ids[: len(head)], head) else self.encode(text)
+
+    def chat(
+        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+    ) -> np.ndarray:
+        if not self.chat_template:
+            return super().chat(messages, add_generation_prompt)
+        from lm.text.chat import render  # jinja2 is slow to import.
+
+        # Only the template may write a special token. Within a message each is broken in two.
+        tokens = (self._added[id].content for id in self.special_ids)
+        special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+        def broken(text: str) -> str:
+            return special.sub(lambda found: _BREAK.join(found[0]), text)
+
+        harmless = [{key: broken(text) for key, text in turn.items()} for turn in messages]
+        text = render(
+            self.chat_template, harmless, add_generation_prompt=add_generation_prompt, **self.roles
+        )
+        ids = self._markup.encode(prepare(text, False), add_special_tokens=False).ids
+        return np.array(ids, np.int32)
+
+    def piece(self, id: int) -> str:
+        token = self._backend.id_to_token(int(id))
+        if token is None:
+            return f"<unused:{id}>"
+        if not self._byte_level or id in self._added:
+            return printable(token.replace(SPACE_MARK, " "))
+        spelt = bytes(BYTE_OF[character] for character in token)
+        try:
+            return printable(spelt.decode())
+        except UnicodeDecodeError:
+            return "".join(f"<0x{byte:02X}>" for byte in spelt)
+
+    def save(self, directory: storage.PathLike) -> None:
+        with storage.atomic_writer(storage.as_path(directory) / DEFINITION_FILE) as file:
+            file.write(self.definition.encode())
+        super().save(directory)
+
+    @functools.cached_property
+    def _markup(self) -> tokenizers.Tokenizer:
+        """Finds special tokens first, and only then takes the breaks out of the text."""
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        steps = [tokenizers.normalizers.Replace(_BREAK, ""), backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
+        specials = [self._added[id] for id in sorted(self.special_ids)]
+        backend.add_special_tokens(
+            [
+                tokenizers.AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for t in specials
+            ]
+        )
+        return backend
+
+    def _description(self) -> dict[str, Any]:
+        names = ("vocab_size", "bos_id", "stop_ids", "roles", "chat_template")
+        return super()._description() | {
+            "model_sha256": hashlib.sha256(self.definition.encode()).hexdigest(),
+            "settings": {name: getattr(self, name) for name in names},
+        }
+
+    def _encode(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        # A unigram model lists `</s>` among its ordinary pieces, and so finds it all the same.
+        found = self.special_ids.intersection(ids) - {self.unk_id}
+        if not found:
+            return ids
+        return [part for id in ids for part in (self._spell(id) if id in found else [id])]
+
+    def _spell(self, id: int) -> list[int]:
+        return [
+            part.id for c in self._added[id].content for part in self._backend.model.tokenize(c)
+        ]
+
+    def _decode(self, ids: list[int]) -> str:
+        silent = {self.pad_id, *self.stop_ids}
+        text: str = self._backend.decode([id for id in ids if id not in silent], False)
+        return text

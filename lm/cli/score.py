@@ -1,9 +1,13 @@
 """Give the log-probability, in nats, of each line or record: one line out for each that goes in.
 
-usage: lm score --model=M --input=FILE [--tokens]
+usage: lm score --model=M --input=FILE [--tokens] [--words]
+
+On a terminal, --tokens and --words draw a table of each word's and token's surprisal, in bits.
 """
 
 import itertools
+import math
+import sys
 from typing import Any
 
 from absl import flags as absl_flags
@@ -13,7 +17,10 @@ from lm.cli.flags import define_json, define_model, define_text_field
 from lm.cli.output import print_json, print_text, visible
 from lm.data import read_inputs
 from lm.experiment.loading import load
-from lm.inference import score
+from lm.inference import Word, score, score_words
+from lm.text import Tokenizer
+
+_STYLES = ((4, "green"), (8, ""), (14, "yellow"), (math.inf, "bold red"))  # Up to so many bits.
 
 
 def define(flags: FlagValues) -> None:
@@ -21,7 +28,10 @@ def define(flags: FlagValues) -> None:
     text = "A file, folder or glob of lines or records, or - for standard input."
     absl_flags.DEFINE_string("input", None, text, required=True, flag_values=flags)
     define_text_field(flags)
-    absl_flags.DEFINE_bool("tokens", False, "Give each token's too.", flag_values=flags)
+    text = "Give each token's too and, on a terminal or in JSON, each word's."
+    absl_flags.DEFINE_bool("tokens", False, text, flag_values=flags)
+    text = "As --tokens, but a plain line lists the words."
+    absl_flags.DEFINE_bool("words", False, text, flag_values=flags)
     text = "As for lm eval."
     absl_flags.DEFINE_integer("stride", 0, text, lower_bound=0, flag_values=flags)
     define_json(flags)
@@ -33,12 +43,37 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
     texts, inputs = itertools.tee(read_inputs(flags.input, field))
     for scored, text in zip(score(model, inputs, flags.stride), texts, strict=True):
         row: dict[str, Any] = {"logprob": scored.logprob, "tokens": len(scored.tokens)}
-        columns = [text]
-        if flags.tokens:
+        columns, words = [text], []
+        if flags.tokens or flags.words:
+            words = score_words(model.tokenizer, text, scored)
             row["pieces"] = [model.tokenizer.piece(id) for id in scored.tokens.tolist()]
             row["logprobs"] = scored.logprobs.tolist()
-            columns = list(map("{} {:.4f}".format, row["pieces"], row["logprobs"]))
+            row["words"] = [word.text for word in words]
+            row["word_logprobs"] = [word.logprob for word in words]
+            names, values = ("words", "word_logprobs") if flags.words else ("pieces", "logprobs")
+            columns = list(map("{} {:.4f}".format, row[names], row[values]))
         if flags.json:
             print_json(row)
+        elif words and sys.stdout.isatty():
+            _draw(model.tokenizer, scored.logprob, words)
         else:
             print_text("\t".join([f"{scored.logprob:.4f}", *map(visible, columns)]))
+
+
+def _draw(tokenizer: Tokenizer, logprob: float, words: list[Word]) -> None:
+    from rich.console import Console  # It honours NO_COLOR and TERM=dumb.
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    def painted(text: str, bits: float) -> Text:
+        return Text(visible(text), next((style for most, style in _STYLES if bits <= most), ""))
+
+    columns = Column("word", overflow="fold"), Column("bits", justify="right"), "tokens"
+    table = Table(*columns, box=None, header_style="dim")
+    for word in words:
+        parts = zip(word.tokens.tolist(), -word.logprobs / math.log(2), strict=True)
+        tokens = (painted(f"{tokenizer.piece(id)} {bits:.1f}", bits) for id, bits in parts)
+        name = painted(word.text, word.surprisal)
+        table.add_row(name, f"{word.surprisal:.1f}", Text("  ").join(tokens))
+    line = Text(" ").join(painted(word.text, word.surprisal) for word in words)
+    Console(highlight=False).print(Text(f"{logprob:.4f}  ") + line, table, "", sep="\n")

@@ -7,6 +7,7 @@ from lm.inference.protocol import LanguageModel
 from lm.inference.sampling import generate, sampling_distribution
 from lm.inference.scoring import Evaluation, Scored, evaluate, score, score_documents
 from lm.inference.sliding import Sliding, score_sequences, unlimited
+from lm.inference.surprisal import Word, score_words
 from lm.inference.text_model import TextModel
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Sliding",
     "Tempered",
     "TextModel",
+    "Word",
     "ablate_context",
     "calibrate",
     "evaluate",
@@ -29,6 +31,7 @@ __all__ = [
     "score",
     "score_documents",
     "score_sequences",
+    "score_words",
     "tempered",
     "unlimited",
 ]

@@ -1,10 +1,14 @@
 """Reads back what `Tokenizer.save` wrote."""
 
 import hashlib
+from typing import Any
+
+from etils import epath
 
 from lm import storage
 from lm.errors import UserError, require
 from lm.text.imported import DEFINITION_FILE, ImportedTokenizer
+from lm.text.masking import WithMask
 from lm.text.plain import ByteTokenizer, CharTokenizer, WordTokenizer
 from lm.text.subword import MODEL_FILE, SubwordTokenizer
 from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, Tokenizer
@@ -13,6 +17,11 @@ from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, Tokenizer
 def load_tokenizer(directory: storage.PathLike) -> Tokenizer:
     path = storage.as_path(directory) / DESCRIPTION_FILE
     saved = storage.read_versioned(path, FORMAT)
+    tokenizer = _from_description(saved, path)
+    return WithMask(tokenizer) if saved.get("mask") else tokenizer
+
+
+def _from_description(saved: dict[str, Any], path: epath.Path) -> Tokenizer:
     try:
         kind, lowercase = saved["kind"], saved["lowercase"]
         if kind == "bytes":

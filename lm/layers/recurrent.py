@@ -69,12 +69,14 @@ class LSTM(_Recurrent):
 
     @nn.compact
     def __call__(self, x: Array, state: Cells, ctx: Context) -> tuple[Array, Cells]:
-        def cell(total: Array, old: Cells) -> Cells:
-            i, f, g, o = jnp.split(total, 4, -1)
-            c = nn.sigmoid(f) * old[1] + nn.sigmoid(i) * jnp.tanh(g)
-            return nn.sigmoid(o) * jnp.tanh(c), c
+        return self._scan(x, state, ctx, 4, lstm_cell)
 
-        return self._scan(x, state, ctx, 4, cell)
+
+def lstm_cell(total: Array, old: Cells) -> Cells:
+    """The four gates' inputs, `[B, 4H]`, and `(h, c)` -> the next `(h, c)`."""
+    i, f, g, o = jnp.split(total, 4, -1)
+    c = nn.sigmoid(f) * old[1] + nn.sigmoid(i) * jnp.tanh(g)
+    return nn.sigmoid(o) * jnp.tanh(c), c
 
 
 class Bidirectional(nn.Module):

@@ -38,6 +38,12 @@ class Tokenizer(abc.ABC):
         """The tokens that end a generated text: the end token, and any that end a turn."""
         return (self.eos_id,)
 
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The tokens that stand for no text of their own."""
+        ids = self.bos_id, self.eos_id, self.unk_id, self.mask_id
+        return frozenset(id for id in ids if id is not None)
+
     @property
     def frame(self) -> tuple[Sequence[int], Sequence[int]]:
         """The tokens that an encoder reads before a text, and those after it."""

@@ -7,6 +7,7 @@ from lm.data.corpus import Chunk, Corpus, Summary
 from lm.data.documents import TrainingBuckets
 from lm.data.download import data_dir, data_path, fetch_data_set, is_fetched
 from lm.data.files import Source
+from lm.data.labelled import Labelled, read_labelled, read_unlabelled
 from lm.data.records import Record, read_records
 from lm.data.store import TokenStore
 from lm.data.texts import read_inputs
@@ -17,6 +18,7 @@ __all__ = [
     "Chunk",
     "Corpus",
     "DataSet",
+    "Labelled",
     "Padded",
     "Record",
     "Source",
@@ -34,6 +36,8 @@ __all__ = [
     "is_fetched",
     "pad",
     "read_inputs",
+    "read_labelled",
     "read_records",
+    "read_unlabelled",
     "tokenize_corpus",
 ]

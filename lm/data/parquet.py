@@ -28,7 +28,9 @@ def read_parquet(path: epath.Path, wanted: Collection[str]) -> Iterator[dict[str
                 file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
             schema = table.schema_arrow
-            columns = [name for name in schema.names if not keys or field_key(name) in keys]
+            # Python's datetime cannot hold every time.
+            timeless = [field.name for field in schema if not arrow.types.is_temporal(field.type)]
+            columns = [n for n in schema.names if field_key(n) in keys] if keys else timeless
             columns = columns or [field.name for field in schema if "string" in str(field.type)]
             unread = dict.fromkeys(schema.names)
             for batch in table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):

@@ -58,7 +58,8 @@ def read_table(
                 f"{path}, line {line}: the row has {len(cells)} cells, but the table has "
                 f"{len(names)} columns. Put quotes round a cell that holds {delimiter!r}."
             )
-        if "".join(cells).strip():
+        # In a single column, `""` is how a writer tells an empty cell from an empty line.
+        if "".join(cells).strip() or (delimiter == _ONE_COLUMN and cells == [""]):
             yield line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
 
 

@@ -36,7 +36,7 @@ def holds_records(path: epath.Path, text_field: str) -> bool:
     """Whether the name says so, or a field was asked for and the text begins like JSON Lines."""
     if records.file_format(path) != "text":
         return True
-    return bool(text_field) and _peek_for_json(read_text(path))[0]
+    return bool(text_field) and peek_for_json(read_text(path))[0]
 
 
 def record_texts(path: epath.Path, text_field: str) -> Iterator[str]:
@@ -58,14 +58,14 @@ def _inputs(path: epath.Path | None, text_field: str) -> Iterator[str]:
     if path is not None and records.file_format(path) != "text":
         return record_texts(path, text_field)
     name = STDIN if path is None else str(path)
-    is_json, blocks = _peek_for_json(read_text(path))  # A pipe can be opened only once.
+    is_json, blocks = peek_for_json(read_text(path))  # A pipe can be opened only once.
     lines = split_lines(blocks, name)
     if text_field and is_json:
         return _texts(records.parse_json_lines(lines, name), text_field, name)
     return lines
 
 
-def _peek_for_json(blocks: Iterator[str]) -> tuple[bool, Iterator[str]]:
+def peek_for_json(blocks: Iterator[str]) -> tuple[bool, Iterator[str]]:
     head = ""
     while len(head) < 100 and (block := next(blocks, None)) is not None:
         head += block
@@ -78,13 +78,13 @@ def _texts(stream: Iterable[Record], field: str, name: str) -> Iterator[str]:
         spelling = records.find_field(record, field)
         if spelling is None:
             raise UserError(
-                f"{name}, line {record.line}: there is no field {field!r}. {_choices(record)}"
+                f"{name}, line {record.line}: there is no field {field!r}. {list_fields(record)}"
             )
         value = record.fields[spelling]
         if not isinstance(value, str | None):
             raise UserError(
                 f"{name}, line {record.line}: the field {field!r} holds "
-                f"{type(value).__name__}, not text. {_choices(record)}"
+                f"{type(value).__name__}, not text. {list_fields(record)}"
             )
         yield clean(value or "")
 
@@ -97,7 +97,7 @@ def _only_text_field(record: Record, name: str) -> str:
     candidates = usual or worded
     require(
         len(candidates) == 1 and (usual or _is_like_text(record, candidates[0])),
-        f"{name}, line {record.line}: cannot tell which field holds the text. {_choices(record)}",
+        f"{name}, line {record.line}: cannot tell which field holds the text. {list_fields(record)}",
     )
     if len(record.fields) > 1 or not usual:
         warn_once(f"Reading the field {candidates[0]!r} of {name}. Set text_field for another.")
@@ -111,10 +111,10 @@ def _is_like_text(record: Record, field: str) -> bool:
     return is_prose and bool(_LIKE_A_NAME.fullmatch(field))
 
 
-def _choices(record: Record) -> str:
+def list_fields(record: Record, setting: str = "text_field") -> str:
     shown = [repr(field[:_SHOWN_CHARACTERS]) for field in record.fields]
     listed = ", ".join(shown[:_SHOWN_FIELDS]) + (", ..." if len(shown) > _SHOWN_FIELDS else "")
     return (
-        f"The fields present are: {listed or 'none'}. Set text_field to one of them or, for a "
+        f"The fields present are: {listed or 'none'}. Set {setting} to one of them or, for a "
         "table with no header, to the number of a column."
     )

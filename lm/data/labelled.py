@@ -1,0 +1,135 @@
+"""Texts with one label each, held in memory."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+from etils import epath
+
+from lm.data.files import Source, find_files, source_names
+from lm.data.labels import clean_label, in_order, unify
+from lm.data.rows import Row, Rows, read_rows
+from lm.data.texts import read_inputs
+from lm.errors import require
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    texts: Sequence[str]
+    labels: Sequence[str]
+    name: str = "the examples"
+    text_field: str = ""  # As found in the file.
+    label_field: str = ""
+    first_line: int = 1
+    unlabelled: int = 0  # The rows that were left out.
+
+    def __post_init__(self) -> None:
+        texts, labels = len(self.texts), len(self.labels)
+        require(
+            texts == labels,
+            f"{self.name}: there are {texts:,} texts and {labels:,} labels. Give one for each.",
+        )
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @functools.cached_property
+    def classes(self) -> list[str]:
+        return in_order(self.labels)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        parts = (part.encode() for part in (*self.labels, *self.texts))
+        return hashlib.sha256(b"\xff".join(parts)).hexdigest()
+
+    def targets(self, classes: Sequence[str]) -> np.ndarray:
+        """Each label's index in `classes`, or -1."""
+        index = {label: i for i, label in enumerate(classes)}
+        return np.array([index.get(label, -1) for label in self.labels], np.int32)
+
+    def select(self, rows: Sequence[int] | np.ndarray) -> "Labelled":
+        texts, labels = ([part[row] for row in rows] for part in (self.texts, self.labels))
+        return dataclasses.replace(self, texts=texts, labels=labels)
+
+    def folds(self, count: int) -> np.ndarray:
+        """Each row's fold, from 0. The rows' order has no say.
+
+        Each class is dealt out evenly, and copies of a text stay together. The only text of its
+        class is in no fold, -1, so that it is always trained on.
+        """
+        owners = dict(sorted(set(zip(self.texts, self.labels, strict=True))))
+        members: dict[str, list[str]] = {label: [] for label in self.classes}
+        for text in sorted(owners, key=lambda text: zlib.crc32(text.encode())):
+            members[owners[text]].append(text)
+        dealt = (text for texts in members.values() if len(texts) > 1 for text in texts)
+        fold = {text: turn % count for turn, text in enumerate(dealt)}
+        return np.array([fold.get(text, -1) for text in self.texts])
+
+    def hold_out(self) -> tuple["Labelled", "Labelled"]:
+        """Nine tenths of each class to train on, and a tenth to validate on."""
+        held = self.folds(10) == 0
+        require(
+            held.any(),
+            f"{self.name} has one text for each label, so none can be held out. Check that "
+            "label_field names the labels; add rows; or set data.valid.",
+        )
+        return self.select(np.flatnonzero(~held)), self.select(np.flatnonzero(held))
+
+    def require_classes(self) -> None:
+        require(
+            len(self.classes) > 1,
+            f"{self.name}, line {self.first_line}: this row and all others have the label "
+            f"{self.labels[0]!r}, and a classifier needs two classes. Add rows of another, or "
+            "check that label_field names the labels.",
+        )
+
+
+def read_labelled(
+    source: Source,
+    text_field: str = "",
+    label_field: str = "",
+    targets: Source | None = None,
+    known: Sequence[str] = (),
+) -> Labelled:
+    """Reads texts and their labels. Rows with no label are left out, counted and reported.
+
+    Args:
+      source: A file, a folder or a glob.
+      text_field: The field that holds the text, or its number. Unset, it is found if it is plain.
+      label_field: Likewise for the label.
+      targets: A file with the label of each text on a line, if `source` has none.
+      known: A model's labels, whose spelling is followed.
+    """
+    name = ", ".join(source_names(source))
+    files = _read_files(source, text_field, None if targets else label_field)
+    rows = [row for file in files for row in file.rows]
+    labels = list(map(clean_label, read_inputs(targets))) if targets else [r.label for r in rows]
+    whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *files[0][1:])
+    kept = [index for index, label in enumerate(whole.labels) if label]
+    require(kept, f"No row of {name} has a label. Fill them in, or set label_field.")
+    if unlabelled := len(rows) - len(kept):
+        line = rows[whole.labels.index("")].line
+        _log.warning(
+            "Left out %d of the %d rows of %s, which have no label. The first is on line %d.",
+            *(unlabelled, len(rows), name, line),
+        )
+    first_line = rows[kept[0]].line
+    return dataclasses.replace(whole.select(kept), first_line=first_line, unlabelled=unlabelled)
+
+
+def read_unlabelled(source: Source, text_field: str = "") -> list[Row]:
+    """A row for each line or record. Any labels are taken off the texts. "-" is stdin."""
+    return [row for file in _read_files(source, text_field, None) for row in file.rows]
+
+
+def _read_files(source: Source, text_field: str, label_field: str | None) -> list[Rows]:
+    paths: list[epath.Path | None] = []
+    for name in source_names(source):
+        paths += [None] if name == "-" else find_files(name)
+    return [read_rows(path, text_field, label_field) for path in paths]

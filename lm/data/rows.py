@@ -1,0 +1,159 @@
+"""The rows of a labelled file: a table, JSON Lines, `label ||| text` or fastText's format."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from lm.data import records
+from lm.data.columns import LABEL_NAMES, TEXT_NAMES, Columns
+from lm.data.decoding import STDIN, read_text, split_lines
+from lm.data.labels import clean_label
+from lm.data.records import Record
+from lm.data.tables import read_table
+from lm.data.texts import clean, empty, peek_for_json
+from lm.errors import UserError, require
+
+_BARS, _MARK = "|||", "__label__"
+_MARKED = re.compile(rf"(?<!\S){_MARK}(\S*)")
+_SAMPLE_LINES = 100
+
+_clean_label = functools.lru_cache(4096, typed=True)(clean_label)
+
+
+class Row(NamedTuple):
+    line: int
+    text: str
+    label: str  # Empty if there is none, or none was asked for.
+    fields: Mapping[str, Any] | None = None  # All of a record's.
+
+
+class Rows(NamedTuple):
+    rows: list[Row]
+    text_field: str = ""  # As found. Empty for a file with no fields.
+    label_field: str = ""
+
+
+def read_rows(path: epath.Path | None, text_field: str, label_field: str | None) -> Rows:
+    """The rows of a file, or with None of standard input.
+
+    If `label_field` is None, labels are not needed: plain text will do, and its blank lines count.
+    """
+    name = STDIN if path is None else str(path)
+    if path is not None and records.file_format(path) != "text":
+        kind = records.file_format(path)
+        read = functools.partial(records.read_records, path)
+        return _from_records(read, kind, name, text_field, label_field)
+    is_json, blocks = peek_for_json(read_text(path))
+    lines = [line.lstrip("\ufeff") for line in split_lines(blocks, name)]
+    sample = [line for line in lines[:_SAMPLE_LINES] if line.strip()]
+    if not any(map(str.strip, lines)):
+        raise empty(name)
+    if is_json:
+        parsed = records.parse_json_lines(lines, name)
+        return _from_records(lambda _: parsed, "jsonl", name, text_field, label_field)
+    for sign, split in ((_MARK, _split_marks), (_BARS, _split_bars)):
+        if 2 * sum(sign in line for line in sample) > len(sample):
+            return Rows(list(_from_lines(lines, split, name, label_field is not None)))
+    # Excel saves a table with tabs as .txt. Without a name for its text, it could be prose.
+    has_table = label_field is not None or _names_a_column(sample, text_field)
+    if path is not None and has_table and any("\t" in line for line in sample):
+        table = functools.partial(read_table, path, "\t")
+        return _from_records(table, "tsv", name, text_field, label_field)
+    require(
+        label_field is None,
+        f"{name}, line 1: found no labels. Write each line as 'label ||| text' or as "
+        "'__label__NAME text', or give a .csv, .tsv, .jsonl or .parquet file.",
+    )
+    return Rows([Row(number, line, "") for number, line in enumerate(lines, 1)])
+
+
+def _names_a_column(sample: list[str], text_field: str) -> bool:
+    cells = {cell.strip().casefold() for line in sample[:5] for cell in line.split("\t")}
+    return text_field.isdecimal() or not cells.isdisjoint([text_field.casefold() or "text"])
+
+
+def _split_bars(line: str) -> tuple[list[str], str]:
+    label, bars, text = line.partition(_BARS)
+    return ([label], text.strip()) if bars else ([], line)
+
+
+def _split_marks(line: str) -> tuple[list[str], str]:
+    return _MARKED.findall(line), _MARKED.sub("", line).strip()
+
+
+def _from_lines(
+    lines: list[str], split: Callable[[str], tuple[list[str], str]], name: str, labelled: bool
+) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        labels, text = split(line)
+        if not labelled:
+            yield Row(number, text, "")
+        elif line.strip():
+            yield Row(number, text, _one_label(labels, name, number))
+
+
+def _from_records(
+    read: Callable[[Collection[str]], Iterable[tuple[int, Mapping[str, Any]]]],
+    kind: str,
+    name: str,
+    text_field: str,
+    label_field: str | None,
+) -> Rows:
+    asked = [field for field in (text_field, label_field) if field]
+    if kind == "parquet":
+        wanted = asked if len(asked) == 2 else []
+    else:
+        wanted = asked or [*TEXT_NAMES, *LABEL_NAMES]
+    found = list(map(Record._make, read(wanted)))
+    if not found:
+        raise empty(name)
+    columns = Columns(found, name)
+    text, label = columns.find(text_field, label_field or "")
+    if kind in ("csv", "tsv") and not asked and text and _header_is_a_row(found, label):
+        numbers = [str(list(found[0].fields).index(field) + 1) for field in (text, label)]
+        found, (text, label) = list(map(Record._make, read(numbers))), numbers
+    columns.require(text, "text", text_field)
+    if label_field is None:
+        label = ""
+    else:
+        columns.require(label, "label", label_field)
+        require(text != label, f"{name}: the text and the label cannot both be the field {text!r}.")
+    rows = [
+        Row(line, _text(fields.get(text), name, line), _label(fields, label, name, line), fields)
+        for line, fields in found
+        if not all(key == value for key, value in fields.items())  # Joined files repeat a header.
+    ]
+    return Rows(rows, text, label)
+
+
+def _header_is_a_row(found: list[Record], label: str) -> bool:
+    """So it is if what seemed the name of the labels is itself a label."""
+    is_usual = label.casefold() in LABEL_NAMES
+    values = (_clean_label(record.fields[label]) for record in found)
+    return bool(label) and not is_usual and clean_label(label) in values
+
+
+def _text(value: Any, name: str, line: int) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise UserError(
+            f"{name}, line {line}: the text is a {type(value).__name__}, and must be a string. "
+            "Set text_field to another field."
+        )
+    return clean(value) if isinstance(value, str) else clean_label(value)
+
+
+def _label(fields: Mapping[str, Any], field: str, name: str, line: int) -> str:
+    value = fields.get(field) if field else None
+    return _one_label(value if isinstance(value, list) else [value], name, line)
+
+
+def _one_label(values: list[Any], name: str, line: int) -> str:
+    if len(values) > 1 or (values and isinstance(values[0], list | dict)):
+        raise UserError(
+            f"{name}, line {line}: the row has several labels, {str(values)[:80]}, and a "
+            "classifier gives one. Keep one, or train a classifier for each."
+        )
+    return _clean_label(values[0]) if values else ""

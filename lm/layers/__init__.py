@@ -1,6 +1,6 @@
 """Mixers, position encodings, and the blocks that stack them."""
 
-from lm.layers.attention import Attention
+from lm.layers.attention import Attention, CrossAttention
 from lm.layers.context import Context, Mixer, State
 from lm.layers.convolution import Convolution, Window
 from lm.layers.pointwise import MLP
@@ -19,6 +19,7 @@ __all__ = [
     "Buckets",
     "Context",
     "Convolution",
+    "CrossAttention",
     "Downsample",
     "Learned",
     "LocalAttention",

@@ -10,9 +10,9 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import DTypeLike
 
-from lm.errors import require
-from lm.layers.context import Context
-from lm.layers.pointwise import dense, normalize
+from lm.errors import UserError, require
+from lm.layers.context import Context, State
+from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
 from lm.layers.sharding import shard
 
@@ -40,7 +40,10 @@ class Attention(nn.Module):
 
     heads: int = 4
     kv_heads: int = 0  # 0: as many as `heads`.
+    head_width: int = 0  # 0: the width over `heads`.
+    scaled: bool = True  # Divide the scores by the root of the head's width.
     query_key_norm: bool = False
+    dropout: float = 0.0  # Of the attention weights.
     bias: bool = False
     zero_init: bool = False  # Start the output projection at zero, so the block is the identity.
 
@@ -51,21 +54,13 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, state: Cache, ctx: Context) -> tuple[Array, Cache]:
-        batch, length, width = x.shape
-        groups, head_width = self._kv_shape(width)
-
-        def project(name: str, heads: int) -> Array:
-            y = dense(x, heads * head_width, name, self.bias)
-            return shard(y.reshape(batch, length, heads, head_width), 2)
-
-        query, keys = project("query", self.heads), project("key", groups)
-        if self.query_key_norm:
-            query, keys = normalize("rms", query, "query_norm"), normalize("rms", keys, "key_norm")
-        encoding = ctx.encoding.in_layer(self, head_width)
-        query = encoding.rotate(query, ctx.positions) * head_width**-0.5
-        new = Cache(encoding.rotate(keys, ctx.positions), project("value", groups), ctx.positions)
+        width = x.shape[-1]
+        query, keys, values = (self._project(x, part, width) for part in ("query", "key", "value"))
+        encoding = ctx.encoding.in_layer(self, query.shape[-1])
+        query = self._scale(encoding.rotate(query, ctx.positions))
+        new = Cache(encoding.rotate(keys, ctx.positions), values, ctx.positions)
         y, state = self.mix(query, new, state, ctx.replace(encoding=encoding))
-        return dense(shard(y, 2).reshape(x.shape), width, "out", self.bias, self.zero_init), state
+        return self._out(y, width), state
 
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
         """Queries `[B, T, H, d]` and this chunk's keys -> `[B, T, H, d]` and the next cache."""
@@ -83,51 +78,102 @@ class Attention(nn.Module):
         visible = (documents[:, :, None] == key_documents[:, None]) & (seen.positions[:, None] >= 0)
         if ctx.causal:
             visible &= distance >= 0
-
         query, keys, values = (a.swapaxes(1, 2) for a in (query, seen.keys, seen.values))
+        view = _whole_view(query, keys, values, distance, visible)
+        return self.attend(query, [view], ctx).swapaxes(1, 2), cache
 
-        def by_group(a: Array) -> Array:  # [B, H, T, n] -> [B, G, H / G * T, n]
-            return a.reshape(*keys.shape[:2], -1, a.shape[-1])
+    @nn.nowrap
+    def attend(self, query: Array, views: Sequence[View], ctx: Context) -> Array:
+        """One float32 softmax over the keys of all `views`. `[B, H, T, d]` in and out.
 
-        scores = jnp.einsum(
-            "bgtd,bgsd->bgts", by_group(query), keys, preferred_element_type=jnp.float32
-        )
-        view = View(
-            scores.reshape(*query.shape[:3], -1),
-            distance[:, None],
-            visible[:, None],
-            lambda w: jnp.einsum("bgts,bgsd->bgtd", by_group(w), values).reshape(query.shape),
-        )
-        return attend(query, [view], ctx.encoding).swapaxes(1, 2), cache
+        The weights are sown as the intermediate `attention`.
+        """
+        hidden = jnp.finfo(jnp.float32).min  # Not -inf: padding sees nothing, and would be NaN.
+        encoding = ctx.encoding
+        scores = [
+            jnp.where(view.visible, view.scores + encoding.score_bias(query, view.distance), hidden)
+            for view in views
+        ]
+        weights = nn.softmax(jnp.concatenate(scores, -1))
+        if not self.is_initializing():
+            self.sow("intermediates", "attention", weights)
+        cuts = np.cumsum([part.shape[-1] for part in scores])[:-1]
+        parts = jnp.split(drop(weights, self.dropout, ctx.train), cuts, -1)
+        reads = [
+            view.read(part.astype(query.dtype)) + encoding.value_bias(part, view.distance)
+            for view, part in zip(views, parts, strict=True)
+        ]
+        return sum(reads[1:], reads[0]).astype(query.dtype)
+
+    @nn.nowrap
+    def _project(self, x: Array, part: str, width: int) -> Array:
+        """`[B, T, D]` -> the heads `[B, T, H or G, d]` of a layer of that `width`."""
+        groups, head_width = self._kv_shape(width)
+        heads = self.heads if part == "query" else groups
+        y = dense(x, heads * head_width, part, self.bias)
+        y = shard(y.reshape(*x.shape[:2], heads, head_width), 2)
+        return normalize("rms", y, f"{part}_norm") if self.query_key_norm and part != "value" else y
+
+    @nn.nowrap
+    def _scale(self, query: Array) -> Array:
+        return query * query.shape[-1] ** -0.5 if self.scaled else query
+
+    @nn.nowrap
+    def _out(self, y: Array, width: int) -> Array:
+        return dense(shard(y, 2).reshape(*y.shape[:2], -1), width, "out", self.bias, self.zero_init)
 
     def _kv_shape(self, width: int) -> tuple[int, int]:
         groups = self.kv_heads or self.heads
         require(self.heads > 0, f"The number of heads must be at least 1, not {self.heads}.")
+        require(self.head_width >= 0, f"head_width cannot be negative, and is {self.head_width}.")
         require(
-            width % self.heads == 0,
+            self.head_width or width % self.heads == 0,
             f"{self.heads} heads do not divide the width of {width}. Change one of the two.",
         )
         require(
             groups > 0 and self.heads % groups == 0,
             f"kv_heads={groups} does not divide the {self.heads} heads. Change one of the two.",
         )
-        return groups, width // self.heads
+        return groups, self.head_width or width // self.heads
 
 
-def attend(query: Array, views: Sequence[View], encoding: Positions) -> Array:
-    """One float32 softmax over the keys of all `views`. `[B, H, T, d]` in and out."""
-    hidden = jnp.finfo(jnp.float32).min  # Not -inf: padding sees nothing, and must not give NaN.
-    scores = [
-        jnp.where(view.visible, view.scores + encoding.score_bias(query, view.distance), hidden)
-        for view in views
-    ]
-    cuts = np.cumsum([part.shape[-1] for part in scores])[:-1]
-    weights = jnp.split(nn.softmax(jnp.concatenate(scores, -1)), cuts, -1)
-    reads = [
-        view.read(part.astype(query.dtype)) + encoding.value_bias(part, view.distance)
-        for view, part in zip(views, weights, strict=True)
-    ]
-    return sum(reads[1:], reads[0]).astype(query.dtype)
+class CrossAttention(Attention):
+    """Attends to `ctx.memory`. The first call projects its keys, which the state then holds."""
+
+    def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> State:
+        return ()
+
+    @nn.compact
+    def __call__(self, x: Array, state: State, ctx: Context) -> tuple[Array, State]:
+        width = x.shape[-1]
+        if not state:
+            if ctx.memory is None or ctx.memory_mask is None:
+                raise UserError("Cross-attention needs an encoder's output as `memory`.")
+            memory = ctx.memory.astype(x.dtype)
+            heads = (self._project(memory, part, width).swapaxes(1, 2) for part in ("key", "value"))
+            state = (*heads, ctx.memory_mask)
+        keys, values, mask = state
+        query = self._scale(self._project(x, "query", width)).swapaxes(1, 2)
+        view = _whole_view(query, keys, values, jnp.zeros((1, 1, 1), int), mask[:, None])
+        y = self.attend(query, [view], ctx.replace(encoding=Positions()))
+        return self._out(y.swapaxes(1, 2), width), state
+
+
+def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visible: Array) -> View:
+    """Queries `[B, H, T, d]` against all of the keys `[B, G, S, d]`. The masks are `[B, T, S]`."""
+
+    def by_group(a: Array) -> Array:  # [B, H, T, n] -> [B, G, H / G * T, n]
+        return a.reshape(*keys.shape[:2], -1, a.shape[-1])
+
+    scores = jnp.einsum(
+        "bgtd,bgsd->bgts", by_group(query), keys, preferred_element_type=jnp.float32
+    )
+    return View(
+        scores.reshape(*query.shape[:3], -1),
+        distance[:, None],
+        visible[:, None],
+        lambda w: jnp.einsum("bgts,bgsd->bgtd", by_group(w), values).reshape(query.shape),
+    )
 
 
 def _write(cache: Cache, new: Cache, documents: Array) -> Cache:

@@ -10,6 +10,7 @@ from jax import Array
 
 from lm.errors import require, require_choice
 from lm.layers.sharding import shard
+from lm.layers.weights import matrix, times
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nn.relu,
@@ -26,10 +27,24 @@ def activate(name: str, x: Array) -> Array:
     return ACTIVATIONS[name](x)
 
 
+class _Dense(nn.Module):
+    """`nn.Dense`, whose kernel may also be a `Weight`."""
+
+    width: int
+    bias: bool
+    zero_init: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        zeros, inputs = nn.initializers.zeros, x.shape[-1]
+        init = zeros if self.zero_init else nn.initializers.normal(inputs**-0.5)
+        y = times(x, matrix(self, "kernel", init, (inputs, self.width)))
+        return y + self.param("bias", zeros, (self.width,)).astype(x.dtype) if self.bias else y
+
+
 def dense(x: Array, width: int, name: str, bias: bool = True, zero_init: bool = False) -> Array:
     """`[..., D]` -> `[..., width]`, in the precision of `x`."""
-    init = nn.initializers.zeros if zero_init else nn.initializers.normal(x.shape[-1] ** -0.5)
-    layer = nn.Dense(width, use_bias=bias, dtype=x.dtype, kernel_init=init, name=name)
+    layer = _Dense(width, bias, zero_init, name=name)
     # XLA's CPU kernels are quicker on a plain matrix, above all for the weight's gradient.
     return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], width)
 
@@ -37,6 +52,7 @@ def dense(x: Array, width: int, name: str, bias: bool = True, zero_init: bool = 
 def normalize(kind: str, x: Array, name: str, bias: bool = True, epsilon: float = 1e-5) -> Array:
     """LayerNorm (`layer`), RMSNorm (`rms`) or `none` over the last axis, computed in float32."""
     require_choice("norm", kind, ("layer", "rms", "none"))
+    require(epsilon > 0, f"A norm's epsilon must be above 0, not {epsilon}.")
     if kind == "layer":
         return nn.LayerNorm(epsilon, x.dtype, use_bias=bias, use_fast_variance=False, name=name)(x)
     return nn.RMSNorm(epsilon, x.dtype, name=name)(x) if kind == "rms" else x
@@ -56,6 +72,7 @@ class MLP(nn.Module):
     gated: bool = False
     bias: bool = False
     zero_init: bool = False  # Start the output projection at zero, so the block is the identity.
+    dropout: float = 0.0  # Of the inner activations.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -68,4 +85,5 @@ class MLP(nn.Module):
             hidden = activate(self.activation, shard(dense(x, inner, "gate", self.bias), -1)) * up
         else:
             hidden = activate(self.activation, up)
+        hidden = drop(hidden, self.dropout, self.has_rng("dropout"))
         return dense(hidden, width, "out", self.bias, self.zero_init).reshape(shape)

@@ -53,7 +53,7 @@ class Sinusoidal(Positions):
         self, stack: nn.Module, x: Array, positions: Array, length: int, heads: int
     ) -> tuple[Array, Self]:
         width = x.shape[-1]
-        angles = _angles(positions, width, self.base)
+        angles = _angles(positions, _frequencies(width, self.base))
         waves = jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1).reshape(*positions.shape, -1)
         return x * math.sqrt(width) + waves[..., :width].astype(x.dtype), self
 
@@ -62,19 +62,30 @@ class Learned(Positions):
     """A trained vector for each position up to the context length. Beyond it the result is NaN."""
 
     absolute: ClassVar[bool] = True
+    offset: int = struct.field(pytree_node=False, default=0)  # Unused rows before position 0.
 
     def enter(
         self, stack: nn.Module, x: Array, positions: Array, length: int, heads: int
     ) -> tuple[Array, Self]:
         require(length > 0, f"Learned positions need a length of at least 1, not {length}.")
-        table = stack.param("position_embedding", _SMALL, (length, x.shape[-1]))
-        return x + jnp.take(table, jnp.maximum(positions, 0), axis=0).astype(x.dtype), self
+        table = stack.param("position_embedding", _SMALL, (self.offset + length, x.shape[-1]))
+        index = self.offset + jnp.maximum(positions, 0)
+        return x + jnp.take(table, index, axis=0).astype(x.dtype), self
 
 
 class Rotary(Positions):
-    """Su et al. (2021). Channel `i` turns with channel `i + d / 2`."""
+    """Su et al. (2021). Channel `i` turns with channel `i + d / 2`.
+
+    `stretch` slows every channel, to reach a longer context (Chen et al., 2023). Given an
+    `original_context`, it slows only those that made under `low_turns` turns in it, spares those
+    that made over `high_turns`, and blends between the two (Peng et al., 2023).
+    """
 
     base: float = struct.field(pytree_node=False, default=10_000.0)
+    stretch: float = struct.field(pytree_node=False, default=1.0)
+    original_context: int = struct.field(pytree_node=False, default=0)
+    low_turns: float = struct.field(pytree_node=False, default=1.0)
+    high_turns: float = struct.field(pytree_node=False, default=4.0)
 
     def rotate(self, x: Array, positions: Array) -> Array:
         require(
@@ -82,10 +93,18 @@ class Rotary(Positions):
             f"Rotary positions need an even width per head, not {x.shape[-1]}. "
             "Change the width or the number of heads.",
         )
-        angles = _angles(positions, x.shape[-1], self.base)[:, :, None]
+        angles = _angles(positions, self._frequencies(x.shape[-1]))[:, :, None]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         a, b = jnp.split(x.astype(jnp.float32), 2, -1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    def _frequencies(self, width: int) -> np.ndarray:
+        require(self.stretch >= 1, f"The rotary stretch must be at least 1, not {self.stretch}.")
+        require(0 <= self.low_turns < self.high_turns, "low_turns must be from 0 to high_turns.")
+        plain = _frequencies(width, self.base)
+        turns = plain * self.original_context / (2 * np.pi)
+        spared = np.interp(turns, [self.low_turns, self.high_turns], [0, 1])
+        return plain * (spared + (1 - spared) / self.stretch)
 
 
 class Shaw(Positions):
@@ -181,14 +200,17 @@ def position_encoding(choice: str | Positions, causal: bool) -> Positions:
     return named[choice]
 
 
-def _angles(positions: Array, width: int, base: float) -> Array:
-    """`[B, T]` -> `[B, T, width / 2]`: position times frequency, modulo a full turn.
+def _frequencies(width: int, base: float) -> np.ndarray:
+    require(base >= 1, f"The base of the position frequencies must be at least 1, not {base}.")
+    return base ** (-np.arange(0, width, 2) / width)
+
+
+def _angles(positions: Array, frequencies: np.ndarray) -> Array:
+    """`[B, T]` and `[F]` -> `[B, T, F]`: position times frequency, modulo a full turn.
 
     Turns are counted in 32-bit fixed point, which wraps exactly. A float32 product would be off by
     a twentieth of a radian at the millionth token of a stream.
     """
-    require(base >= 1, f"The base of the position frequencies must be at least 1, not {base}.")
-    frequencies = base ** (-np.arange(0, width, 2) / width)
     per_token = np.round(frequencies / (2 * np.pi) * 2**32).astype(np.int32)
     turns = jnp.asarray(positions, jnp.int32)[..., None] * per_token
     return turns.astype(jnp.float32) * (2 * np.pi / 2**32)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from lm.errors import require
 from lm.layers import timeline
-from lm.layers.attention import Attention, Cache, View, attend
+from lm.layers.attention import Attention, Cache, View
 from lm.layers.context import Context
 
 
@@ -23,7 +23,7 @@ class _SparseAttention(Attention):
         repeats = query.shape[2] // line.keys.shape[2]
         keys, values = (jnp.repeat(a, repeats, 2) for a in (line.keys, line.values))
         views = self.views(query, Cache(keys, values, line.positions), ctx.causal)
-        return restore(attend(query.swapaxes(1, 2), views, ctx.encoding).swapaxes(1, 2)), cache
+        return restore(self.attend(query.swapaxes(1, 2), views, ctx).swapaxes(1, 2)), cache
 
     def views(self, query: Array, line: Cache, causal: bool) -> Sequence[View]:
         """Disjoint sets of keys for queries `[B, T, H, d]`, which are the last T of `line`."""

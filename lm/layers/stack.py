@@ -18,31 +18,50 @@ from lm.layers.templates import fresh, nested
 
 
 class Block(nn.Module):
-    """A mixer and an optional MLP. A mixer's output of another width is projected back."""
+    """A mixer, then optionally `cross`, a mixer that reads the memory, and an MLP.
+
+    A mixer's output of another width is projected back. With `cross`, the state is a pair.
+    """
 
     mixer: nn.Module
     mlp: nn.Module | None = None
+    cross: nn.Module | None = None
     norm: str = "layer"
     norm_bias: bool = False
+    norm_epsilon: float = 1e-5
     post_norm: bool = False
     residual: bool = True
     dropout: float = 0.0
     locked_dropout: bool = False  # One mask for all time steps (Gal and Ghahramani, 2016).
 
+    @nn.nowrap
+    def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> State:
+        own = self.mixer.init_state(batch, width, capacity, dtype)
+        if self.cross is None:
+            return own
+        return own, self.cross.init_state(batch, width, capacity, dtype)
+
     @nn.compact
     def __call__(self, x: Array, state: State, ctx: Context) -> tuple[Array, State]:
+        def norm(x: Array, name: str) -> Array:
+            return normalize(self.norm, x, name, self.norm_bias, self.norm_epsilon)
+
         def before(x: Array, name: str) -> Array:
-            return x if self.post_norm else normalize(self.norm, x, name, self.norm_bias)
+            return x if self.post_norm else norm(x, name)
 
         def after(x: Array, y: Array, name: str) -> Array:
             y = drop(y, self.dropout, ctx.train, (1,) if self.locked_dropout else ())
             y = shard(x + y if self.residual else y)
-            return normalize(self.norm, y, name, self.norm_bias) if self.post_norm else y
+            return norm(y, name) if self.post_norm else y
 
+        state, memory = (state, None) if self.cross is None else state
         y, state = self.mixer(before(x, "mixer_norm"), state, ctx)
         if y.shape != x.shape:
             y = dense(y, x.shape[-1], "out")
         x = after(x, y, "mixer_norm")
+        if self.cross is not None:
+            y, memory = self.cross(before(x, "cross_norm"), memory, ctx)
+            x, state = after(x, y, "cross_norm"), (state, memory)
         if self.mlp is not None:
             x = after(x, self.mlp(before(x, "mlp_norm")), "mlp_norm")
         return x, state
@@ -77,7 +96,7 @@ class Downsample(nn.Module):
 
 
 class Stacked(NamedTuple):
-    layers: tuple[Array, ...]  # Each stage's output.
+    layers: tuple[Array, ...]  # The first stage's input, and then each stage's output.
     state: State
     ctx: Context  # That of the last output, which downsampling has made shorter.
 
@@ -93,20 +112,24 @@ class Stack(nn.Module):
     @nn.nowrap
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> State:
         return tuple(
-            fresh(stage).mixer.init_state(batch, width, capacity, dtype)
+            fresh(stage).init_state(batch, width, capacity, dtype)
             if isinstance(stage, Block)
             else ()
             for stage in self.stages
         )
 
     @nn.compact
-    def __call__(self, x: Array, state: State, ctx: Context) -> Stacked:
+    def __call__(
+        self, x: Array, state: State, ctx: Context, entry: Callable[[Array], Array] | None = None
+    ) -> Stacked:
+        """`entry` transforms the embeddings once their positions have been added."""
         stages = [fresh(stage) for stage in self.stages]
-        heads = max(getattr(part, "heads", 1) for stage in stages for part in nested(stage))
+        parts = (part for stage in stages for part in nested(stage))
+        heads = max((getattr(part, "heads", 1) for part in parts), default=1)
         x, encoding = self.encoding.enter(self, x, ctx.positions, self.length, heads)
-        x, ctx = shard(x), ctx.replace(encoding=encoding)
+        x, ctx = shard(entry(x) if entry else x), ctx.replace(encoding=encoding)
         call = nn.remat(Block.__call__) if self.remat else Block.__call__
-        layers, states = [], list(state)
+        layers, states = [x], list(state)
         for index, template in enumerate(stages):
             stage = template.clone(parent=self, name=f"layer_{index}")
             if isinstance(stage, Block):

@@ -1,6 +1,15 @@
 """Neural networks made from the block stack."""
 
+from lm.models.heads import Headed, SentenceHead, TokenHead, VocabularyHead
 from lm.models.networks import Decoder, Encoder
 from lm.models.neural_lm import NeuralLM
 
-__all__ = ["Decoder", "Encoder", "NeuralLM"]
+__all__ = [
+    "Decoder",
+    "Encoder",
+    "Headed",
+    "NeuralLM",
+    "SentenceHead",
+    "TokenHead",
+    "VocabularyHead",
+]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from lm.errors import require, require_choice
 from lm.layers import MLP, Attention, Block, Context, Downsample, Positions, Stack, State
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import position_encoding
-from lm.layers.sharding import shard, whole_rows
+from lm.layers.sharding import shard
 from lm.layers.templates import fresh
+from lm.layers.weights import Matrix, matrix, rows, times_transposed
 
 UNLIMITED = 2**24  # A capacity that no bounded mixer fills.
 
@@ -27,22 +28,33 @@ def compute_dtype(name: str) -> jnp.dtype:
     return jnp.dtype(name)
 
 
+class Vectors(NamedTuple):
+    """What a network makes of its tokens."""
+
+    final: Array  # [B, S, D]
+    positions: Array  # [B, S]. S is T, unless a stage downsamples.
+    layers: tuple[Array, ...]  # The embeddings and then each block's output, before any final norm.
+    state: State
+
+
 class _Network(nn.Module):
     """Weights are float32, and `dtype` is the precision of the products."""
 
     causal: ClassVar[bool]
 
     vocab_size: int
-    context: int  # Tokens per training sequence.
+    context: int  # The most tokens in a sequence.
     width: int = 128
-    layers: int = 4
+    layers: int = 4  # 0: the embeddings alone.
     mixer: nn.Module | Mapping[str, nn.Module] = Attention()
     pattern: str = ""  # For a mapping of mixers: their names, as in "lstm,local", repeated.
     mlp: nn.Module | None = MLP()
     positions: str | Positions = "rotary"
     norm: str = "rms"
     norm_bias: bool = False
+    norm_epsilon: float = 1e-5
     post_norm: bool = False
+    embedding_norm: bool = False  # Normalise the sum of a token's and its position's embeddings.
     residual: bool = True
     dropout: float = 0.0  # Of the embeddings and of each sublayer's output.
     locked_dropout: bool = False
@@ -58,9 +70,10 @@ class _Network(nn.Module):
 
     @nn.nowrap
     def _stack(self) -> Stack:
-        for setting in ("vocab_size", "context", "width", "layers"):
+        for setting in ("vocab_size", "context", "width"):
             value = getattr(self, setting)
             require(value > 0, f"The model's {setting} must be at least 1, not {value}.")
+        require(self.layers >= 0, f"The model's layers must be 0 or more, not {self.layers}.")
         require(
             0 < self.embedding_std < math.inf,
             f"The model's embedding_std must be above 0, not {self.embedding_std}.",
@@ -96,12 +109,14 @@ class _Network(nn.Module):
             "A mixer must be a Linen module with `init_state`, such as LSTM(), or spec(LSTM) in a "
             f"config. This is of type {type(mixer).__name__}.",
         )
-        mlp = vars(self)["mlp"]
+        mlp, cross = vars(self)["mlp"], vars(self).get("cross")
         return Block(
             fresh(mixer),
             mlp and fresh(mlp),
+            cross and fresh(cross),
             norm=self.norm,
             norm_bias=self.norm_bias,
+            norm_epsilon=self.norm_epsilon,
             post_norm=self.post_norm,
             residual=self.residual,
             dropout=self.dropout,
@@ -109,18 +124,32 @@ class _Network(nn.Module):
             parent=None,
         )
 
-    def _read(self, tokens: Array, state: State, ctx: Context) -> tuple[Array, State, Context]:
+    @nn.nowrap
+    def _read(
+        self, tokens: Array, state: State, ctx: Context, table: Matrix | None, extra: Array | None
+    ) -> Vectors:
+        def norm(x: Array, name: str) -> Array:
+            return normalize(self.norm, x, name, self.norm_bias, self.norm_epsilon)
+
+        def entered(x: Array) -> Array:
+            x = drop(x, self.dropout, ctx.train, (1,) if self.locked_dropout else ())
+            return x.astype(compute_dtype(self.dtype))
+
         stack = self._stack().clone(parent=self, name="stack")
-        init = nn.initializers.normal(self.embedding_std)
-        table = self.param("embedding", init, (self.vocab_size, self.width))
-        x = shard(whole_rows(table)[tokens])
+        if table is None:
+            init = nn.initializers.normal(self.embedding_std)
+            table = matrix(self, "embedding", init, (self.vocab_size, self.width))
+        x = shard(rows(table, tokens))
         if self.word_dropout:
             x *= drop(jnp.ones(self.vocab_size), self.word_dropout, ctx.train)[tokens][..., None]
-        x = drop(x, self.dropout, ctx.train, (1,) if self.locked_dropout else ())
+        x = x if extra is None else x + extra
         state = self.init_state(len(tokens)) if state is None else state
-        layers, state, ctx = stack(x.astype(compute_dtype(self.dtype)), state, ctx)
-        norm = "none" if self.post_norm else self.norm
-        return normalize(norm, layers[-1], "final_norm", self.norm_bias), state, ctx
+        if self.embedding_norm:
+            layers, state, ctx = stack(x, state, ctx, lambda x: entered(norm(x, "embedding_norm")))
+        else:
+            layers, state, ctx = stack(entered(x), state, ctx)
+        final = layers[-1] if self.post_norm else norm(layers[-1], "final_norm")
+        return Vectors(final, ctx.positions, layers, state)
 
 
 class Encoder(_Network):
@@ -128,22 +157,42 @@ class Encoder(_Network):
 
     causal: ClassVar[bool] = False
 
-    @nn.compact
+    segments: int = 0  # Learned vectors that say which text of a pair a token belongs to.
+
     def __call__(self, tokens: Array, positions: Array, train: bool = False) -> tuple[Array, Array]:
         """`[B, T]` twice -> vectors `[B, S, D]` and their positions `[B, S]`."""
-        x, _, ctx = self._read(tokens, None, Context(positions, causal=False, train=train))
-        return x, ctx.positions
+        return self.read(tokens, positions, train=train)[:2]
+
+    @nn.compact
+    def read(
+        self,
+        tokens: Array,
+        positions: Array,
+        *,
+        train: bool = False,
+        table: Matrix | None = None,
+        extra: Array | None = None,
+        segments: Array | None = None,
+    ) -> Vectors:
+        """`table` replaces its own embeddings, and `extra`, `[B, T, D]`, is added to them."""
+        if self.segments:
+            init = nn.initializers.normal(self.embedding_std)
+            marks = self.param("segment_embedding", init, (self.segments, self.width))
+            marks = marks[0] if segments is None else jnp.asarray(marks)[segments]
+            extra = marks if extra is None else extra + marks
+        return self._read(tokens, None, Context(positions, causal=False, train=train), table, extra)
 
 
 class Decoder(_Network):
-    """The next token's logits, given the tokens so far."""
+    """The next token's logits, given the tokens so far and, with `cross`, an encoder's output."""
 
     causal: ClassVar[bool] = True
 
+    cross: nn.Module | None = None  # In each block, a mixer that reads the memory.
     tied: bool = True  # Whether the embedding table is also the output layer.
     output_bias: bool = False
+    logit_scale: float = 1.0
 
-    @nn.compact
     def __call__(
         self,
         tokens: Array,
@@ -153,17 +202,39 @@ class Decoder(_Network):
         only: Array | None = None,
     ) -> tuple[Array, State]:
         """`[B, T]` twice -> float32 `[B, T, V]`, or `[B, V]` for `only` one index of each row."""
-        x, state, _ = self._read(tokens, state, Context(positions, train=train))
-        x = x if only is None else x[jnp.arange(len(x)), only]
+        x, _, _, state = self.read(tokens, positions, state=state, train=train)
+        return self.logits(x if only is None else x[jnp.arange(len(x)), only]), state
+
+    @nn.compact
+    def read(
+        self,
+        tokens: Array,
+        positions: Array,
+        *,
+        state: State = None,
+        train: bool = False,
+        table: Matrix | None = None,
+        extra: Array | None = None,
+        memory: Array | None = None,
+        memory_mask: Array | None = None,
+    ) -> Vectors:
+        """As `Encoder.read`. `memory` is an encoder's output, `[B, S, D]`."""
+        ctx = Context(positions, memory, memory_mask, train=train)
+        return self._read(tokens, state, ctx, table, extra)
+
+    @nn.compact
+    def logits(self, x: Array, table: Matrix | None = None) -> Array:
+        """Final vectors `[..., D]` -> float32 `[..., V]`. `table` is the one given to `read`."""
         flat = x.reshape(-1, self.width)
+        flat = flat if self.logit_scale == 1 else flat * self.logit_scale
         if self.tied:
-            table: Array = self.get_variable("params", "embedding").astype(x.dtype)
-            logits = jnp.einsum("nd,vd->nv", flat, table, preferred_element_type=jnp.float32)
+            table = self.get_variable("params", "embedding") if table is None else table
+            logits = times_transposed(flat, table)
         else:
             logits = dense(flat, self.vocab_size, "unembedding", bias=False).astype(jnp.float32)
         if self.output_bias:
             logits += self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
-        return shard(logits, -1).reshape(*x.shape[:-1], -1), state
+        return shard(logits, -1).reshape(*x.shape[:-1], -1)
 
     @nn.nowrap
     def streams(self) -> bool:

@@ -40,7 +40,7 @@ BAD = [
     ({"vocab_size": 0}, "vocab_size must be at least 1, not 0"),
     ({"context": -1}, "context must be at least 1, not -1"),
     ({"width": -16}, "width must be at least 1, not -16"),
-    ({"layers": 0}, "layers must be at least 1, not 0"),
+    ({"layers": -1}, "layers must be 0 or more, not -1"),
     ({"embedding_std": math.nan}, "embedding_std must be above 0"),
     ({"dtype": "bf16"}, "Did you mean bfloat16"),
     ({"norm": "rmsnorm"}, "Unknown norm"),

@@ -1,0 +1,59 @@
+"""The three uses of a matrix of weights, which may be an array or a compact stand-in for one."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import struct
+from jax import Array
+
+from lm.layers.sharding import whole_rows
+
+
+class Weight(struct.PyTreeNode):
+    """Takes the place of a kernel `[in, out]` or a table `[V, D]` in `params`.
+
+    A subclass gives `full`, and overrides the uses for which it need not form the matrix.
+    """
+
+    def full(self) -> Array:
+        raise NotImplementedError
+
+    def times(self, x: Array) -> Array:
+        return times(x, self.full())
+
+    def times_transposed(self, x: Array) -> Array:
+        return times_transposed(x, self.full())
+
+    def rows(self, ids: Array) -> Array:
+        return rows(self.full(), ids)
+
+
+Matrix = Array | Weight
+
+
+def matrix(
+    module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, int]
+) -> Matrix:
+    """`module.param`, which would refuse a `Weight` for the shapes of its parts."""
+    given = module.get_variable("params", name)
+    return given if isinstance(given, Weight) else module.param(name, init, shape)
+
+
+def times(x: Array, kernel: Matrix) -> Array:
+    """`[N, in]` -> `[N, out]`, in the precision of `x`."""
+    return kernel.times(x) if isinstance(kernel, Weight) else x @ kernel.astype(x.dtype)
+
+
+def times_transposed(x: Array, table: Matrix) -> Array:
+    """`[N, D]` -> float32 `[N, V]`."""
+    if isinstance(table, Weight):
+        return table.times_transposed(x)
+    return jnp.einsum("nd,vd->nv", x, table.astype(x.dtype), preferred_element_type=jnp.float32)
+
+
+def rows(table: Matrix, ids: Array) -> Array:
+    """`[...]` -> float32 `[..., D]`."""
+    if isinstance(table, Weight):
+        return table.rows(ids)
+    return jnp.asarray(whole_rows(table))[ids].astype(jnp.float32)

@@ -1,0 +1,99 @@
+"""What turns a network's vectors into an answer about a text, or about each of its tokens."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from lm.errors import require_choice
+from lm.layers.pointwise import activate, dense, drop, normalize
+from lm.layers.weights import Matrix, times_transposed
+
+POOLINGS = ("sum", "mean", "max", "attention", "first", "last")
+
+
+class Headed(nn.Module):
+    """A head on anything that can `read` tokens, such as an `Encoder` or a `Decoder`."""
+
+    body: nn.Module
+    head: nn.Module
+
+    def __call__(
+        self,
+        tokens: Array,
+        positions: Array,
+        train: bool = False,
+        only: Array | None = None,
+        **inputs: Any,
+    ) -> Array:
+        """The head sees each row's vectors at the indices `only`, `[B, K]`, or else all of them."""
+        x, positions, *_ = self.body.read(tokens, positions, train=train, **inputs)
+        real = positions >= 0
+        if only is not None:
+            x, real = (a[jnp.arange(len(x))[:, None], only] for a in (x, real))
+        return self.head(x, real, train, self.body.get_variable("params", "embedding"))
+
+
+class SentenceHead(nn.Module):
+    """`[B, T, D]`, one text to a row -> float32 `[B, outputs]`, or `[B, D]` with no outputs."""
+
+    outputs: int = 0
+    pooling: str = "mean"
+    activation: str = ""  # With one, a hidden layer follows the pooling.
+    dropout: float = 0.0
+    unit_length: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array, real: Array, train: bool, table: Matrix | None) -> Array:
+        x = self._pool(x.astype(jnp.float32), real)
+        if self.activation:
+            x = activate(self.activation, dense(x, x.shape[-1], "hidden"))
+        if self.outputs:
+            x = dense(drop(x, self.dropout, train), self.outputs, "output", zero_init=True)
+        if self.unit_length:  # The floor keeps the gradient finite in a row of padding.
+            x /= jnp.sqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
+        return x
+
+    @nn.nowrap
+    def _pool(self, x: Array, real: Array) -> Array:
+        require_choice("pooling", self.pooling, POOLINGS)
+        count, inside = real.sum(1, keepdims=True), real[..., None]
+        if self.pooling == "first":
+            return x[:, 0]
+        if self.pooling == "last":
+            return x[jnp.arange(len(x)), jnp.maximum(count[:, 0] - 1, 0)]
+        if self.pooling == "max":
+            return jnp.where(count > 0, jnp.where(inside, x, jnp.finfo(x.dtype).min).max(1), 0)
+        if self.pooling == "attention":
+            scores = x @ self.param("query", nn.initializers.zeros, x.shape[-1:])
+            x *= nn.softmax(jnp.where(real, scores, jnp.finfo(x.dtype).min))[..., None]
+        total = jnp.where(inside, x, 0).sum(1)
+        return total / jnp.maximum(count, 1) if self.pooling == "mean" else total
+
+
+class TokenHead(nn.Module):
+    """`[B, T, D]` -> float32 `[B, T, outputs]`."""
+
+    outputs: int = 0
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: Array, real: Array, train: bool, table: Matrix | None) -> Array:
+        x = drop(x, self.dropout, train).astype(jnp.float32)
+        return dense(x, self.outputs, "output", zero_init=True)
+
+
+class VocabularyHead(nn.Module):
+    """`[B, T, D]` -> float32 `[B, T, V]`, through the body's own table (Devlin et al., 2019)."""
+
+    activation: str = "gelu"
+    norm_epsilon: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Array, real: Array, train: bool, table: Matrix) -> Array:
+        x = activate(self.activation, dense(x, x.shape[-1], "hidden"))
+        x = normalize("layer", x, "norm", epsilon=self.norm_epsilon)
+        logits = times_transposed(x.reshape(-1, x.shape[-1]), table)
+        logits += self.param("output_bias", nn.initializers.zeros, logits.shape[-1:])
+        return logits.reshape(*x.shape[:-1], -1)

@@ -1,6 +1,7 @@
 """Mixers, position encodings, and the blocks that stack them."""
 
 from lm.layers.attention import Attention, CrossAttention
+from lm.layers.attentive import AttentiveLSTM
 from lm.layers.context import Context, Mixer, State
 from lm.layers.convolution import Convolution, Window
 from lm.layers.pointwise import MLP
@@ -14,6 +15,7 @@ __all__ = [
     "MLP",
     "RNN",
     "Attention",
+    "AttentiveLSTM",
     "Bidirectional",
     "Block",
     "Buckets",

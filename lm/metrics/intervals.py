@@ -20,10 +20,14 @@ def resample_ratios(
 
     All `M` systems get the same draws, so the difference of two rows is a paired one.
     """
-    require(seed >= 0, f"The seed must be 0 or more, not {seed}.")
-    units = len(weights)
-    draws = np.random.default_rng(seed).multinomial(units, np.full(units, 1 / units), resamples)
+    draws = bootstrap_draws(len(weights), resamples, seed)
     return totals @ draws.T / (draws @ weights)
+
+
+def bootstrap_draws(units: int, resamples: int, seed: int) -> np.ndarray:
+    """`[R, N]`: how often each unit is drawn in each resample."""
+    require(seed >= 0, f"The seed must be 0 or more, not {seed}.")
+    return np.random.default_rng(seed).multinomial(units, np.full(units, 1 / units), resamples)
 
 
 def bootstrap_interval(resampled: np.ndarray, units: int, confidence: float = 0.95) -> Interval:

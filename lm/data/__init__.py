@@ -4,12 +4,14 @@ from lm.data.buckets import Padded, buckets, pad
 from lm.data.cache import cache_dir, tokenize_corpus
 from lm.data.catalogue import DATA_SETS, DataSet
 from lm.data.corpus import Chunk, Corpus, Summary
-from lm.data.documents import TrainingBuckets
+from lm.data.documents import document_batches
 from lm.data.download import data_dir, data_path, fetch_data_set, is_fetched
+from lm.data.examples import ExampleBatches, padded_rows
 from lm.data.files import Source
 from lm.data.labelled import Labelled, read_labelled, read_unlabelled
 from lm.data.records import Record, read_records
 from lm.data.store import TokenStore
+from lm.data.tagged import Tagged, read_tagged
 from lm.data.texts import read_inputs
 from lm.data.windows import TokenBatch, TrainingWindows, ValidationWindows
 
@@ -18,26 +20,30 @@ __all__ = [
     "Chunk",
     "Corpus",
     "DataSet",
+    "ExampleBatches",
     "Labelled",
     "Padded",
     "Record",
     "Source",
     "Summary",
+    "Tagged",
     "TokenBatch",
     "TokenStore",
-    "TrainingBuckets",
     "TrainingWindows",
     "ValidationWindows",
     "buckets",
     "cache_dir",
     "data_dir",
     "data_path",
+    "document_batches",
     "fetch_data_set",
     "is_fetched",
     "pad",
+    "padded_rows",
     "read_inputs",
     "read_labelled",
     "read_records",
+    "read_tagged",
     "read_unlabelled",
     "tokenize_corpus",
 ]

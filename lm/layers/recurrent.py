@@ -96,11 +96,11 @@ class Bidirectional(nn.Module):
             empty = mixer.init_state(len(x), x.shape[-1], 0, x.dtype)
             return mixer(x, empty, ctx.replace(positions=positions, causal=True))[0]
 
-        backward = read("backward", x[:, ::-1], _from_the_end(ctx)[:, ::-1])[:, ::-1]
+        backward = read("backward", x[:, ::-1], from_the_end(ctx)[:, ::-1])[:, ::-1]
         return jnp.concatenate([read("forward", x, ctx.positions), backward], -1), state
 
 
-def _from_the_end(ctx: Context) -> Array:
+def from_the_end(ctx: Context) -> Array:
     """Positions that count back from each document's last token."""
     documents = jnp.cumsum(ctx.starts, 1)
     rows = jnp.arange(len(documents))[:, None]

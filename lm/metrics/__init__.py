@@ -3,20 +3,24 @@
 from lm.metrics.bleu import TranslationScores, resample_bleu, score_translations
 from lm.metrics.calibration import Bin, Reliability, fit_temperature, reliability, temper
 from lm.metrics.classification import ClassificationScores, ClassScores, score_labels
+from lm.metrics.entities import EntityScores, find_entities, score_entities
 from lm.metrics.intervals import Interval, bootstrap_interval, resample_ratios
 
 __all__ = [
     "Bin",
     "ClassScores",
     "ClassificationScores",
+    "EntityScores",
     "Interval",
     "Reliability",
     "TranslationScores",
     "bootstrap_interval",
+    "find_entities",
     "fit_temperature",
     "reliability",
     "resample_bleu",
     "resample_ratios",
+    "score_entities",
     "score_labels",
     "score_translations",
     "temper",

@@ -1,17 +1,23 @@
 """Neural networks made from the block stack."""
 
+from lm.models.crf import CRFHead
+from lm.models.elmo import ELMo
 from lm.models.encoder_decoder import EncoderDecoder
 from lm.models.heads import Headed, SentenceHead, TokenHead, VocabularyHead
 from lm.models.networks import Decoder, Encoder
 from lm.models.neural_lm import NeuralLM
+from lm.models.spelling import SpellingEncoder
 
 __all__ = [
+    "CRFHead",
     "Decoder",
+    "ELMo",
     "Encoder",
     "EncoderDecoder",
     "Headed",
     "NeuralLM",
     "SentenceHead",
+    "SpellingEncoder",
     "TokenHead",
     "VocabularyHead",
 ]

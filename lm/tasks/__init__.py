@@ -1,5 +1,7 @@
 """Losses for the trainer."""
 
+from lm.tasks.elmo import BothWays
 from lm.tasks.next_token import NextToken
+from lm.tasks.tag import Tag
 
-__all__ = ["NextToken"]
+__all__ = ["BothWays", "NextToken", "Tag"]

@@ -1,0 +1,122 @@
+"""Sentences with a tag on each word, held in memory."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import zlib
+from collections.abc import Iterable, Sequence
+
+from lm.data.conll import NO_TAG, Conll, parse_conll, read_lines
+from lm.data.files import Source, source_names
+from lm.data.labels import in_order
+from lm.data.schemes import find_scheme, in_scheme
+from lm.errors import require
+from lm.metrics.entities import OUTSIDE
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tagged:
+    words: Sequence[Sequence[str]]
+    tags: Sequence[Sequence[str]]  # Empty where a word has none.
+    name: str = "the sentences"
+    first_line: int = 1
+
+    def __post_init__(self) -> None:
+        require(
+            list(map(len, self.words)) == list(map(len, self.tags)),
+            f"{self.name}: the words and the tags differ in number. Give a tag for each word.",
+        )
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        return in_order(tag for tags in self.tags for tag in tags if tag)
+
+    @functools.cached_property
+    def scheme(self) -> str:
+        """How the tags mark entities, or "" if they do not."""
+        return find_scheme([[tag or OUTSIDE for tag in tags] for tags in self.tags])
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps([self.words, self.tags]).encode()).hexdigest()
+
+    def in_scheme(self, scheme: str) -> "Tagged":
+        """With any entities written in `scheme`."""
+        if not scheme or self.scheme in ("", scheme):
+            return self
+        _log.info("Reading the %s tags of %s as %s.", self.scheme, self.name, scheme)
+        tags = []
+        for old in self.tags:
+            new = in_scheme([tag or OUTSIDE for tag in old], scheme)
+            tags.append([was and now for was, now in zip(old, new, strict=True)])
+        return dataclasses.replace(self, tags=tags)
+
+    def select(self, rows: Iterable[int]) -> "Tagged":
+        rows = list(rows)
+        words, tags = ([part[row] for row in rows] for part in (self.words, self.tags))
+        return dataclasses.replace(self, words=words, tags=tags)
+
+    def hold_out(self) -> tuple["Tagged", "Tagged"]:
+        """Nine tenths and a tenth, whatever the order. Copies of a sentence stay together."""
+        texts = ["\n".join(words) for words in self.words]
+        distinct = sorted(set(texts), key=lambda text: (zlib.crc32(text.encode()), text))
+        require(
+            len(distinct) > 1,
+            f"{self.name} has one sentence, so none can be held out. Put a blank line after each "
+            "sentence, or set data.valid.",
+        )
+        held = set(distinct[::10])
+        train = self.select(row for row, text in enumerate(texts) if text not in held)
+        return train, self.select(row for row, text in enumerate(texts) if text in held)
+
+    def require_classes(self) -> None:
+        require(
+            len(self.labels) > 1,
+            f"{self.name}, line {self.first_line}: this word and all others have the tag "
+            f"{self.labels[0]!r}, and a tagger needs two. Add sentences with another, or check "
+            "that label_field names the tags.",
+        )
+
+
+def read_tagged(source: Source, text_field: str = "", label_field: str = "") -> Tagged:
+    """Reads CoNLL-U or column CoNLL. Words whose tag is `_` are counted and reported.
+
+    Args:
+      source: A file, a folder or a glob.
+      text_field: The words' column, by its name or its number from 1. Unset: `form`, or the first.
+      label_field: Likewise for the tags. Unset: `upos`, or the last.
+    """
+    words, tags, lines = [], [], []
+    for file in (parse_conll(*named) for named in read_lines(source)):
+        words += file.words(text_field)
+        tags += _tags(file, text_field, label_field)
+        lines += [row.line for sentence in file.sentences for row in sentence]
+    name = ", ".join(source_names(source))
+    flat = [tag for sentence in tags for tag in sentence]
+    require(any(flat), f"No word of {name} has a tag. Fill them in, or set label_field.")
+    if missing := flat.count(""):
+        _log.warning(
+            "%d of the %d words of %s have no tag, and serve only as context. The first is on "
+            "line %d.",
+            *(missing, len(flat), name, lines[flat.index("")]),
+        )
+    return Tagged(words, tags, name, next(n for n, tag in zip(lines, flat, strict=True) if tag))
+
+
+def _tags(file: Conll, text_field: str, label_field: str) -> list[list[str]]:
+    column = file.tag_column(label_field)
+    require(
+        column != file.word_column(text_field),
+        f"{file.name}, line {file.sentences[0][0].line}: column {column + 1} would be both the "
+        "words and their tags. Put a tab and a tag after each word, or set label_field.",
+    )
+    if file.names[column] in ("feats", "misc"):  # There `_` is a value: no features.
+        return file.cells(column)
+    return [[tag if tag != NO_TAG else "" for tag in tags] for tags in file.cells(column)]

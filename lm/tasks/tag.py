@@ -1,0 +1,68 @@
+"""Giving each word a tag."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lm.errors import require
+from lm.metrics.mean import Mean
+from lm.models import CRFHead, Headed
+from lm.models.crf import Chain
+from lm.models.likelihood import target_logprobs
+
+
+class TagBatch(NamedTuple):
+    """Each is `[B, T]`. A row holds several sentences."""
+
+    tokens: Array
+    positions: Array
+    words: Array  # Whether a word's tag is read off here.
+    tags: Array  # -1 where none is, or where the word has none.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tag:
+    """Negative log-likelihood per word, under a softmax or, with a `CRFHead`, a CRF."""
+
+    model: Headed
+
+    def init(self, key: Array, batch: TagBatch) -> tuple[Any, None]:
+        scores, variables = self.model.init_with_output(key, batch.tokens, batch.positions)
+        require(
+            jax.tree.leaves(scores)[0].shape[:2] == batch.tags.shape,
+            "A tagger needs a vector for each token. Take the Downsample out of the model.",
+        )
+        return variables["params"], None
+
+    def loss(
+        self, params: Any, carry: None, batch: TagBatch, key: Array | None
+    ) -> tuple[dict[str, Mean], None]:
+        scores: Any = self.model.apply(
+            {"params": params},
+            batch.tokens,
+            batch.positions,
+            train=key is not None,
+            rngs=None if key is None else {"dropout": key},
+        )
+        known = batch.tags >= 0
+        count = jnp.sum(known, dtype=jnp.float32)
+        if isinstance(self.model.head, CRFHead):
+            chain = Chain(scores[0], scores[1], batch.words, _firsts(batch))
+            logprob = chain.log_likelihood(batch.tags).sum()
+            predicted = chain.viterbi() if key is None else None
+        else:
+            logprob = jnp.sum(target_logprobs(scores, jnp.maximum(batch.tags, 0)), where=known)
+            predicted = scores.argmax(-1) if key is None else None
+        metrics = {"loss": Mean(-logprob, count)}
+        if predicted is not None:
+            metrics["accuracy"] = Mean(jnp.sum(predicted == batch.tags, dtype=jnp.float32), count)
+        return metrics, None
+
+
+def _firsts(batch: TagBatch) -> Array:
+    """Whether a token is that of its sentence's first word."""
+    sentences = jnp.where(batch.words, jnp.cumsum(batch.positions == 0, 1), 0)
+    return sentences > jnp.pad(jax.lax.cummax(sentences, 1), ((0, 0), (1, 0)))[:, :-1]

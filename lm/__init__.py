@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from lm.experiment.loading import load
     from lm.experiment.mixing import mix
     from lm.experiment.runs import train
-    from lm.inference import evaluate, generate, score
+    from lm.experiment.use import evaluate, predict
+    from lm.inference import generate, score
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "load",
     "load_config",
     "mix",
+    "predict",
     "score",
     "train",
 ]
@@ -29,11 +31,12 @@ __all__ = [
 _HOMES = {
     "compare": "experiment.compare",
     "dry_run": "experiment.dry_run",
-    "evaluate": "inference",
+    "evaluate": "experiment.use",
     "generate": "inference",
     "load": "experiment.loading",
     "load_config": "experiment.configs",
     "mix": "experiment.mixing",
+    "predict": "experiment.use",
     "score": "inference",
     "train": "experiment.runs",
 }

@@ -1,10 +1,15 @@
 """Helpers that several test files share."""
 
+import contextlib
+import io
+import logging
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -32,6 +37,31 @@ def run_lm(*arguments, status=0, cwd=None, input=None, **environment):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def call_lm(*arguments, status=0, input=""):
+    """As `run_lm`, but in this process, which spares importing jax again."""
+    from lm.cli import main
+
+    out, err, logger = io.StringIO(), io.StringIO(), logging.getLogger("lm")
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.callback(logger.setLevel, logger.level)
+        stack.enter_context(mock.patch.object(logger, "handlers", [main._Stderr()]))
+        stdin = io.TextIOWrapper(io.BytesIO(input.encode()), "utf-8")
+        stack.enter_context(mock.patch.multiple(sys, stdin=stdin, stdout=out, stderr=err))
+        logger.setLevel(logging.INFO)
+        returned = main._exit_status(list(map(str, arguments)))
+    assert returned == status, err.getvalue()
+    assert "Traceback" not in err.getvalue(), err.getvalue()
+    return subprocess.CompletedProcess(arguments, returned, out.getvalue(), err.getvalue())
+
+
+def hub_model(name):
+    """`hf:NAME`. Skips the test unless downloads were asked for."""
+    if not os.environ.get("LM_HUB_TESTS"):
+        pytest.skip(f"needs {name} from the hub: set LM_HUB_TESTS=1")
+    return f"hf:{name}"
 
 
 def data_file(name):

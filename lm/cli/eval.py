@@ -1,117 +1,24 @@
-"""Measure a model on held-out text.
+"""Measure a model on held-out data, by the metrics of its task.
 
-usage: lm eval --model=M --data=FILE [--split=file|lines] [--calibration] [--ablation=MODES]
+usage: lm eval --model=M --data=FILE [--targets=FILE] [--split=file|lines]
 """
-
-import dataclasses
-import logging
-from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_corpus, define_json, define_model
-from lm.cli.output import print_json, print_table
-from lm.errors import require, require_choice
-from lm.experiment import plots
+from lm.cli import kinds
+from lm.cli.flags import define_json, define_model, define_text_field
 from lm.experiment.loading import load
-from lm.inference import Ablation, Calibration, ablate_context, calibrate, evaluate, tempered
-from lm.inference.ablation import MODES
-
-_log = logging.getLogger(__name__)
 
 
 def define(flags: FlagValues) -> None:
     define_model(flags)
-    define_corpus(flags)
-    text = "Tokens that a full window moves on by: fewer give more history. 0 is half the context."
-    absl_flags.DEFINE_integer("stride", 0, text, lower_bound=0, flag_values=flags)
-    text = "Measure the model at this temperature, such as one that --calibration found."
-    absl_flags.DEFINE_float("temperature", 1.0, text, flag_values=flags)
-    text = "Also give the calibration error, before and after fitting a temperature."
-    absl_flags.DEFINE_bool("calibration", False, text, flag_values=flags)
-    text = "The text to fit the temperature on. Default: the first half of --data."
-    absl_flags.DEFINE_string("calibration_data", None, text, flag_values=flags)
-    text = "Draw the reliability diagram in this .png, .svg or .pdf file."
-    absl_flags.DEFINE_string("calibration_plot", None, text, flag_values=flags)
-    text = "Also give the loss against history: truncate, shuffle, or both with a comma between."
-    absl_flags.DEFINE_list("ablation", [], text, flag_values=flags)
-    text = "The lengths of history for --ablation, as in 1,4,16. Default: powers of two."
-    absl_flags.DEFINE_list("histories", [], text, flag_values=flags)
-    text = "Draw the ablation in this .png, .svg or .pdf file."
-    absl_flags.DEFINE_string("ablation_plot", None, text, flag_values=flags)
-    text = "The most tokens to sample. Default: 20,000 for calibration and 2,000 for an ablation."
-    absl_flags.DEFINE_integer("sample_tokens", None, text, lower_bound=1, flag_values=flags)
-    absl_flags.DEFINE_integer("seed", 0, "Of that sample.", lower_bound=0, flag_values=flags)
+    text = "A file, folder or glob."
+    absl_flags.DEFINE_string("data", None, text, required=True, flag_values=flags)
+    define_text_field(flags)
     define_json(flags)
+    kinds.define("eval", flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    modes, histories = _ablation_settings(flags)
-    for path in filter(None, [flags.calibration_plot, flags.ablation_plot]):
-        plots.check_plot(path)
-    model = load(flags.model, trust_code=flags.trust_code)
-    if flags.temperature != 1:
-        model = tempered(model, flags.temperature)
-    corpus = model.corpus(flags.data, flags.split, flags.text_field)
-    evaluation = evaluate(model, corpus, stride=flags.stride)
-    if evaluation.zero_probability:
-        _log.warning("%s", evaluation.zero_probability)
-
-    sample = {"seed": flags.seed}
-    if flags.sample_tokens:
-        sample["max_tokens"] = flags.sample_tokens
-    ablations = [ablate_context(model, corpus, mode, histories, **sample) for mode in modes]
-    calibration = None
-    if flags.calibration or flags.calibration_data or flags.calibration_plot:
-        other = flags.calibration_data
-        fit_on = model.corpus(other, flags.split, flags.text_field) if other else None
-        calibration = calibrate(model, corpus, fit_on, stride=flags.stride, **sample)
-
-    _print(dataclasses.asdict(evaluation), calibration, ablations, flags.json)
-    if calibration and flags.calibration_plot:
-        plots.plot_reliability(calibration, flags.calibration_plot)
-    if flags.ablation_plot:
-        plots.plot_ablation(ablations, flags.ablation_plot)
-
-
-def _ablation_settings(flags: FlagValues) -> tuple[list[str], list[int]]:
-    """A flag that only an ablation reads asks for one."""
-    modes = flags.ablation or (["truncate"] if flags.histories or flags.ablation_plot else [])
-    for mode in modes:
-        require_choice("ablation", mode, MODES)
-    require(
-        all(length.isdecimal() for length in flags.histories),
-        f"--histories takes whole numbers, as in 1,4,16, not {','.join(flags.histories)}.",
-    )
-    return modes, [int(length) for length in flags.histories]
-
-
-def _print(
-    figures: dict[str, Any], calibration: Calibration | None, ablations: list[Ablation], json: bool
-) -> None:
-    if json:
-        if calibration:
-            figures["calibration"] = dataclasses.asdict(calibration)
-        if ablations:
-            figures["ablations"] = [dataclasses.asdict(ablation) for ablation in ablations]
-        print_json(figures)
-        return
-    print_table(row for row in figures.items() if row[0] != "zero_probability")
-    if calibration:
-        print(
-            f"\nCalibration on {calibration.tokens:,} tokens, with a temperature fitted on "
-            f"{calibration.fit_tokens:,} others:"
-        )
-        rows = [(1.0, calibration.before), (calibration.temperature, calibration.after)]
-        print_table(
-            (
-                (t, m.loss, m.reliability.ece, m.reliability.confidence, m.reliability.accuracy)
-                for t, m in rows
-            ),
-            ("temperature", "loss", "ece", "confidence", "accuracy"),
-        )
-    for ablation in ablations:
-        print(f"\nContext ablation ({ablation.mode}) on {ablation.tokens:,} tokens:")
-        header = ("history", "loss", "excess", "standard_error")
-        print_table(map(dataclasses.astuple, ablation.points), header)
+    kinds.run("eval", load(flags.model, flags.trust_code), flags)

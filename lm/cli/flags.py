@@ -18,7 +18,7 @@ def define_trust(flags: FlagValues) -> None:
 
 
 def define_model(flags: FlagValues) -> None:
-    text = "A run directory, a mixture or an ARPA file."
+    text = "A run directory, an ARPA file, a folder in Hugging Face's layout, or hf:ORG/NAME."
     absl_flags.DEFINE_string("model", None, text, required=True, flag_values=flags)
     define_trust(flags)
 
@@ -26,9 +26,13 @@ def define_model(flags: FlagValues) -> None:
 def define_corpus(flags: FlagValues) -> None:
     text = "A file, folder or glob of text."
     absl_flags.DEFINE_string("data", None, text, required=True, flag_values=flags)
+    define_split(flags)
+    define_text_field(flags)
+
+
+def define_split(flags: FlagValues) -> None:
     text = "Whether a document is a whole file or one line. Default: as in training."
     absl_flags.DEFINE_enum("split", None, ["file", "lines"], text, flag_values=flags)
-    define_text_field(flags)
 
 
 def define_text_field(flags: FlagValues) -> None:

@@ -17,12 +17,13 @@ from lm import errors
 # sets `TAKES_ARGUMENTS` is handed what its flags leave over; for the others that is an error.
 COMMANDS = {
     "train": "Train a model, or go on training it.",
-    "eval": "Measure a model on held-out text.",
+    "eval": "Measure a model on held-out data.",
+    "predict": "Label, tag or translate each input.",
     "score": "Give the log-probability of each line or token.",
     "generate": "Continue a prompt.",
     "compare": "Rank models on one text, with confidence intervals.",
     "mix": "Fit a mixture of models that share a vocabulary.",
-    "export": "Write an n-gram model as an ARPA file.",
+    "export": "Write a model as ARPA, safetensors or word2vec text.",
     "tokenize": "Prepare a corpus, or show how a text is cut up.",
     "data": "List and fetch named data sets.",
     "launch": "Train with several processes, here or on a cluster.",

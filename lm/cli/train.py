@@ -1,6 +1,5 @@
 """Trains a model. The same command again resumes it. With no flags, it runs the demo."""
 
-import dataclasses
 import logging
 import os
 import re
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from lm.experiment.runs import Run
 
 TAKES_ARGUMENTS = True
-SAMPLE_TOKENS = 100
 
 _log = logging.getLogger(__name__)
 
@@ -88,33 +86,37 @@ def _default_workdir(config: str, data: str) -> str:
 
 
 def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -> None:
-    from lm.config.names import is_trusted
-    from lm.config.specs import called
-    from lm.experiment.runs import VALID_BYTES
+    from lm.config import build
+    from lm.experiment.directory import foreign_calls
+    from lm.experiment.problems.protocol import Summary
     from lm.training import Checkpoints, read_rows
 
-    kept = [0, *Checkpoints(run.workdir).steps()]  # A counted model's one row is step 0.
-    rows = [row for row in read_rows(f"{run.workdir}/metrics.jsonl") if row["step"] in kept]
-    losses = [(row["valid_loss"], row["step"]) for row in rows if row.get("valid_loss") is not None]
-    best, best_step = min(losses, default=(None, None))
-    figures = {"workdir": workdir, "step": run.step, "best_step": best_step, "valid_loss": best}
-    sample = None
+    best_step = next(iter(Checkpoints(run.workdir).ranked()), 0)  # A fitted model's is step 0.
+    losses = {
+        row["step"]: row.get("valid_loss")
+        for row in read_rows(f"{run.workdir}/metrics.jsonl")
+        if "valid_loss" in row
+    }
+    figures = {
+        "workdir": workdir,
+        "step": run.step,
+        "best_step": best_step,
+        "valid_loss": losses.get(best_step),
+    }
+    summary = Summary("in validation", {}, "eval --data=FILE")
     if config.mesh.fsdp == config.mesh.tensor == 1:  # Otherwise one device may not hold the model.
-        model = lm.load(workdir, trust_code=True)
-        scores = dataclasses.asdict(lm.evaluate(model, run.corpora.valid.head(VALID_BYTES)))
-        shown = ("parameters", "bytes", "tokens", "perplexity", "word_perplexity", "bits_per_byte")
-        figures |= {name: scores[name] for name in shown}
-        if best is not None:
-            sample = lm.generate(model, max_tokens=SAMPLE_TOKENS, temperature=0.8)
+        summary = build(config.problem).summary(lm.load(workdir, trust_code=True), run.data)
+    figures |= summary.figures
     if flags.json:
-        output.print_json(figures | {"sample": sample})
+        output.print_json(figures | {"sample": summary.sample})
         return
-    print(f"The best checkpoint, on the validation text (at most {VALID_BYTES:,} bytes of it):")
+    print(f"The best checkpoint, {summary.caption}:")
     output.print_table(figures.items())
-    if sample is not None:
-        print("\nSample:", *map(output.visible, sample.split("\n")), sep="\n")
-    trust = "" if all(map(is_trusted, called(config.model))) else " --trust_code"
-    print(f'\nNext:\n  lm generate --model={shlex.quote(workdir)}{trust} --prompt="The"')
+    if summary.sample is not None:
+        print("\nSample:", *map(output.visible, summary.sample.split("\n")), sep="\n")
+    trust = " --trust_code" if foreign_calls(config) else ""
+    command, _, rest = summary.command.partition(" ")
+    print(f"\nNext:\n  lm {command} --model={shlex.quote(workdir)}{trust} {rest}")
     if flags.config == "demo":
         print("  lm train --config=text --config.data.train=YOUR_FILE.txt")
 

@@ -14,7 +14,14 @@ from typing import Any
 from lm import storage
 from lm.errors import UserError, did_you_mean, require
 
-_TRUSTED_PACKAGES = ("lm.classical", "lm.layers", "lm.models", "lm.tasks", "lm.training")
+_TRUSTED_PACKAGES = (
+    "lm.classical",
+    "lm.experiment.problems",
+    "lm.layers",
+    "lm.models",
+    "lm.tasks",
+    "lm.training",
+)
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _folders: set[str] = set()  # Those that this module has put on the path.
 
@@ -29,7 +36,7 @@ def name_of(target: Callable[..., Any]) -> str:
         return f"{Path(file).name}:{name}"
     parts = module.split(".")
     packages = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-    public = (p for p in packages if vars(sys.modules[p]).get(name) is target)
+    public = (p for p in packages if getattr(sys.modules[p], name, None) is target)
     return f"{next(public, module)}.{name}"
 
 

@@ -14,6 +14,10 @@ class Padded(NamedTuple):
     tokens: np.ndarray  # [B, T]
     mask: np.ndarray  # [B, T], False on the padding, which follows each row's tokens.
 
+    @property
+    def positions(self) -> np.ndarray:
+        return np.where(self.mask, np.arange(self.mask.shape[1], dtype=np.int32), -1)
+
 
 def pad(sequences: Sequence[np.ndarray], rows: int = 0, length: int = 0) -> Padded:
     """At least `rows` x `length`, and just large enough for `sequences` otherwise."""

@@ -1,6 +1,6 @@
 """From a config to a run, and from a run to a model. `import lm` offers the main functions."""
 
-from lm.experiment.configs import base_config, builtin_configs, load_config
+from lm.experiment.configs import base_config, builtin_configs, if_pretrained, load_config
 from lm.experiment.loading import load
 
-__all__ = ["base_config", "builtin_configs", "load", "load_config"]
+__all__ = ["base_config", "builtin_configs", "if_pretrained", "load", "load_config"]

@@ -2,35 +2,21 @@
 
 import logging
 import math
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from flax import linen as nn
 from ml_collections import ConfigDict
 
 from lm import training
-from lm.config import build, defaults
-from lm.config.names import resolve
+from lm.config import build, defaults, flatten
 from lm.data import TokenBatch
 from lm.errors import require
-from lm.models.networks import compute_dtype
+from lm.experiment.stored import build_network
 from lm.training.sharding import make_mesh
 from lm.training.step import Stepper
 
 _log = logging.getLogger(__name__)
-
-
-class Assembly(NamedTuple):
-    task: training.Task
-    optimizer: training.Optimizer
-    options: training.Options
-
-
-def is_neural(config: ConfigDict) -> bool:
-    """Otherwise `model` names a function that counts, such as `fit_ngram`."""
-    target = resolve(config.model.call)
-    return isinstance(target, type) and issubclass(target, nn.Module)
 
 
 def planned_steps(config: ConfigDict, steps_per_epoch: float, parameters: int) -> int:
@@ -50,28 +36,37 @@ def planned_steps(config: ConfigDict, steps_per_epoch: float, parameters: int) -
     return int(train.steps or wanted)
 
 
-def assemble(config: ConfigDict, vocab_size: int, steps: int) -> Assembly:
-    model = build(config.model, vocab_size=vocab_size, context=config.data.context)
+def options_for(config: ConfigDict, steps: int) -> training.Options:
     given = {key: config.train[key] for key in defaults(training.Options) if key in config.train}
-    options = training.Options(
+    dtypes = [value for key, value in flatten(config.model).items() if key.endswith("dtype")]
+    return training.Options(
         **given | {"steps": steps},
         seed=config.seed,
-        loss_scaling=compute_dtype(model.dtype) == np.float16,
+        loss_scaling="float16" in dtypes,
         mesh=training.MeshShape(**config.mesh),
         recovery=training.RecoveryPolicy(**config.recovery),
     )
-    task = build(config.task, model=model, carry=config.data.carry)
-    return Assembly(task, build(config.optimizer, steps=steps), options)
 
 
-def abstract_stepper(config: ConfigDict, vocab_size: int, steps: int) -> Stepper:
-    """Traces the model, so that a bad setting is refused before any data is read."""
-    batch_size, context = config.train.batch_size, config.data.context
-    require(context >= 1, f"data.context must be at least 1, not {context}.")
-    task, optimizer, options = assemble(config, vocab_size, steps)
-    mesh = make_mesh(options.mesh, batch_size, options.microbatches)
-    ids = jax.ShapeDtypeStruct((batch_size, context), np.int32)
-    stepper = Stepper(task, optimizer, options, mesh, TokenBatch(ids, ids, ids))  # type: ignore[arg-type]
+def stepper_for(config: ConfigDict, task: training.Task, batch: Any, steps: int) -> Stepper:
+    """Traces the model, so that a bad setting is refused here."""
+    options = options_for(config, steps)
+    mesh = make_mesh(options.mesh, config.train.batch_size, options.microbatches)
+    stepper = Stepper(task, build(config.optimizer, steps=steps), options, mesh, batch)
     with jax.set_mesh(mesh):
         _ = stepper.abstract_state
     return stepper
+
+
+def abstract_stepper(config: ConfigDict, vocab_size: int, steps: int) -> Stepper:
+    """That of a language model, before any data is read."""
+    context = config.data.context
+    require(context >= 1, f"data.context must be at least 1, not {context}.")
+    model = build_network(config, vocab_size)
+    require(
+        context <= model.context,
+        f"data.context is {context}, and this model reads at most {model.context} tokens.",
+    )
+    task = build(config.task, model=model, carry=config.data.carry)
+    ids = jax.ShapeDtypeStruct((config.train.batch_size, context), np.int32)
+    return stepper_for(config, task, TokenBatch(ids, ids, ids), steps)  # type: ignore[arg-type]

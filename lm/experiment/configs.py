@@ -10,16 +10,20 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from lm import storage
-from lm.config import defaults, override, section, spec
+from lm.config import build, defaults, flatten, override, section, spec
 from lm.config.names import import_file, resolve
 from lm.config.specs import called, from_plain
 from lm.errors import UserError, require, require_choice
 from lm.experiment.directory import RunDirectory
+from lm.experiment.loading import open_stored
+from lm.experiment.problems.language_model import LanguageModelling
+from lm.experiment.stored import Stored
 from lm.text import fit_tokenizer
 
 _NOT_BY_NAME = {
     "model": "Choose a family, as in --config=text:lstm or text:ngram, or set model.mixer.",
     "optimizer": "Set optimizer.name.",
+    "problem": "Choose another --config.",
     "task": "Set it in a config file.",
 }
 
@@ -32,7 +36,10 @@ def base_config() -> ConfigDict:
     del schedule["seed"], schedule["loss_scaling"]
     return section(
         seed=0,
+        problem=spec(LanguageModelling),
         init="",
+        if_pretrained=(),
+        freeze="",
         data=section(
             train="",
             valid="",
@@ -47,6 +54,7 @@ def base_config() -> ConfigDict:
         ),
         tokenizer=section(**defaults(fit_tokenizer), sampling=0.0, samples=8),
         model=spec(models.Decoder, mixer=spec(layers.Attention), mlp=spec(layers.MLP)),
+        head=None,
         task=section(call=spec(tasks.NextToken).call),
         optimizer=spec(training.make_optimizer),
         train=section(**schedule, batch_size=16, epochs=1.0, max_flops=0.0),
@@ -63,14 +71,14 @@ def load_config(
 ) -> ConfigDict:
     """A built-in config or a `.py` file, as `NAME[:VARIANT]`, with `overrides` by dotted key.
 
-    If `init` names a run, its model, tokenizer and context are the ones that overrides change, and
-    code of its own needs `trust_code`. A run that has begun in `workdir` no longer needs that one.
+    If `init` names a model, its settings and tokenizer are the ones that overrides change, and code
+    of its own needs `trust_code`. A run that has begun in `workdir` no longer needs that model.
     """
     source, variant = split_name(name)
     config, overrides = _from_file(source, variant).lock(), overrides or {}
     if init := overrides.get("init", config.init):
-        begun = workdir and RunDirectory(workdir).has_begun
-        _adopt(config, RunDirectory(workdir if workdir and begun else init), trust_code)
+        begun = workdir and RunDirectory(workdir).saved_tokenizer()
+        _adopt(config, open_stored(workdir if workdir and begun else init, trust_code))
     # A part is replaced before its own keys are set.
     for key in sorted(overrides, key=lambda key: key.count(".")):
         if key in _NOT_BY_NAME and isinstance(overrides[key], str):
@@ -79,13 +87,36 @@ def load_config(
     return config
 
 
-def _adopt(config: ConfigDict, run: RunDirectory, trust_code: bool) -> None:
-    saved = run.read()["config"]
-    run.require_trust(saved, trust_code)
+def if_pretrained(config: ConfigDict, settings: Mapping[str, Any]) -> None:
+    """Other defaults, by dotted key, for when `init` names an imported model or its descendant.
+
+    Call it last. A key that has been changed since then keeps its value.
+    """
+    usual = flatten(config)
+    config.if_pretrained = tuple((key, usual[key], value) for key, value in settings.items())
+
+
+def _adopt(config: ConfigDict, origin: Stored) -> None:
+    saved = origin.config
+    require(
+        origin.fitted is None,
+        f"{origin.name} is not a neural network, so no run can start from it. Leave out init.",
+    )
     for call in called(saved["model"]):
-        resolve(call, run.code)
-    config.model, config.tokenizer = from_plain(saved["model"]), from_plain(saved["tokenizer"])
-    config.data.context, config.data.carry = saved["data"]["context"], saved["data"]["carry"]
+        resolve(call, origin.code)
+    config.model = from_plain(saved["model"])
+    if "tokenizer" in saved:
+        config.tokenizer = from_plain(saved["tokenizer"])
+    if "context" in saved["model"]:  # Only an imported model has its own.
+        now = flatten(config)
+        for key, usual, value in config.if_pretrained:
+            if key in now and now[key] == usual:
+                override(config, key, value)
+    else:
+        config.data.context = saved["data"]["context"]
+    problem = build(config.problem)
+    if hasattr(problem, "adopt"):
+        problem.adopt(config, origin)
 
 
 def split_name(name: str) -> tuple[str, str]:

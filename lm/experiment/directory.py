@@ -8,7 +8,7 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import lm
@@ -21,18 +21,21 @@ from lm.text import Tokenizer, load_tokenizer
 
 FORMAT = 1
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece", "numpy")
-DATA_PATHS = ("data.train", "data.valid")
+DATA_PATHS = ("data.train", "data.valid", "data.train_targets", "data.valid_targets")
 
 # These change how a run is carried out or watched, and not what it computes. The data's content is
 # compared in place of its paths, and `train.steps` may rise.
 _FREE_KEYS = (
     *DATA_PATHS,
+    "if_pretrained",
     "mesh",
     "recovery",
     "model.remat",
     *(f"train.{key}" for key in ("steps", "epochs", "max_flops", "microbatches", "keep")),
     *(f"train.{key}_every" for key in ("log", "eval", "checkpoint")),
 )
+
+_PARTS = {"train": "training", "valid": "validation"}
 
 _log = logging.getLogger(__name__)
 
@@ -41,25 +44,34 @@ class RunDirectory:
     def __init__(self, path: storage.PathLike):
         self.path = storage.as_path(path)
         self.code = self.path / "code"
-        self.counts = self.path / "checkpoints" / "counts"
+        self.fitted = self.path / "checkpoints" / "fitted"
         self._record, self._tokenizer = self.path / "config.json", self.path / "tokenizer"
+        self._provenance = self.path / "provenance.jsonl"
 
     @property
     def has_begun(self) -> bool:
         return self._record.exists()
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether `config.json` is another program's, and not a run's, whole or damaged."""
+        ours = self._provenance.exists() or not self.has_begun
+        return not ours and b'"first_steps"' not in self._record.read_bytes()
+
     def read(self) -> dict[str, Any]:
-        """`config`, the hashes of the `data` and `tokenizer`, and the length first planned."""
+        """`config`, `facts`, the hashes of the `data` and `tokenizer`, and the first length."""
         require(self.path.exists(), f"{self.path} does not exist. Give a run's directory.")
         require(self.has_begun, f"{self.path} is not a run: it has no config.json. Check the path.")
         record = storage.read_versioned(self._record, FORMAT)
         require(
-            all(key in record for key in ("config", "data", "tokenizer", "first_steps")),
+            all(key in record for key in ("config", "facts", "data", "tokenizer", "first_steps")),
             f"{self._record} is not that of a run. Choose another directory.",
         )
         return record
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer | None:
+        if self.read()["tokenizer"] is None:
+            return None
         tokenizer = load_tokenizer(self._tokenizer)
         require(
             tokenizer.digest == self.read()["tokenizer"],
@@ -98,23 +110,29 @@ class RunDirectory:
         )
         for part, digest in data.items():
             require(
-                digest == saved["data"][part],
-                f"The {'training' if part == 'train' else 'validation'} data (data.{part}) has "
+                digest == saved["data"].get(part),
+                f"The {_PARTS.get(part, part)} data (data.{part}) has "
                 f"changed since the run in {self.path} began. Restore it, or choose another "
                 "--workdir. To go on from these weights with new data, set --config.init.",
             )
 
     def write(
-        self, config: dict[str, Any], data: dict[str, str], tokenizer: Tokenizer, devices: list[str]
+        self,
+        config: dict[str, Any],
+        facts: dict[str, Any],
+        data: dict[str, str],
+        tokenizer: Tokenizer | None,
+        devices: list[str],
     ) -> None:
-        record = {"format": FORMAT, "config": config, "data": data, "tokenizer": tokenizer.digest}
+        digest = tokenizer and tokenizer.digest
+        record = {"format": FORMAT, "config": config, "data": data, "tokenizer": digest}
         require(
-            not self.has_begun or self.read()["tokenizer"] == tokenizer.digest,
+            not self.has_begun or self.read()["tokenizer"] == digest,
             f"The tokenizer of {self.path} is missing. Restore it from a copy.",
         )
         first_steps = self.read()["first_steps"] if self.has_begun else config["train"]["steps"]
-        storage.write_json(self._record, record | {"first_steps": first_steps})
-        if self.saved_tokenizer() is None:
+        storage.write_json(self._record, record | {"first_steps": first_steps, "facts": facts})
+        if tokenizer and self.saved_tokenizer() is None:
             tokenizer.save(self._tokenizer)
         start = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -123,9 +141,8 @@ class RunDirectory:
             "devices": devices,
             "data": data,
         }
-        log = self.path / "provenance.jsonl"
-        earlier = log.read_bytes() if log.exists() else b""
-        with storage.atomic_writer(log) as file:
+        earlier = self._provenance.read_bytes() if self._provenance.exists() else b""
+        with storage.atomic_writer(self._provenance) as file:
             file.write(earlier + json.dumps(start).encode() + b"\n")
 
     def copy_code(self, config: dict[str, Any], replace: bool) -> None:
@@ -143,7 +160,7 @@ class RunDirectory:
                     file.write(content)
 
     def require_trust(self, config: dict[str, Any], trust_code: bool) -> None:
-        foreign = [call for call in called(config["model"]) if not is_trusted(call)]
+        foreign = foreign_calls(config)
         require(
             trust_code or not foreign,
             f"{self.path} runs code from outside lm: {', '.join(foreign)}. If you trust it, add "
@@ -157,6 +174,12 @@ class RunDirectory:
         require(nearest.is_dir(), f"{nearest} is a file. Choose a directory as --workdir.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"{nearest} is read-only. Choose a --workdir that you can write to.")
+
+
+def foreign_calls(config: Mapping[str, Any]) -> list[str]:
+    """The code from outside lm that loading a run of `config` would call."""
+    built = [config.get(part) for part in ("problem", "model", "head")]
+    return [call for call in called(built) if not is_trusted(call)]
 
 
 def differences(there: dict[str, Any], here: dict[str, Any], free: Collection[str]) -> list[str]:

@@ -7,8 +7,11 @@ import jax
 from jax.extend import core
 from ml_collections import ConfigDict
 
+from lm.config import build
 from lm.errors import require
-from lm.experiment.assembly import abstract_stepper, is_neural
+from lm.experiment.assembly import abstract_stepper
+from lm.experiment.problems.language_model import LanguageModelling
+from lm.experiment.stored import is_neural
 from lm.models.networks import compute_dtype
 from lm.text import ByteTokenizer
 from lm.training import trees
@@ -42,8 +45,13 @@ class Plan(NamedTuple):
 def dry_run(config: ConfigDict) -> Plan:
     """Compiles for all of `jax.devices()`, which may be virtual."""
     require(is_neural(config), "A counted model has no step to compile. Leave out --dry_run.")
+    require(
+        isinstance(build(config.problem), LanguageModelling),
+        "Only a language model's step can be compiled without its data. Leave out --dry_run.",
+    )
+    known = config.model.get("vocab_size", config.tokenizer.vocab_size)
     usual = ByteTokenizer.vocab_size if config.tokenizer.kind == "bytes" else ASSUMED_VOCABULARY
-    vocab_size = config.tokenizer.vocab_size or usual
+    vocab_size = known or usual
     stepper = abstract_stepper(config, vocab_size, max(config.train.steps, 1))
     with jax.set_mesh(stepper.mesh):
         traced = stepper.traced(stepper.batch)
@@ -64,7 +72,7 @@ def dry_run(config: ConfigDict) -> Plan:
     return Plan(
         trees.count(params),
         vocab_size,
-        not config.tokenizer.vocab_size and config.tokenizer.kind != "bytes",
+        not known and config.tokenizer.kind != "bytes",
         compute_dtype(config.model.dtype).name,
         mesh,
         tokens,

@@ -1,51 +1,79 @@
 """Opens any kind of model."""
 
+from collections.abc import Collection
 from typing import Any
 
 from lm import storage
-from lm.classical import NGram, read_arpa
+from lm.classical import read_arpa
 from lm.config import build
 from lm.errors import require
 from lm.experiment.directory import RunDirectory
-from lm.inference import LanguageModel, TextModel
+from lm.experiment.stored import Stored, Tree
+from lm.inference import TextModel
+
+HUB = "hf:"
 
 
-def load(model: storage.PathLike, trust_code: bool = False) -> TextModel:
-    """A run directory at its best checkpoint, a mixture, or an ARPA file.
+def load(model: storage.PathLike, trust_code: bool = False, kinds: Collection[str] = ()) -> Any:
+    """A run at its best checkpoint, a mixture, an ARPA file, or a Hugging Face model.
 
-    A run whose config names code from outside lm runs that code, and so needs `trust_code`.
+    A run whose config names code from outside lm runs that code, and so needs `trust_code`. Given
+    `kinds`, such as `["language_model"]`, a model of another kind is refused.
     """
-    path, name = storage.as_path(model), str(model)
-    require(path.exists(), f"There is no model at {name}. Give a run's directory or an ARPA file.")
-    if not path.is_dir():
-        ngram, tokenizer = read_arpa(path)
-        return TextModel(ngram, tokenizer, ngram.parameters, "lines", name=name)
-    if (path / "mixture.json").exists():
-        from lm.experiment.mixing import load_mixture
-
-        return load_mixture(model, lambda component: load(component, trust_code))
-    directory = RunDirectory(path)
-    config, tokenizer = directory.read()["config"], directory.tokenizer()
-    inner: LanguageModel
-    if directory.counts.exists():
-        inner = counted = NGram.load(directory.counts)
-        parameters = counted.parameters
-    else:
-        directory.require_trust(config, trust_code)
-        inner, parameters = _neural(directory, config, tokenizer.vocab_size)
-    data = config["data"]
-    return TextModel(inner, tokenizer, parameters, data["split"], data["text_field"], name)
+    loaded = _load(model, trust_code)
+    require(
+        not kinds or loaded.kind in kinds,
+        f"{model} is a {loaded.kind}, and this needs a {' or a '.join(kinds)}.".replace(
+            "language_model", "language model"
+        ),
+    )
+    return loaded
 
 
-def _neural(
-    directory: RunDirectory, config: dict[str, Any], vocab_size: int
-) -> tuple[LanguageModel, int]:
-    import jax  # Here, so that a counted model loads without it.
+def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
+    """A model's config, tokenizer and facts. Its weights are read when they are asked for."""
+    if not str(model).startswith(HUB):
+        path = storage.as_path(model)
+        require(
+            path.exists(),
+            f"There is no model at {model}. Give a run's directory, an ARPA file, a folder in "
+            "Hugging Face's layout, or hf:ORG/NAME.",
+        )
+        require(path.is_dir(), f"{model} is a file, and this needs a model's directory.")
+        if not RunDirectory(path).is_foreign:
+            return _open_run(RunDirectory(path), str(model), trust_code)
 
-    from lm.models import NeuralLM
-    from lm.training import Checkpoints, trees
+    from lm.experiment.imported import open_imported
 
-    _, params = Checkpoints(directory.path).best_params()
-    data = config["data"]
-    decoder = build(config["model"], directory.code, vocab_size=vocab_size, context=data["context"])
-    return NeuralLM(decoder, jax.device_put(params), streams=data["carry"]), trees.count(params)
+    return open_imported(model)
+
+
+def _load(model: storage.PathLike, trust_code: bool) -> Any:
+    if not str(model).startswith(HUB):
+        path = storage.as_path(model)
+        if path.exists() and not path.is_dir():
+            ngram, tokenizer = read_arpa(path)
+            return TextModel(ngram, tokenizer, ngram.parameters, "lines", name=str(model))
+        if (path / "mixture.json").exists():
+            from lm.experiment.mixing import load_mixture
+
+            return load_mixture(model, lambda component: load(component, trust_code))
+    stored = open_stored(model, trust_code)
+    return build(stored.config["problem"], stored.code).restore(stored)
+
+
+def _open_run(directory: RunDirectory, name: str, trust_code: bool) -> Stored:
+    record = directory.read()
+    config = record["config"]
+    fitted = directory.fitted if directory.fitted.exists() else None
+    # A fitted model is read from its files, and the code that fitted it is not run.
+    directory.require_trust({"problem": config["problem"]} if fitted else config, trust_code)
+
+    def read_params() -> Tree:
+        from lm.experiment.adaptation import model_params
+        from lm.training import Checkpoints
+
+        return model_params(config, Checkpoints(directory.path).best_params()[1])
+
+    contents = directory.tokenizer(), record["facts"], None if fitted else read_params
+    return Stored(name, config, *contents, fitted, directory.code)

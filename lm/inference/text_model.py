@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from lm.text import Tokenizer
 @dataclasses.dataclass(frozen=True)
 class TextModel:
     """What `lm.load` gives."""
+
+    kind: ClassVar[str] = "language_model"
 
     model: LanguageModel
     tokenizer: Tokenizer

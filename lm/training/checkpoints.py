@@ -122,19 +122,23 @@ class Checkpoints:
 
         return jax.tree.map_with_path(pick, target)
 
-    def best_params(self) -> tuple[int, Tree]:
-        """The step and host parameters of the intact checkpoint with the best validation loss."""
+    def ranked(self) -> list[int]:
+        """The steps, from the best in validation to the worst. Among equals the later is better."""
         losses = {step: saved["valid_loss"] for step, saved in self.manifests().items()}
 
         def rank(step: int) -> tuple[float, int]:
             loss = losses.get(step, -math.inf)  # Unreadable ones first, to warn of them.
             return math.inf if loss is None else loss, -step
 
-        steps = sorted(self.steps(), key=rank)
+        return sorted(self.steps(), key=rank)
+
+    def best_params(self) -> tuple[int, Tree]:
+        """The step and host parameters of the best intact checkpoint."""
+        steps = self.ranked()
         require(steps, f"{self.directory} holds no checkpoint yet. Train the run first.")
         for step in steps:
             try:
-                return step, self._verified_params(step)
+                return step, self.params(step)
             except Damaged as error:
                 self.warn(step, error)
         raise UserError(self.none_left())
@@ -164,7 +168,7 @@ class Checkpoints:
             if name.endswith(_PENDING):
                 self._remove(name.removesuffix(_PENDING))
 
-    def _verified_params(self, step: int) -> Tree:
+    def params(self, step: int) -> Tree:
         """Checks all the arrays, a few at a time, and keeps the parameters."""
         saved, params = self.manifest(step), dict[str, np.ndarray]()
         manifest.verify_files(self.directory / str(step), saved)

@@ -116,9 +116,9 @@ class History:
         return min(_valid_losses(self.checkpoints.manifests()).values(), default=None)
 
     def _prune(self, safe_step: int) -> None:
-        manifests = self.checkpoints.manifests()
-        steps, losses = sorted(manifests), _valid_losses(manifests)
-        kept = {*steps[-self._options.keep :], min(losses, key=losses.__getitem__, default=0)}
+        steps = sorted(self.checkpoints.manifests())
+        best = [step for step in self.checkpoints.ranked() if step in steps][:1]
+        kept = {*steps[-self._options.keep :], *best}
         if self._options.recovery.enabled:
             kept.add(_newest(steps, safe_step))
         self.checkpoints.delete(set(steps) - kept)

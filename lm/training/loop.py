@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 
 from lm import storage
-from lm.errors import require
+from lm.errors import require, require_choice
 from lm.metrics.mean import Mean
 from lm.training import processes
 from lm.training.feed import batch_shapes, feed
@@ -46,7 +46,7 @@ def train(
     *,
     workdir: storage.PathLike,
     valid: FiniteBatches | None = None,
-    params: Tree | Callable[[], Tree] = None,
+    params: Tree = None,
     trainable: Callable[[str], bool] | None = None,
     hooks: Sequence[Callable[[Row], None]] = (),
 ) -> Outcome:
@@ -59,7 +59,7 @@ def train(
       options: The length, the intervals, the mesh and the recovery policy.
       workdir: For checkpoints and metrics.
       valid: Batches for `valid_loss`, by which the best checkpoint is chosen.
-      params: Parameters to start from, or a function that loads them if they are needed.
+      params: Any part of the parameters to start from. A leaf needs only `shape` and slicing.
       trainable: Says by its name whether a parameter learns. By default all do.
       hooks: Each is called with every row of metrics, in process 0.
     """
@@ -77,7 +77,7 @@ def train(
                     f"{workdir} has already reached step {progress.step}. Raise train.steps.",
                 )
                 if state is None:
-                    state = stepper.init(params() if callable(params) else params)
+                    state = stepper.init(params)
                 else:
                     _log.info("Resuming from step %d of %d.", progress.step, options.steps)
                 attempt = _Attempt(stepper, data, valid, history, journal, sinks, stop, progress)
@@ -130,7 +130,7 @@ class _Attempt:
             if self._due(options.eval_every):
                 scores = self._validate(state.params)
                 self._log_row(report, scores)
-                valid_loss = scores.get("valid_loss", math.nan)
+                valid_loss = self._criterion(scores)
             improved = valid_loss < self.history.best_loss
             if improved or self.signal or self._due(options.checkpoint_every):
                 self.history.save(state, progress, valid_loss)
@@ -180,6 +180,13 @@ class _Attempt:
             for name, (total, weight) in jax.device_get(metrics).items():
                 totals[name] = totals.get(name, Mean(0, 0)).plus(Mean(float(total), float(weight)))
         return {f"valid_{name}": mean.value for name, mean in totals.items()}
+
+    def _criterion(self, scores: dict[str, float]) -> float:
+        if not scores or not self.options.best_by:
+            return math.nan
+        metrics = (name.removeprefix("valid_") for name in scores)
+        require_choice("train.best_by", self.options.best_by, metrics)
+        return scores[f"valid_{self.options.best_by}"]
 
     def _log_row(self, report: Report, scores: dict[str, float]) -> None:
         speed = {"tokens_per_second": self.tokens / self.seconds}

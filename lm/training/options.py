@@ -14,6 +14,7 @@ class Options:
     log_every: int = 10
     eval_every: int = 250
     eval_batches: int = 200  # The most that one validation reads. 0: all.
+    best_by: str = "loss"  # The validation metric whose lowest value is best. "": the last step.
     checkpoint_every: int = 250
     keep: int = 2  # The newest checkpoints to keep, beside the best.
     seed: int = 0

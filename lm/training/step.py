@@ -18,7 +18,7 @@ from lm.training.options import Options
 from lm.training.protocols import Task, Tree
 from lm.training.sharding import AXES, by_rows, weight_shardings
 from lm.training.signals import STOP_SIGNALS
-from lm.training.trees import name_of
+from lm.training.trees import name_of, named
 
 FIRST_SCALE, LARGEST_SCALE, STEPS_PER_DOUBLING = 2.0**15, 2.0**24, 1000
 
@@ -79,7 +79,13 @@ class Stepper:
 
     def init(self, params: Tree = None) -> TrainState:
         """The first state, made straight in its shards. Given `params` replace the task's own."""
-        return jax.jit(self._init, out_shardings=self._shardings)(params)
+        shardings = named(self._shardings.params)
+
+        def place(name: str, x: Any) -> Array:
+            return jax.make_array_from_callback(x.shape, shardings[name], lambda i: np.array(x[i]))
+
+        given = {name: place(name, x) for name, x in named(params).items()}
+        return jax.jit(self._init, out_shardings=self._shardings, donate_argnums=0)(given)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -123,7 +129,7 @@ class Stepper:
 
     @functools.cached_property
     def first_carry(self) -> Tree:
-        return jax.jit(lambda: self._init().carry, out_shardings=by_rows(self.mesh))()
+        return jax.jit(lambda: self._init({}).carry, out_shardings=by_rows(self.mesh))()
 
     def signals(self, signal: int) -> Array:
         """This process's `signal` on its own devices, for the step to share."""
@@ -132,10 +138,12 @@ class Stepper:
         shape = (self.mesh.size, len(STOP_SIGNALS))
         return jax.make_array_from_callback(shape, self._per_device, lambda _: own)
 
-    def _init(self, given: Tree = None) -> TrainState:
+    def _init(self, given: dict[str, Array]) -> TrainState:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch)
         params, carry = self.task.init(self._key(0), batch)
-        params = params if given is None else given
+        params = jax.tree.map_with_path(
+            lambda path, x: given.get(name_of(path), x).astype(x.dtype), params
+        )
         scale = LossScale(jnp.float32(FIRST_SCALE), jnp.int32(0))
         return TrainState(
             params, self._rule.init(params), carry, scale if self.options.loss_scaling else None
@@ -166,7 +174,10 @@ class Stepper:
 
         rate = self.optimizer.schedule(controls.step) * controls.rate_factor
         updates, moments = self._rule.update(grads, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, optax.tree.scale(rate, updates))
+        params = jax.tree.map(
+            lambda x, update, learns: x + (rate * update).astype(x.dtype) if learns else x,
+            *(state.params, updates, self._learns(state.params)),
+        )
         stepped = state._replace(params=params, optimizer=moments, carry=carry)
         state = optax.tree.where(finite, stepped, state)
         if state.loss_scale is not None:
@@ -216,7 +227,7 @@ class Stepper:
 
     @functools.cached_property
     def _shapes(self) -> TrainState:
-        return jax.eval_shape(self._init)
+        return jax.eval_shape(self._init, {})
 
     @functools.cached_property
     def _shardings(self) -> TrainState:

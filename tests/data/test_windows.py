@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data import Corpus, TrainingBuckets, TrainingWindows, ValidationWindows, tokenize_corpus
+from lm.data import Corpus, TrainingWindows, ValidationWindows, document_batches, tokenize_corpus
 from lm.data.windows import permute
 from lm.text import WordTokenizer
 
@@ -74,8 +74,8 @@ def test_validation_counts_each_token_once(rows, context, carry):
 
 @given(st.integers(1, 3), st.sampled_from([7, 16, 40, 64, 100]))
 def test_an_epoch_of_buckets_predicts_each_token_once_within_the_budget(rows, context):
-    data, pairs, shapes = TrainingBuckets(store("lines"), BOS, rows, context), [], set()
-    for cursor in range(data.batches_per_epoch, 2 * data.batches_per_epoch):
+    data, pairs, shapes = document_batches(store("lines"), BOS, rows, context), [], set()
+    for cursor in range(len(data), 2 * len(data)):
         every_row = np.arange(data.rows_in(cursor, 0))
         inputs, targets, positions = whole = np.array(data.batch(cursor, 0, every_row))
         np.testing.assert_array_equal(data.batch(cursor, 0, every_row[-1:]), whole[:, -1:])

@@ -9,7 +9,8 @@ import toy
 from lm.configs import ptb, text
 from lm.errors import UserError
 from lm.experiment import builtin_configs
-from lm.experiment.assembly import abstract_stepper, is_neural, planned_steps
+from lm.experiment.assembly import abstract_stepper, planned_steps
+from lm.experiment.stored import is_neural
 from lm.training import Checkpoints
 from lm.training.trees import count
 from support import ROOT, TINY, files_of, made_up_prose
@@ -205,7 +206,7 @@ def test_the_trainers_validation_loss_is_the_scorers(corpus, tmp_path):
 def test_a_counted_model_trains_by_the_same_function(corpus, tmp_path):
     config = lm.load_config("text:ngram", {"data.train": str(corpus), "tokenizer.kind": "words"})
     result = lm.train(config, tmp_path)
-    scores = lm.evaluate(lm.load(tmp_path), result.corpora.valid)
+    scores = lm.evaluate(lm.load(tmp_path), result.data.valid)
     assert toy.metrics(tmp_path) == [{"step": 0, "valid_loss": np.log(scores.perplexity)}]
     assert scores.perplexity < 7
 

@@ -1,0 +1,78 @@
+"""Any model at rest: a run, a folder in Hugging Face's layout, or a quantized one."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from lm.config import build
+from lm.config.names import resolve
+from lm.errors import UserError
+from lm.text import Tokenizer
+
+Tree = Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """Its `config` is plain, and holds at least `problem`, `model`, `head` and `data`."""
+
+    name: str
+    config: dict[str, Any]
+    tokenizer: Tokenizer | None
+    facts: dict[str, Any]  # What its problem learned from the data, such as the labels.
+    read_params: Callable[[], Tree] | None = None  # For a network.
+    fitted: epath.Path | None = None  # Otherwise, where the model saved itself.
+    code: epath.Path | None = None  # The user's files that `config` names.
+
+    @functools.cached_property
+    def params(self) -> Tree:
+        """On the host. A leaf needs only `shape`, `dtype` and slicing, so it may still be on disk.
+
+        A matrix may be a `Weight`.
+        """
+        if self.read_params is None:
+            raise UserError(f"{self.name} is not a neural network, and this needs one.")
+        return self.read_params()
+
+    @property
+    def body_params(self) -> Tree:
+        """Those of `config["model"]`, without any head."""
+        return self.params.get("body", self.params)
+
+    @property
+    def parameters(self) -> int:
+        import jax
+
+        from lm.layers.weights import Weight
+
+        leaves = jax.tree.leaves(self.params, lambda x: isinstance(x, Weight))
+        full = (jax.eval_shape(type(x).full, x) if isinstance(x, Weight) else x for x in leaves)
+        return sum(math.prod(x.shape) for x in full)
+
+    def device_params(self) -> Tree:
+        import jax
+
+        return jax.tree.map(lambda x: jax.device_put(x[(slice(None),) * len(x.shape)]), self.params)
+
+    def network(self) -> Any:
+        assert self.tokenizer is not None, "a network has a tokenizer"
+        return build_network(self.config, self.tokenizer.vocab_size, self.code)
+
+
+def build_network(
+    config: ConfigDict | Mapping[str, Any], vocab_size: int, code: epath.Path | None = None
+) -> Any:
+    """`config.model`. One that was imported has a vocabulary size and a context of its own."""
+    sizes = {"vocab_size": vocab_size, "context": config["data"]["context"]}
+    model = config["model"]
+    return build(model, code, **{key: size for key, size in sizes.items() if key not in model})
+
+
+def is_neural(config: ConfigDict | Mapping[str, Any]) -> bool:
+    """Otherwise `model` names a function that counts or fits, such as `fit_ngram`."""
+    return hasattr(resolve(config["model"]["call"]), "init_with_output")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from lm.data.buckets import bucket_length
 from lm.errors import require
 from lm.layers import State
 from lm.models.likelihood import target_logprobs
 from lm.models.networks import UNLIMITED, Decoder
 
-_STREAM_CHUNK = 1024  # Tokens of a row that are read at once, to bound the size of the logits.
+_STREAM_CHUNK = 1024  # Tokens of a row that a model with no limit on its context reads at once.
+_OUTPUT_ROWS = 512  # Predictions that are made at once, to bound the size of the logits.
 
 
 class Reading(NamedTuple):
@@ -23,13 +25,25 @@ class Reading(NamedTuple):
     position: Array  # [B], of the next token.
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["params", "memory", "memory_mask"],
+    meta_fields=["decoder", "streams"],
+)
 @dataclasses.dataclass(frozen=True, eq=False)
 class NeuralLM:
-    """With `streams`, as after training with a carried state, the context has no limit."""
+    """A pytree, so that other weights or another `memory` run the same compiled programs.
+
+    With `streams`, as after training with a carried state, the context has no limit.
+    """
+
+    traceable: ClassVar[bool] = True
 
     decoder: Decoder
     params: Any
     streams: bool = False
+    memory: Array | None = None  # [B, S, D] an encoder's output for each row, or one for all.
+    memory_mask: Array | None = None  # [B, S]
 
     def __post_init__(self) -> None:
         require(
@@ -47,32 +61,80 @@ class NeuralLM:
         return None if self.streams else self.decoder.context
 
     def score(self, tokens: ArrayLike, mask: ArrayLike) -> np.ndarray:
+        return self.score_at(tokens, mask, mask)[0]
+
+    def score_at(
+        self, tokens: ArrayLike, mask: ArrayLike, chosen: ArrayLike
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`score` for the `chosen` tokens alone, and whether each was the likeliest.
+
+        `[B, T]` three times -> `[B, T - 1]` twice. The output layer is computed nowhere else.
+        """
         tokens, real = self._checked(tokens, mask), np.asarray(mask, bool)[:, 1:]
         inputs, targets, positions = tokens[:, :-1], tokens[:, 1:], _positions(real)
-        state, scores = self._empty(len(tokens), 0), np.zeros(real.shape, np.float32)
-        if not real.any():
-            return scores
-        for part in self._parts(real):
-            given = inputs[:, part], positions[:, part], targets[:, part]
-            scores[:, part], state = self._score(self.params, *given, state)
-        return np.where(real, scores, 0)
+        wanted = real & np.asarray(chosen, bool)[:, 1:]
+        scores, likeliest = np.zeros(real.shape, np.float32), np.zeros(real.shape, bool)
+        state = None
+        for part in self._parts(real) if wanted.any() else ():
+            vectors, state = self._read(inputs[:, part], positions[:, part], state, 0)
+            rows, columns = np.nonzero(wanted[:, part])
+            for first in range(0, len(rows), _OUTPUT_ROWS):
+                count = bucket_length(min(len(rows) - first, _OUTPUT_ROWS))
+                row, column = (np.resize(a[first:], count) for a in (rows, columns))
+                at = row, part.start + column
+                scores[at], likeliest[at] = self._judge(
+                    np.asarray(vectors)[row, column], targets[at]
+                )
+        return scores, likeliest
 
     def start(self, prompt: ArrayLike, mask: ArrayLike, capacity: int) -> tuple[Array, Reading]:
         prompt, mask = self._checked(prompt, mask), np.asarray(mask, bool)
-        lengths, positions = mask.sum(1), _positions(mask)
+        lengths, positions = mask.sum(1, np.int32), _positions(mask)
         require(mask.any(), "The prompt is empty. Begin it with the start token.")
         require(capacity >= lengths.max(), f"A capacity of {capacity} does not hold the prompt.")
-        state, logprobs = self._empty(len(prompt), capacity), jnp.zeros(())
+        state = logprobs = None
         for part in self._parts(mask):
-            last = np.maximum(mask[:, part].sum(1) - 1, 0)
-            latest, state = self._next(
-                self.params, prompt[:, part], positions[:, part], last, state
-            )
-            logprobs = jnp.where(mask[:, part.start, None], latest, logprobs)
-        return logprobs, Reading(state, jnp.asarray(lengths))
+            latest, state = self._next(prompt[:, part], positions[:, part], state, capacity)
+            reached = mask[:, part.start, None]
+            logprobs = latest if logprobs is None else jnp.where(reached, latest, logprobs)
+        return jnp.asarray(logprobs), Reading(state, jnp.asarray(lengths))
 
-    def step(self, state: Reading, token: ArrayLike) -> tuple[Array, Reading]:
-        return self._step(self.params, state, token)
+    @jax.jit
+    def step(self, state: Reading, token: Array) -> tuple[Array, Reading]:
+        logprobs, mixers = self._next(token[:, None], state.position[:, None], state.mixers, 0)
+        return logprobs, Reading(mixers, state.position + 1)
+
+    @functools.partial(jax.jit, static_argnames="capacity")
+    def _read(
+        self, tokens: Array, positions: Array, state: State, capacity: int
+    ) -> tuple[Array, State]:
+        """The final vectors. A `state` of None is a new one, with room for `capacity` tokens."""
+        if state is None:
+            state = self.decoder.init_state(len(tokens), UNLIMITED if self.streams else capacity)
+        memory, mask = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (len(tokens), *x.shape[1:])) if len(x) == 1 else x,
+            (self.memory, self.memory_mask),
+        )
+        read = self._bound().read(tokens, positions, state=state, memory=memory, memory_mask=mask)
+        return read.final, read.state
+
+    @functools.partial(jax.jit, static_argnames="capacity")
+    def _next(
+        self, tokens: Array, positions: Array, state: State, capacity: int
+    ) -> tuple[Array, State]:
+        """The prediction after each row's last token."""
+        vectors, state = self._read(tokens, positions, state, capacity)
+        last = vectors[jnp.arange(len(tokens)), positions.argmax(1)]
+        return jax.nn.log_softmax(self._bound().logits(last)), state
+
+    @jax.jit
+    def _judge(self, vectors: Array, targets: Array) -> tuple[Array, Array]:
+        logits = self._bound().logits(vectors)
+        own = jnp.take_along_axis(logits, targets[:, None], 1)[:, 0]
+        return target_logprobs(logits, targets), own == logits.max(1)  # Quicker than an argmax.
+
+    def _bound(self) -> Decoder:
+        return self.decoder.bind({"params": self.params})
 
     def _checked(self, tokens: ArrayLike, mask: ArrayLike) -> np.ndarray:
         """On the device, an id outside the vocabulary would silently read another token's row."""
@@ -82,9 +144,6 @@ class NeuralLM:
             f"Token ids must be from 0 to {self.vocab_size - 1}. Use this model's own tokenizer.",
         )
         return ids
-
-    def _empty(self, batch: int, capacity: int) -> State:
-        return self.decoder.init_state(batch, UNLIMITED if self.streams else capacity)
 
     def _parts(self, real: np.ndarray) -> list[slice]:
         longest = int(real.sum(1).max())
@@ -96,35 +155,6 @@ class NeuralLM:
             "lm.inference.unlimited.",
         )
         return [slice(0, None)]
-
-    @functools.cached_property
-    def _score(self) -> Any:
-        def score(
-            params: Any, inputs: Array, positions: Array, targets: Array, state: State
-        ) -> Any:
-            logits, state = self.decoder.apply({"params": params}, inputs, positions, state)
-            return target_logprobs(logits, targets), state
-
-        return jax.jit(score)
-
-    @functools.cached_property
-    def _next(self) -> Any:
-        def read(params: Any, inputs: Array, positions: Array, last: Array, state: State) -> Any:
-            logits, state = self.decoder.apply(
-                {"params": params}, inputs, positions, state, only=last
-            )
-            return jax.nn.log_softmax(logits), state
-
-        return jax.jit(read)
-
-    @functools.cached_property
-    def _step(self) -> Any:
-        def step(params: Any, state: Reading, token: Array) -> Any:
-            given = token[:, None], state.position[:, None], jnp.zeros_like(token)
-            logprobs, mixers = self._next(params, *given, state.mixers)
-            return logprobs, Reading(mixers, state.position + 1)
-
-        return jax.jit(step)
 
 
 def _positions(real: np.ndarray) -> np.ndarray:

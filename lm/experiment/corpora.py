@@ -1,11 +1,13 @@
 """From a config's `data` and `tokenizer` to token stores."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from lm.data import Corpus, TokenStore, data_path, tokenize_corpus
+from lm.config import defaults
+from lm.data import Corpus, Source, TokenStore, data_path, tokenize_corpus
 from lm.errors import require
 from lm.text import Tokenizer, fit_tokenizer
 
@@ -60,6 +62,18 @@ def tokenize(config: ConfigDict, corpora: Corpora, tokenizer: Tokenizer | None =
     )
 
 
+def new_tokenizer(config: ConfigDict, texts: Sequence[str]) -> Tokenizer:
+    """That of `config.tokenizer`, fitted to texts in memory."""
+    settings = {key: config.tokenizer[key] for key in defaults(fit_tokenizer)}
+    return fit_tokenizer(texts, sum(len(text.encode()) for text in texts), **settings)
+
+
+def located(source: Source) -> Source:
+    """`source`, or the file that a name such as `data:ptb/valid.txt` stands for."""
+    named = isinstance(source, str) and source.startswith(NAMED)
+    return data_path(str(source).removeprefix(NAMED)) if named else source
+
+
 def _open(source: str, split: str, text_field: str) -> Corpus:
     if source == PYTHON_DOCS:
         from pydoc_data.topics import topics
@@ -67,5 +81,4 @@ def _open(source: str, split: str, text_field: str) -> Corpus:
         # Some topics repeat others, and a repeat in the held-out tenth would flatter the model.
         paragraphs = dict.fromkeys(p for text in topics.values() for p in text.split("\n\n"))
         return Corpus.from_text("\n\n".join(paragraphs), split, "Python's help topics")
-    named = isinstance(source, str) and source.startswith(NAMED)
-    return Corpus(data_path(source.removeprefix(NAMED)) if named else source, split, text_field)
+    return Corpus(located(source), split, text_field)

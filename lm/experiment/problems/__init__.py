@@ -11,6 +11,7 @@ _HOMES = {
     "MaskedLM": "masked_lm",
     "Tagging": "tagging",
     "Translation": "translation",
+    "TwoWayModelling": "elmo",
 }
 __all__ = list(_HOMES)
 

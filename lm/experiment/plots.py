@@ -25,7 +25,7 @@ def check_plot(path: storage.PathLike) -> None:
 
 def plot_reliability(calibration: Calibration, path: storage.PathLike) -> None:
     """Accuracy against confidence, above the number of tokens in each bin."""
-    with _figure(path, height=5.5) as figure:
+    with new_figure(path, height=5.5) as figure:
         top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
         top.plot([0, 1], [0, 1], ":", color="grey")
         curves = {
@@ -44,7 +44,7 @@ def plot_reliability(calibration: Calibration, path: storage.PathLike) -> None:
 
 def plot_ablation(ablations: Sequence[Ablation], path: storage.PathLike) -> None:
     """Loss against intact history, with bars of one standard error of the excess loss."""
-    with _figure(path, height=4) as figure:
+    with new_figure(path, height=4) as figure:
         axes = figure.subplots()
         for ablation in ablations:
             rows = ((p.history, p.loss, p.standard_error) for p in ablation.points)
@@ -58,10 +58,12 @@ def plot_ablation(ablations: Sequence[Ablation], path: storage.PathLike) -> None
 
 
 @contextlib.contextmanager
-def _figure(path: storage.PathLike, height: float) -> Iterator[Any]:
+def new_figure(path: storage.PathLike, height: float, width: float = 6) -> Iterator[Any]:
+    """A figure that is written to `path` when the block ends."""
     check_plot(path)
     # Not pyplot, which would look for a display and keep the figure alive.
-    figure = import_extra("matplotlib.figure", "plots").Figure((6, height), layout="constrained")
+    figures = import_extra("matplotlib.figure", "plots")
+    figure = figures.Figure((width, height), layout="constrained")
     yield figure
     with storage.atomic_writer(path) as file:
         figure.savefig(file, format=storage.as_path(path).suffix[1:].lower(), dpi=150)

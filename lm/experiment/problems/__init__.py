@@ -11,6 +11,7 @@ _HOMES = {
     "MaskedLM": "masked_lm",
     "Tagging": "tagging",
     "Translation": "translation",
+    "WordEmbedding": "word_embedding",
     "TwoWayModelling": "elmo",
 }
 __all__ = list(_HOMES)

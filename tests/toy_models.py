@@ -26,16 +26,15 @@ class Rule:
         return scores
 
     def start(self, prompt, mask, capacity):
-        return self._read(
-            [(list(row[real]), capacity) for row, real in zip(prompt, mask, strict=True)]
-        )
+        rows = zip(prompt, mask, strict=True)
+        return self._read([(list(row[real]), capacity) for row, real in rows])
 
     def step(self, state, token):
         return self._read([([*row, t], room) for (row, room), t in zip(state, token, strict=True)])
 
     def _read(self, state):
         assert all(len(row) <= capacity for row, capacity in state)
-        return np.array([self.predict(row) for row, _ in state]), state
+        return np.array([self.predict(row) for row, _ in state]), np.fromiter(state, object)
 
 
 def chaotic(vocab_size=7, context=None, seed=0):

@@ -13,6 +13,9 @@ class LanguageModel(Protocol):
     A row begins with whatever it is conditioned on, usually the start token. `mask` is False on
     padding, which follows the row's tokens and changes nothing. All results are natural logarithms.
     The law: `score` equals the values gathered from `start` and `step`.
+
+    A model that sets `traceable = True` is a pytree whose `step` jax can trace. Decoding then runs
+    in a compiled loop, to which the model's arrays are arguments.
     """
 
     @property

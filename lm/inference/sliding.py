@@ -70,7 +70,7 @@ class Sliding(Composite):
         places = [
             (index, first)
             for index, sequence in enumerate(sequences)
-            for first in range(0, self._first(len(sequence) - 1) + 1, self.stride)
+            for first in range(0, self.first(len(sequence) - 1) + 1, self.stride)
         ]
         windows = [sequences[index][first : first + self.size + 1] for index, first in places]
         results = [np.zeros(max(len(sequence) - 1, 0)) for sequence in sequences]
@@ -92,12 +92,12 @@ class Sliding(Composite):
         logprobs, inner = self.model.step(state.inner, token)
         return logprobs, _Window(inner, tokens, state.lengths + 1)
 
-    def _first(self, length: int) -> int:
+    def first(self, length: int) -> int:
         """Where the window begins that predicts the token after `length` others."""
         return -(-max(length - self.size, 0) // self.stride) * self.stride
 
     def _fill(self, rows: list[np.ndarray]) -> tuple[Array, State]:
-        rows = [row[self._first(len(row)) :] for row in rows]
+        rows = [row[self.first(len(row)) :] for row in rows]
         tokens, mask = pad(rows, length=self.size)
         used = bucket_length(max(map(len, rows)), self.size)  # A short prompt costs little.
         logprobs, inner = self.model.start(tokens[:, :used], mask[:, :used], self.size)
@@ -110,6 +110,12 @@ def unlimited(model: LanguageModel, stride: int = 0) -> LanguageModel:
     if model.context is None:
         return model.strided(stride) if stride and hasattr(model, "strided") else model
     return Sliding(model, model.context, stride or max(model.context // 2, 1))
+
+
+def in_view(model: LanguageModel, ids: np.ndarray) -> np.ndarray:
+    """The end of `ids` from which `unlimited(model)` predicts the next token."""
+    window = unlimited(model)
+    return ids[window.first(len(ids)) :] if model.context and isinstance(window, Sliding) else ids
 
 
 def score_sequences(

@@ -1,0 +1,127 @@
+"""Beam search with a length penalty."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from lm.errors import require
+from lm.inference.decoding.search import DEAD_END, Hypothesis, Limits, explore, last, written
+from lm.inference.decoding.settings import Decoding
+from lm.inference.protocol import Array, LanguageModel
+
+
+def beam_search(
+    model: LanguageModel,
+    prompts: Sequence[np.ndarray],
+    decoding: Decoding,
+    ends: Sequence[int] = (),
+    banned: Sequence[int] = (),
+    limits: Sequence[int] | np.ndarray | None = None,
+) -> list[list[Hypothesis]]:
+    """For each prompt, up to `decoding.beams` continuations, best first. Arguments as for `sample`.
+
+    A prompt is done when that many have ended, and no open beam scores better than the worst of
+    them. Beams that are wide enough to hold every continuation make the search exhaustive.
+    """
+    bounds = Limits.of(model.vocab_size, prompts, decoding, ends, banned, limits)
+    return last(explore(model, prompts, _Beams.of(bounds, decoding))).hypotheses()
+
+
+class _Beams(NamedTuple):
+    """K open and K finished continuations of each of B prompts. -inf marks an empty place."""
+
+    limits: Limits
+    length_penalty: Array
+    steps: Array
+    done: Array  # [B]
+    tokens: Array  # [B * K, L]
+    parents: Array  # [B * K]
+    logprobs: Array  # [B, K]
+    finished: Array  # [B, K, L], best first.
+    scores: Array  # [B, K], of the finished.
+
+    @classmethod
+    def of(cls, limits: Limits, decoding: Decoding) -> Self:
+        batch, width = len(limits.lengths), decoding.beams
+        tokens = limits.blank(batch * width)
+        if limits.seen is not None:
+            limits = limits._replace(seen=limits.seen.repeat(width, axis=0))
+        return cls(
+            limits,
+            np.float64(decoding.length_penalty),
+            steps=np.int32(0),
+            done=limits.lengths <= 0,
+            tokens=tokens,
+            parents=np.arange(batch * width),
+            logprobs=np.tile([0.0] + [-np.inf] * (width - 1), (batch, 1)),
+            finished=tokens.reshape(batch, width, -1),
+            scores=np.full((batch, width), -np.inf),
+        )
+
+    def advance(self, logprobs: Array, backend: ModuleType) -> Self:
+        xp, limits, steps = backend.xp, self.limits, self.steps + 1
+        (batch, width), vocab_size = self.logprobs.shape, logprobs.shape[1]
+        prompt, divisor = xp.arange(batch)[:, None], steps**self.length_penalty
+
+        # Enough candidates to fill the beams even if each of them could end in every way.
+        totals = self.logprobs.reshape(-1, 1) + limits.applied(logprobs, xp)
+        count = width * min(1 + len(limits.ends), vocab_size)
+        totals, best = backend.top(totals.reshape(batch, -1), count)
+        parents, token = best // vocab_size, (best % vocab_size).astype(xp.int32)
+        tokens = written(self.tokens[prompt * width + parents], self.steps, token, xp)
+        closed = limits.is_end(token) | (steps >= limits.lengths)[:, None]
+
+        # Only the K likeliest may finish.
+        scores = xp.where(closed & ~self.done[:, None], totals / divisor, -xp.inf)[:, :width]
+        scores, kept = backend.top(xp.concatenate([self.scores, scores], 1), width)
+        finished = xp.concatenate([self.finished, tokens[:, :width]], 1)[prompt, kept]
+
+        totals, alive = backend.top(xp.where(closed, -xp.inf, totals), width)
+        done = self.done | ~(totals[:, 0] / divisor > scores[:, -1])
+        order = _seating(parents[prompt, alive], xp)
+        alive = alive[prompt, order]
+        # The rows of a prompt that is done stay where they are.
+        parents = xp.where(done[:, None], xp.arange(width), parents[prompt, alive])
+        parents = (prompt * width + parents).ravel()
+        return self._replace(
+            limits=limits.after(token[prompt, alive].ravel(), parents, xp),
+            steps=steps,
+            done=done,
+            tokens=tokens[prompt, alive].reshape(self.tokens.shape),
+            parents=parents,
+            logprobs=totals[prompt, order],
+            finished=finished,
+            scores=scores,
+        )
+
+    def hypotheses(self) -> list[list[Hypothesis]]:
+        ends, penalty = np.asarray(self.limits.ends), float(self.length_penalty)
+
+        def hypothesis(tokens: np.ndarray, score: float) -> Hypothesis:
+            return Hypothesis.of(tokens, score * len(tokens) ** penalty, score, ends)
+
+        results = []
+        for rows, scores, limit in zip(
+            *map(np.asarray, (self.finished, self.scores, self.limits.lengths)), strict=True
+        ):
+            pairs = zip(rows, scores.tolist(), strict=True)
+            found = [hypothesis(row[row >= 0], score) for row, score in pairs if score > -np.inf]
+            require(found or limit <= 0, DEAD_END)
+            results.append(found or [Hypothesis(rows[0, :0], 0.0, 0.0, False)])
+        return results
+
+
+def _seating(parents: Array, xp: ModuleType) -> Array:
+    """`[B, K]` -> the child for each row, such that a parent's first child takes over its row.
+
+    Only the other children then need a copy of their parent's state.
+    """
+    places = xp.arange(parents.shape[1])
+    is_child = parents[:, None, :] == places[:, None]  # [B, parent, child]
+    first_child, has_child = is_child.argmax(2), is_child.any(2)
+    is_first = xp.take_along_axis(first_child, parents, 1) == places
+    others = xp.argsort(is_first, axis=1, stable=True)
+    vacancy = xp.maximum(xp.cumsum(~has_child, 1) - 1, 0)
+    return xp.where(has_child, first_child, xp.take_along_axis(others, vacancy, 1))

@@ -1,0 +1,57 @@
+"""Runs the decoding rules with NumPy. `device.py` has the same functions for jax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lm.inference.protocol import Array, State
+
+xp = np
+
+
+def compiled(function: Callable[..., Any], donated: str | None = None) -> Callable[..., Any]:
+    """`function`, which has an argument `backend`, and may overwrite the `donated` one."""
+    # As on a device, a row that is over may reach -inf or NaN without a word.
+    return np.errstate(all="ignore")(function)
+
+
+def loop(going: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
+    while going(carry):
+        carry = body(carry)
+    return carry
+
+
+def gumbel(seeds: Array, step: Array, size: int, needed: Array) -> Array:
+    """`[B, 2]` -> `[B, size]`: noise that depends on a row's seed and the step alone, or zeros."""
+    if not needed:
+        return np.zeros((len(seeds), size))
+    return np.stack([np.random.default_rng([*seed, step]).gumbel(size=size) for seed in seeds])
+
+
+def top(values: Array, count: int) -> tuple[Array, Array]:
+    """The `count` largest of each row, from the largest down, and their indices."""
+    indices = np.sort(np.argpartition(-values, count - 1)[:, :count])
+    order = np.argsort(-np.take_along_axis(values, indices, 1), kind="stable")
+    indices = np.take_along_axis(indices, order, 1)
+    return np.take_along_axis(values, indices, 1), indices
+
+
+def repeat(state: State, times: int) -> State:
+    """Each row of `state` so many times over."""
+    return _map(lambda leaf: leaf.repeat(times, axis=0), state)
+
+
+def follow(state: State, parents: Array) -> State:
+    """Row `parents[i]` of `state` as row `i`. A row that is a parent must be its own."""
+    return _map(lambda leaf: leaf[parents], state)
+
+
+def _map(function: Callable[[Array], Array], state: State) -> State:
+    if isinstance(state, np.ndarray):
+        return function(state)
+    if type(state) is tuple:
+        return tuple(_map(function, part) for part in state)
+    from lm.inference.decoding import device  # A network's state, as in a mixture with one.
+
+    return device.map_rows(function, state)

@@ -1,0 +1,165 @@
+"""Greedy, ancestral, temperature, top-k and nucleus decoding."""
+
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from lm.errors import require
+from lm.inference.decoding.search import DEAD_END, Hypothesis, Limits, explore, last, written
+from lm.inference.decoding.settings import Decoding
+from lm.inference.protocol import Array, LanguageModel
+
+
+def sample(
+    model: LanguageModel,
+    prompts: Sequence[np.ndarray],
+    decoding: Decoding,
+    ends: Sequence[int] = (),
+    banned: Sequence[int] = (),
+    limits: Sequence[int] | np.ndarray | None = None,
+    draws: Sequence[int] | None = None,
+) -> list[Hypothesis]:
+    """One continuation of each prompt, which does not depend on the rest of the batch.
+
+    Args:
+      prompts: Ids of any lengths. An empty one is a spare row, which fills a batch to its shape.
+      ends: The tokens that end a continuation.
+      banned: The tokens that are never chosen.
+      limits: The most tokens for each row, in place of `decoding.max_tokens`.
+      draws: A number for each row. Rows differ in their luck if these or their prompts differ.
+    """
+    results = last(sample_gradually(model, prompts, decoding, ends, banned, limits, draws))
+    require(all(np.isfinite(result.logprob) for result in results), DEAD_END)
+    return results
+
+
+def sample_gradually(
+    model: LanguageModel,
+    prompts: Sequence[np.ndarray],
+    decoding: Decoding,
+    ends: Sequence[int] = (),
+    banned: Sequence[int] = (),
+    limits: Sequence[int] | np.ndarray | None = None,
+    draws: Sequence[int] | None = None,
+) -> Iterator[list[Hypothesis]]:
+    """`sample`, as it stands every few tokens. A row at a dead end has no finite `logprob`."""
+    draws = [0] * len(prompts) if draws is None else draws
+    seeds = [
+        np.random.SeedSequence([decoding.seed, draw, len(prompt), *prompt]).generate_state(2)
+        for prompt, draw in zip(
+            prompts, draws, strict=True
+        )
+    ]
+    bounds = Limits.of(model.vocab_size, prompts, decoding, ends, banned, limits)
+    search = _Samples.of(bounds, decoding, np.stack(seeds))
+    return map(_Samples.hypotheses, explore(model, prompts, search))
+
+
+def sampling_distribution(
+    logprobs: np.ndarray, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
+) -> np.ndarray:
+    """`[V]` -> probabilities `[V]`: tempered, cut to the `top_k`, then cut to a mass of `top_p`.
+
+    A temperature of 0 is greedy, and a `top_k` of 0 keeps all.
+    """
+    decoding = Decoding(temperature=temperature, top_k=top_k if temperature else 1, top_p=top_p)
+    with np.errstate(over="ignore"):
+        weights = np.exp(_Shaping.of(decoding).logits(np.array([logprobs], float), np)[0])
+    return weights / weights.sum()
+
+
+class _Shaping(NamedTuple):
+    """Arrays, so that another value is the same program. A cut that is None costs nothing."""
+
+    temperature: Array
+    top_k: Array | None
+    top_p: Array | None
+
+    @classmethod
+    def of(cls, decoding: Decoding) -> Self:
+        return cls(
+            np.float64(decoding.temperature and np.clip(decoding.temperature, 1e-30, 1e30)),
+            np.float64(min(decoding.top_k, 2**31)) if decoding.top_k else None,
+            np.float64(max(decoding.top_p, 1e-30)) if decoding.top_p < 1 else None,
+        )
+
+    def logits(self, logprobs: Array, xp: ModuleType) -> Array:
+        """`[B, V]` -> the logits to draw from, of which the largest is 0."""
+        gaps = abs(logprobs.max(1, keepdims=True) - logprobs)
+        logits = -gaps / xp.where(self.temperature > 0, self.temperature, 1)
+        if self.top_k is not None:
+            logits = xp.where(_leading(gaps, xp.ones_like(gaps), self.top_k, xp), logits, -xp.inf)
+        if self.top_p is not None:
+            weights = xp.exp(logits)
+            wanted = self.top_p * weights.sum(1, keepdims=True)
+            logits = xp.where(_leading(gaps, weights, wanted, xp), logits, -xp.inf)
+        return logits
+
+
+def _leading(gaps: Array, weights: Array, wanted: Array, xp: ModuleType) -> Array:
+    """Marks the fewest tokens, from the smallest gap up, whose `weights` reach `wanted`.
+
+    Sorting a vocabulary can take as long as a network's step. So this finds the last gap one bit
+    at a time, since the bits of floats that are not negative are in the order of their values.
+    """
+    bits = gaps.astype(xp.float32).view(xp.int32)
+
+    def weight_before(edge: Array) -> Array:
+        return (weights * (bits < edge)).sum(1, keepdims=True)
+
+    edge = xp.zeros((len(gaps), 1), xp.int32)
+    for place in reversed(range(31)):
+        edge = xp.where(weight_before(edge | 1 << place) < wanted, edge | 1 << place, edge)
+    tied = weights * (bits == edge)  # Of equals, the lower ids come first.
+    fits = weight_before(edge) + (xp.cumsum(tied, 1) - tied) < wanted
+    return (bits < edge) | ((bits == edge) & fits)
+
+
+class _Samples(NamedTuple):
+    limits: Limits
+    shaping: _Shaping
+    seeds: Array  # [B, 2]
+    steps: Array
+    done: Array  # [B]
+    tokens: Array  # [B, L]. A row that is done goes on, but only its first `lengths` count.
+    lengths: Array  # [B]
+    logprobs: Array  # [B]
+    parents: None = None
+
+    @classmethod
+    def of(cls, limits: Limits, decoding: Decoding, seeds: np.ndarray) -> Self:
+        return cls(
+            limits,
+            _Shaping.of(decoding),
+            seeds,
+            steps=np.int32(0),
+            done=limits.lengths <= 0,
+            tokens=limits.blank(len(seeds)),
+            lengths=np.zeros(len(seeds), np.int32),
+            logprobs=np.zeros(len(seeds)),
+        )
+
+    def advance(self, logprobs: Array, backend: ModuleType) -> Self:
+        xp, limits, steps = backend.xp, self.limits, self.steps + 1
+        logprobs = limits.applied(logprobs, xp)
+        # The largest logit after Gumbel noise is a fair draw, and one that rounding rarely changes.
+        random = self.shaping.temperature > 0
+        noise = backend.gumbel(self.seeds, self.steps, logprobs.shape[1], needed=random)
+        token = (self.shaping.logits(logprobs, xp) + noise).argmax(1).astype(xp.int32)
+        chosen = logprobs[xp.arange(len(token)), token]
+        added = ~self.done & xp.isfinite(chosen)
+        return self._replace(
+            limits=limits.after(token, slice(None), xp),
+            steps=steps,
+            done=~added | limits.is_end(token) | (steps >= limits.lengths),
+            tokens=written(self.tokens, self.steps, token, xp),
+            lengths=self.lengths + added,
+            logprobs=self.logprobs + xp.where(self.done, 0, chosen),
+        )
+
+    def hypotheses(self) -> list[Hypothesis]:
+        ends, tokens = np.asarray(self.limits.ends), np.asarray(self.tokens)
+        rows = zip(tokens, self.lengths.tolist(), self.logprobs.tolist(), strict=True)
+        return [Hypothesis.of(row[:length], total, total, ends) for row, length, total in rows]

@@ -12,6 +12,7 @@ from lm.errors import UserError, require, require_choice
 from lm.layers.context import Context, State
 from lm.layers.pointwise import dense
 from lm.layers.recurrent import Cells, lstm_cell
+from lm.layers.weights import matrix, times
 
 ATTENTIONS = ("additive", "dot", "none")
 
@@ -52,9 +53,10 @@ class AttentiveLSTM(nn.Module):
         cells, source = state[0], state[1] or self._source(ctx, x.dtype)
         hidden, width = cells[0].shape[-1], x.shape[-1]
         drive = dense(x.swapaxes(0, 1), 4 * hidden, "input")
-        kernel = self.param("recurrent", nn.initializers.orthogonal(), (hidden + width, 4 * hidden))
+        shape = hidden + width, 4 * hidden
+        kernel = matrix(self, "recurrent", nn.initializers.orthogonal(), shape)
         if self.attention != "none":
-            to_query = self.param("query", nn.initializers.normal(hidden**-0.5), (hidden, width))
+            to_query = matrix(self, "query", nn.initializers.normal(hidden**-0.5), (hidden, width))
         if self.attention == "additive":
             energy = self.param("energy", nn.initializers.normal(width**-0.5), (width,))
         even = source.weights(0.0)
@@ -63,7 +65,7 @@ class AttentiveLSTM(nn.Module):
         def look(h: Array) -> tuple[Array, Array]:
             if source.keys is None:
                 return even, first[2]
-            query = (h.astype(x.dtype) @ to_query.astype(x.dtype))[:, None].astype(jnp.float32)
+            query = times(h.astype(x.dtype), to_query)[:, None].astype(jnp.float32)
             if self.attention == "additive":
                 weights = source.weights(jnp.sum(jnp.tanh(query + source.keys) * energy, -1))
             else:
@@ -73,7 +75,7 @@ class AttentiveLSTM(nn.Module):
         def step(old: Cells, inputs: tuple[Array, ...]) -> tuple[Cells, tuple[Array, Array]]:
             drive_t, starts, real = inputs
             h, c, glimpse = (jnp.where(starts, *pair) for pair in zip(first, old, strict=True))
-            fed = jnp.concatenate([h, glimpse], -1).astype(x.dtype) @ kernel.astype(x.dtype)
+            fed = times(jnp.concatenate([h, glimpse], -1).astype(x.dtype), kernel)
             h, c = lstm_cell((drive_t + fed).astype(jnp.float32), (h, c))
             weights, glimpse = look(h)
             new = tuple(jnp.where(real, *pair) for pair in zip((h, c, glimpse), old, strict=True))

@@ -12,6 +12,7 @@ from lm.errors import require
 from lm.layers.context import Context, State
 from lm.layers.pointwise import dense, drop
 from lm.layers.templates import fresh
+from lm.layers.weights import full, matrix
 
 Cells = tuple[Array, ...]  # Each [B, H]. The first is the output.
 
@@ -35,8 +36,8 @@ class _Recurrent(nn.Module):
         hidden = state[0].shape[-1]
         # One large matmul here is faster than T small ones inside the scan.
         drive = dense(x.swapaxes(0, 1), gates * hidden, "input")
-        kernel = self.param("recurrent", nn.initializers.orthogonal(), (hidden, gates * hidden))
-        kernel = drop(kernel, self.weight_dropout, ctx.train).astype(x.dtype)
+        kernel = matrix(self, "recurrent", nn.initializers.orthogonal(), (hidden, gates * hidden))
+        kernel = drop(full(kernel), self.weight_dropout, ctx.train).astype(x.dtype)
 
         def step(old: Cells, inputs: tuple[Array, Array, Array]) -> tuple[Cells, Array]:
             drive_t, starts, real = inputs

@@ -1,7 +1,9 @@
 """The three uses of a matrix of weights, which may be an array or a compact stand-in for one."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
@@ -38,6 +40,20 @@ def matrix(
     """`module.param`, which would refuse a `Weight` for the shapes of its parts."""
     given = module.get_variable("params", name)
     return given if isinstance(given, Weight) else module.param(name, init, shape)
+
+
+def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether lm's layers read the parameter `name`, such as `mlp/up/kernel`, through `matrix`."""
+    return len(shape) == 2 and name.rpartition("/")[2] in ("kernel", "recurrent", "embedding")
+
+
+def full(matrix: Matrix) -> Array:
+    return matrix.full() if isinstance(matrix, Weight) else matrix
+
+
+def unpacked(params: Any) -> Any:
+    """`params` with an array in place of each `Weight`."""
+    return jax.tree.map(full, params, is_leaf=lambda x: isinstance(x, Weight))
 
 
 def times(x: Array, kernel: Matrix) -> Array:

@@ -1,0 +1,91 @@
+"""Makes a smaller copy of a network, and measures what that costs."""
+
+import dataclasses
+from typing import Any
+
+from lm import storage
+from lm.config import build
+from lm.data import Corpus, Source
+from lm.errors import require
+from lm.experiment.loading import load, open_stored
+from lm.experiment.quantized_folder import is_quantized, write_quantized
+from lm.experiment.use import evaluate
+from lm.inference import Decoding, TextModel, complete
+
+_FIGURES = ("perplexity", "bits_per_byte", "accuracy", "f1", "bleu", "chrf", "spearman")
+_SAMPLES = Decoding(max_tokens=128, n=8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    output: str
+    bits: int
+    parameters: int
+    float32_bytes: int
+    bytes: int  # Of the weights, in memory.
+    disk_bytes: int  # Of the whole folder.
+    ratio: float  # `bytes` to `float32_bytes`.
+    measured_on: str | None
+    before: dict[str, float]
+    after: dict[str, float]
+
+
+def quantize(
+    model: storage.PathLike,
+    output: storage.PathLike,
+    bits: int = 8,
+    data: Corpus | Source | None = None,
+    trust_code: bool = False,
+    **reading: Any,
+) -> Quantization:
+    """Writes a folder that `lm.load` opens, and evaluates both models on `data`.
+
+    With no `data`, a language model is measured on text drawn from the original, where the
+    logarithm of the ratio of the perplexities estimates the divergence between the two.
+    `reading` is passed to `lm.evaluate`, as in `stride=1024`.
+    """
+    import jax
+
+    from lm.models.quantization import quantized
+
+    folder = storage.as_path(output)
+    require(data or not reading, f"There is no data to read with {', '.join(reading)}. Add --data.")
+    require(
+        not folder.exists() or (folder.is_dir() and not storage.children(folder)),
+        f"{output} exists, and is not an empty directory. Choose a new one.",
+    )
+    source = storage.as_path(model)
+    require(not is_quantized(source), f"{model} is quantized already. Give its original.")
+    require(
+        not source.exists() or (source.is_dir() and not (source / "mixture.json").exists()),
+        f"{model} is not a neural network, and only those can be quantized.",
+    )
+    stored = open_stored(model, trust_code)
+    params = quantized(stored.params, bits)
+
+    original = build(stored.config["problem"], stored.code).restore(stored)
+    if data is None and isinstance(original, TextModel):
+        data = _own_text(original)
+    before = _figures(original, data, reading)  # First, so that bad data leaves nothing behind.
+    del original
+    write_quantized(stored, params, bits, folder)
+    after = _figures(load(folder, trust_code), data, reading)
+
+    size, parameters = sum(x.nbytes for x in jax.tree.leaves(params)), stored.parameters
+    on_disk = sum(file.stat().length for file in storage.files_under(folder))
+    sizes = 4 * parameters, size, on_disk, size / (4 * parameters)
+    return Quantization(str(output), bits, parameters, *sizes, data and str(data), before, after)
+
+
+def _own_text(model: TextModel) -> Corpus | None:
+    [samples] = complete(model, [""], _SAMPLES)
+    text = "\n".join(sample.text for sample in samples)
+    name = "text drawn from the original"
+    return Corpus.from_text(text, model.split, name) if text.strip() else None
+
+
+def _figures(model: Any, data: Corpus | Source | None, reading: dict[str, Any]) -> dict[str, float]:
+    if data is None:
+        return {}
+    scores = evaluate(model, data, **reading)
+    return {name: getattr(scores, name) for name in _FIGURES if hasattr(scores, name)}

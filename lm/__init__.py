@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lm.experiment.dry_run import dry_run
     from lm.experiment.loading import load
     from lm.experiment.mixing import mix
+    from lm.experiment.quantize import quantize
     from lm.experiment.runs import train
     from lm.experiment.use import evaluate, predict
     from lm.inference import generate, score
@@ -23,6 +24,7 @@ __all__ = [
     "load_config",
     "mix",
     "predict",
+    "quantize",
     "score",
     "train",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "load_config": "experiment.configs",
     "mix": "experiment.mixing",
     "predict": "experiment.use",
+    "quantize": "experiment.quantize",
     "score": "inference",
     "train": "experiment.runs",
 }

@@ -24,6 +24,7 @@ COMMANDS = {
     "compare": "Rank models on one text, with confidence intervals.",
     "mix": "Fit a mixture of models that share a vocabulary.",
     "export": "Write a model as ARPA, safetensors or word2vec text.",
+    "quantize": "Make a smaller copy of a network, with 8 or 4 bits to a weight.",
     "tokenize": "Prepare a corpus, or show how a text is cut up.",
     "data": "List and fetch named data sets.",
     "launch": "Train with several processes, here or on a cluster.",

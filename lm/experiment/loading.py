@@ -8,6 +8,7 @@ from lm.classical import read_arpa
 from lm.config import build
 from lm.errors import require
 from lm.experiment.directory import RunDirectory
+from lm.experiment.quantized_folder import is_quantized, open_quantized
 from lm.experiment.stored import Stored, Tree
 from lm.inference import TextModel
 
@@ -40,6 +41,8 @@ def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
             "Hugging Face's layout, or hf:ORG/NAME.",
         )
         require(path.is_dir(), f"{model} is a file, and this needs a model's directory.")
+        if is_quantized(path):
+            return open_quantized(path, str(model), trust_code)
         if not RunDirectory(path).is_foreign:
             return _open_run(RunDirectory(path), str(model), trust_code)
 

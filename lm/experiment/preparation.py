@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from lm import training
@@ -14,7 +13,7 @@ from lm.experiment.assembly import planned_steps, stepper_for
 from lm.experiment.directory import RunDirectory
 from lm.experiment.loading import open_stored
 from lm.experiment.problems.protocol import Descent, Prepared, Problem, Start
-from lm.layers.weights import Weight
+from lm.layers.weights import unpacked
 from lm.training.feed import batch_shapes
 from lm.training.manifest import require_same_layout
 from lm.training.trees import count, named
@@ -37,7 +36,7 @@ def prepare(problem: Problem, config: ConfigDict, data: Any, directory: RunDirec
     config.train.steps = planned_steps(config, descent.steps_per_epoch, count(params))
     wanted = named({"params": params})
     if descent.params is not None:
-        descent = descent._replace(params=_unpacked(descent.params))
+        descent = descent._replace(params=unpacked(descent.params))
         given = named({"params": descent.params})
         layouts = {name: [list(x.shape), "float32"] for name, x in given.items()}
         shared = {name: x for name, x in wanted.items() if name in given or _in_body(name, given)}
@@ -67,11 +66,3 @@ def _in_body(name: str, given: dict[str, Any]) -> bool:
     """A stack is started whole: a layer that the origin lacks is a mistake in the config."""
     prefix, stack, _ = name.partition("/stack/layer_")
     return bool(stack) and "/lora/" not in name and any(n.startswith(prefix + stack) for n in given)
-
-
-def _unpacked(params: Any) -> Any:
-    return jax.tree.map(
-        lambda x: x.full() if isinstance(x, Weight) else x,
-        params,
-        is_leaf=lambda x: isinstance(x, Weight),
-    )

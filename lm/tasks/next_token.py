@@ -11,13 +11,16 @@ from lm.errors import require
 from lm.layers import State
 from lm.metrics.mean import Mean
 from lm.models import Decoder
-from lm.models.likelihood import target_logprobs
 from lm.models.networks import UNLIMITED
+from lm.tasks.guesses import Guesses
 
 
 @dataclasses.dataclass(frozen=True)
 class NextToken:
-    """Cross-entropy per token. With `carry`, it is truncated backpropagation through time."""
+    """Cross-entropy per token, but for targets of -1, such as a prompt's.
+
+    With `carry`, it is truncated backpropagation through time.
+    """
 
     model: Decoder
     carry: bool = False
@@ -36,15 +39,23 @@ class NextToken:
     def loss(
         self, params: Any, carry: State, batch: TokenBatch, key: Array | None
     ) -> tuple[dict[str, Mean], State]:
+        guesses, carry = self.guess(params, carry, batch, key)
+        return {"loss": guesses.cross_entropy()}, carry
+
+    def guess(
+        self, params: Any, carry: State, batch: TokenBatch, key: Array | None
+    ) -> tuple[Guesses, State]:
+        # With no state, as for a teacher whose student has one, no token has more before it.
+        steps = jnp.arange(batch.positions.shape[1])
         logits, state = self.model.apply(
             {"params": params},
             batch.inputs,
-            batch.positions,
+            batch.positions if self.carry else jnp.minimum(batch.positions, steps),
             carry,
             train=key is not None,
             rngs=None if key is None else {"dropout": key},
         )
-        real = batch.positions.ravel() >= 0
-        logprobs = target_logprobs(logits.reshape(len(real), -1), batch.targets.ravel())
-        loss = Mean(-jnp.sum(logprobs, where=real), jnp.sum(real, dtype=jnp.float32))
-        return {"loss": loss}, state if self.carry else None
+        targets = jnp.ravel(batch.targets)
+        real = (batch.positions.ravel() >= 0) & (targets >= 0)
+        guesses = Guesses(logits.reshape(len(real), -1), targets, real)
+        return guesses, state if self.carry else None

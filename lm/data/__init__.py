@@ -9,6 +9,7 @@ from lm.data.download import data_dir, data_path, fetch_data_set, is_fetched
 from lm.data.examples import ExampleBatches, padded_rows
 from lm.data.files import Source
 from lm.data.labelled import Labelled, read_labelled, read_unlabelled
+from lm.data.parallel import Pairs, read_pairs
 from lm.data.records import Record, read_records
 from lm.data.store import TokenStore
 from lm.data.tagged import Tagged, read_tagged
@@ -23,6 +24,7 @@ __all__ = [
     "ExampleBatches",
     "Labelled",
     "Padded",
+    "Pairs",
     "Record",
     "Source",
     "Summary",
@@ -42,6 +44,7 @@ __all__ = [
     "padded_rows",
     "read_inputs",
     "read_labelled",
+    "read_pairs",
     "read_records",
     "read_tagged",
     "read_unlabelled",

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
-from lm.layers import CrossAttention, Positions
+from lm.layers import CrossAttention, Learned, Positions
+from lm.layers.positions import position_encoding
 from lm.layers.templates import fresh
 from lm.layers.weights import Matrix
 from lm.models.networks import Decoder, Encoder, _Network
@@ -45,6 +46,13 @@ class EncoderDecoder(_Network):
     @nn.nowrap
     def decoder(self) -> Decoder:
         return self._half(Decoder)
+
+    @nn.nowrap
+    def stretched(self, context: int) -> "EncoderDecoder":
+        """The same model with room for `context` tokens, unless a table of positions limits it."""
+        encodings = (position_encoding(h.positions, True) for h in (self.encoder(), self.decoder()))
+        is_limited = any(isinstance(encoding, Learned) for encoding in encodings)
+        return self if is_limited else self.clone(context=max(context, self.context))
 
     @nn.compact
     def __call__(

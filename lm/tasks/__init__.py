@@ -3,5 +3,6 @@
 from lm.tasks.elmo import BothWays
 from lm.tasks.next_token import NextToken
 from lm.tasks.tag import Tag
+from lm.tasks.translate import Translate
 
-__all__ = ["BothWays", "NextToken", "Tag"]
+__all__ = ["BothWays", "NextToken", "Tag", "Translate"]

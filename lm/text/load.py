@@ -10,14 +10,20 @@ from lm.errors import UserError, require
 from lm.text.imported import DEFINITION_FILE, ImportedTokenizer
 from lm.text.masking import WithMask
 from lm.text.plain import ByteTokenizer, CharTokenizer, WordTokenizer
+from lm.text.sentinels import WithSentinels
 from lm.text.subword import MODEL_FILE, SubwordTokenizer
 from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, Tokenizer
+from lm.text.two_sided import SOURCE_FOLDER, TwoSided
 
 
 def load_tokenizer(directory: storage.PathLike) -> Tokenizer:
     path = storage.as_path(directory) / DESCRIPTION_FILE
     saved = storage.read_versioned(path, FORMAT)
     tokenizer = _from_description(saved, path)
+    if "source" in saved:
+        return TwoSided(load_tokenizer(path.parent / SOURCE_FOLDER), tokenizer)
+    if "sentinels" in saved:
+        return WithSentinels(tokenizer, saved["sentinels"])
     return WithMask(tokenizer) if saved.get("mask") else tokenizer
 
 

@@ -9,6 +9,7 @@ _HOMES = {
     "Contrast": "contrast",
     "LanguageModelling": "language_model",
     "MaskedLM": "masked_lm",
+    "SpanCorruption": "span_corruption",
     "Tagging": "tagging",
     "Translation": "translation",
     "WordEmbedding": "word_embedding",

@@ -1,0 +1,173 @@
+"""Any task from text to text, learned from pairs by an encoder-decoder."""
+
+import dataclasses
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from lm.config import build
+from lm.data.pair_batches import PairFormat, pair_batches
+from lm.data.parallel import Pairs, read_pairs
+from lm.errors import require, require_choice
+from lm.experiment.corpora import located, new_tokenizer
+from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
+from lm.experiment.stored import Stored, build_network
+from lm.inference.translator import Translator
+from lm.models import EncoderDecoder
+from lm.text import Tokenizer
+from lm.text.two_sided import TwoSided
+
+SUMMARY_PAIRS = 200
+SUMMARY_WORK = 2e9  # The most pairs times parameters, which bounds them for a large model.
+
+_log = logging.getLogger(__name__)
+
+
+class Parallel(NamedTuple):
+    train: Pairs
+    valid: Pairs
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {"train": self.train.digest, "valid": self.valid.digest}
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """A batch holds about `train.batch_size * data.context` tokens on its longer side.
+
+    Its facts are the `decoder_prompt` that each target begins with, and the pairs `dropped`.
+    """
+
+    vocabulary: str = "shared"  # Or "separate": a tokenizer and a table for each side.
+    prefix: str = ""  # Put before each source, as in "summarize: ".
+    shapes: int = 4  # Of the batches. More of them pad less, and take longer to compile.
+
+    def adopt(self, config: ConfigDict, origin: Stored) -> None:
+        require_encoder_decoder(origin)
+        config.problem.prefix = self.prefix or origin.config["problem"].get("prefix", "")
+
+    def open(self, config: ConfigDict) -> Parallel:
+        data = config.data
+        require_choice("vocabulary", self.vocabulary, ("shared", "separate"))
+        require(
+            data.train,
+            "There are no pairs to train on. Add --config.data.train=FILE, and for line-aligned "
+            "files --config.data.train_targets=FILE.",
+        )
+        require(data.valid or not data.valid_targets, "data.valid_targets needs data.valid too.")
+        require(not config.tokenizer.sampling, "Pairs are tokenized once. Leave sampling at 0.")
+
+        def read(sources: str, targets: str) -> Pairs:
+            return read_pairs(located(sources), located(targets), data.text_field, data.label_field)
+
+        train = read(data.train, data.train_targets)
+        if any(train.fields):
+            data.text_field, data.label_field = train.fields
+        if data.valid:
+            return Parallel(train, read(data.valid, data.valid_targets))
+        return Parallel(*train.hold_out())
+
+    def prepare(self, config: ConfigDict, data: Parallel, start: Start) -> Prepared:
+        tokenizer = start.tokenizer or self._new_tokenizer(config, data.train)
+        require(
+            self.vocabulary == "shared" or isinstance(tokenizer, TwoSided),
+            f"{config.init} has one vocabulary for both sides. Leave out problem.vocabulary.",
+        )
+        format = PairFormat(tokenizer, decoder_prompt(start.facts, tokenizer), self.prefix)
+        task = translation_task(config, tokenizer)
+        context, rows = config.data.context, config.train.batch_size
+        train, dropped = _usable(data.train, format, context, "training")
+        valid, _ = _usable(data.valid, format, context, "validation")
+        batches = pair_batches(*train, rows, rows * context, config.seed, self.shapes)
+        checks = pair_batches(*valid, rows, rows * context, shapes=min(self.shapes, 2))
+        descent = Descent(task, batches, checks, len(batches), start.origin and start.origin.params)
+        facts = {"decoder_prompt": format.decoder_prompt, "dropped": dropped}
+        return Prepared(tokenizer, start.facts | facts, descent)
+
+    def restore(self, stored: Stored) -> Translator:
+        tokenizer, data = stored.tokenizer, stored.config["data"]
+        assert tokenizer is not None
+        return Translator(
+            for_tokenizer(stored.network(), tokenizer),
+            stored.device_params(),
+            PairFormat(tokenizer, decoder_prompt(stored.facts, tokenizer), self.prefix),
+            stored.parameters,
+            (data.get("text_field", ""), data.get("label_field", "")),
+            stored.name,
+        )
+
+    def summary(self, model: Translator, data: Parallel) -> Summary:
+        count = max(min(SUMMARY_PAIRS, int(SUMMARY_WORK / model.parameters)), 1)
+        faults = _encode(data.valid, model.format, model.network.context)[2]
+        pairs = data.valid.select((faults == "") & (np.cumsum(faults == "") <= count))
+        scores = model.evaluate(pairs, beams=1)
+        shown = ("parameters", "examples", "perplexity", "bleu", "chrf")
+        return Summary(
+            f"translating the first {len(pairs):,} validation pairs greedily",
+            {name: getattr(scores, name) for name in shown},
+            "predict --input=FILE",
+            f"{pairs.sources[0]}\n{scores.translations[0]}",
+        )
+
+    def _new_tokenizer(self, config: ConfigDict, pairs: Pairs) -> Tokenizer:
+        sources = [self.prefix + source for source in pairs.sources]
+        if self.vocabulary == "separate":
+            return TwoSided(new_tokenizer(config, sources), new_tokenizer(config, pairs.targets))
+        return new_tokenizer(config, sources + pairs.targets)
+
+
+def require_encoder_decoder(origin: Stored) -> None:
+    require(
+        isinstance(origin.network(), EncoderDecoder),
+        f"{origin.name} is not an encoder-decoder, and this needs one, such as T5 or BART. To tune "
+        "a language model on pairs, see docs/adapting.md.",
+    )
+
+
+def decoder_prompt(facts: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
+    return list(facts.get("decoder_prompt", [tokenizer.bos_id]))
+
+
+def for_tokenizer(network: EncoderDecoder, tokenizer: Tokenizer) -> EncoderDecoder:
+    """`network`, with a table for the source if that has a vocabulary of its own."""
+    if isinstance(tokenizer, TwoSided):
+        return network.clone(source_vocab_size=tokenizer.source.vocab_size)
+    return network
+
+
+def translation_task(config: ConfigDict, tokenizer: Tokenizer) -> Any:
+    network, context = build_network(config, tokenizer.vocab_size), config.data.context
+    require(
+        1 <= context <= network.context,
+        f"data.context is {context}, and this model reads from 1 to {network.context} tokens.",
+    )
+    return build(config.task, model=for_tokenizer(network, tokenizer))
+
+
+def _encode(pairs: Pairs, format: PairFormat, context: int) -> tuple[Any, Any, np.ndarray]:
+    """Both sides' ids, and what is wrong with each pair: "", "empty" or "too_long"."""
+    sources, targets = map(format.source, pairs.sources), map(format.target, pairs.targets)
+    sides = list(sources), list(targets)
+    empty = [not (pair.source.strip() and pair.target.strip()) for pair in pairs.rows]
+    too_long = [max(len(s), len(t) - 1) > context for s, t in zip(*sides, strict=True)]
+    return *sides, np.select([empty, too_long], ["empty", "too_long"], "")
+
+
+def _usable(pairs: Pairs, format: PairFormat, context: int, part: str) -> tuple[Any, Any]:
+    """The sources and the targets that can be learned from, and a count of the others."""
+    *sides, faults = _encode(pairs, format, context)
+    dropped = {fault: int(np.sum(faults == fault)) for fault in ("empty", "too_long")}
+    kept = np.flatnonzero(faults == "")
+    if len(kept) < len(pairs):
+        message = (
+            f"Dropped {len(pairs) - len(kept):,} of the {len(pairs):,} {part} pairs: "
+            f"{dropped['empty']:,} empty on a side, and {dropped['too_long']:,} too long for a "
+            f"data.context of {context} tokens. The first is in {pairs.name}, line "
+            f"{pairs.select(faults != '').rows[0].line}."
+        )
+        require(len(kept), f"{message} None is left: raise data.context, or check the data.")
+        _log.warning("%s", message)
+    return [[side[index] for index in kept] for side in sides], dropped

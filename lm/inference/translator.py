@@ -1,0 +1,226 @@
+"""An encoder-decoder over text. With its sources bound it is a `LanguageModel`."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+
+from lm.data import Padded, Source, buckets, pad
+from lm.data.pair_batches import PairFormat
+from lm.data.parallel import Pairs, read_pairs
+from lm.errors import require
+from lm.inference.decoding.beams import beam_search
+from lm.inference.decoding.search import Hypothesis
+from lm.inference.decoding.settings import Decoding
+from lm.inference.scoring import Scored
+from lm.inference.text_model import TextModel
+from lm.metrics import TranslationScores, score_translations
+from lm.models import EncoderDecoder, NeuralLM
+
+BEAMS = 5
+BATCH_TOKENS = 4096  # Source tokens times beams.
+
+_log = logging.getLogger(__name__)
+
+
+class Translation(NamedTuple):
+    text: str
+    logprob: float  # In nats, with the end token's.
+    score: float  # What beams are ranked by.
+    ended: bool  # Otherwise it was stopped at the limit on its length.
+
+
+@dataclasses.dataclass(frozen=True)
+class TranslatorEvaluation(TranslationScores):
+    parameters: int
+    examples: int
+    nll: float  # Of the references, given their sources: in nats, summed.
+    tokens: int
+    perplexity: float
+    translations: Sequence[str] = dataclasses.field(repr=False)
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "translations"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Translator:
+    """What `lm.load` gives for any model from text to text."""
+
+    kind: ClassVar[str] = "translator"
+
+    network: EncoderDecoder
+    params: Any
+    format: PairFormat
+    parameters: int
+    fields: tuple[str, str] = ("", "")  # Those of the records that it was trained on.
+    name: str = "model"
+
+    def with_prefix(self, prefix: str) -> "Translator":
+        """The same model, reading `prefix` before each source, as T5 needs to know its task."""
+        return dataclasses.replace(self, format=dataclasses.replace(self.format, prefix=prefix))
+
+    def predict(self, sources: Pairs | Iterable[str], **settings: Any) -> list[str]:
+        """The best translation of each source. The settings are those of `translate`."""
+        return [found[0].text for found in self.translate(sources, **settings)]
+
+    def translate(
+        self,
+        sources: Pairs | Iterable[str],
+        beams: int = BEAMS,
+        n: int = 1,
+        length_penalty: float = 1.0,
+        max_tokens: int = 0,
+    ) -> list[list[Translation]]:
+        """The `n` best translations of each source, in order. A blank one has one, which is empty.
+
+        One beam is greedy. With no `max_tokens`, the limit is the model's context, or twice the
+        length of a source that is near or beyond it.
+        """
+        decoding = Decoding(max_tokens, 0, beams=beams, length_penalty=length_penalty, n=n)
+        pairs = _as_pairs(sources)
+        ids = self._sources(pairs)
+        results = [[Translation("", 0.0, 0.0, True)] for _ in ids]
+        waiting = {i: ids[i] for i, source in enumerate(pairs.sources) if source.strip()}
+        for index, found in self._search(waiting, decoding):
+            results[index] = [
+                Translation(self.format.sides[1].decode(h.tokens), h.logprob, h.score, h.ended)
+                for h in found[:n]
+            ]
+        stopped = pairs.select(not found[0].ended for found in results)
+        _report(stopped, "the translation was stopped at the limit of max_tokens")
+        return results
+
+    def score(self, pairs: Pairs) -> list[Scored]:
+        """Each target's tokens, with the end token, and their log-probabilities."""
+        sources, targets = self._sources(pairs), list(map(self.format.target, pairs.targets))
+        self._require_room(pairs, [len(target) - 1 for target in targets], "target")
+        longer = {i: max(sources[i], target[1:], key=len) for i, target in enumerate(targets)}
+        results = {}
+        for indices, batch in self._batches(longer, BATCH_TOKENS // 2):
+            rows, width = batch.tokens.shape
+            model = self.bind(pad([sources[i] for i in indices], rows, width))
+            scores = model.score(*pad([targets[i] for i in indices], rows, width + 1))
+            for index, row in zip(indices, np.asarray(scores, np.float64), strict=False):
+                results[index] = Scored(targets[index][1:], row[: len(targets[index]) - 1])
+        return [results[index] for index in range(len(pairs))]
+
+    def evaluate(
+        self,
+        data: Pairs | Source,
+        targets: Source | None = None,
+        bleu_tokenizer: str = "13a",
+        **settings: Any,
+    ) -> TranslatorEvaluation:
+        """Every pair counts, blank or long. The settings are those of `translate`."""
+        pairs = data if isinstance(data, Pairs) else self.read(data, targets)
+        scored, translations = self.score(pairs), self.predict(pairs, **settings)
+        nll, tokens = -sum(s.logprob for s in scored), sum(len(s.tokens) for s in scored)
+        scores = dataclasses.astuple(
+            score_translations(translations, pairs.targets, bleu_tokenizer)
+        )
+        likelihood = nll, tokens, float(np.exp(nll / tokens))
+        return TranslatorEvaluation(*scores, self.parameters, len(pairs), *likelihood, translations)
+
+    def read(
+        self,
+        data: Source,
+        targets: Source | None = None,
+        text_field: str | None = None,
+        label_field: str | None = None,
+    ) -> Pairs:
+        """`read_pairs`, with the fields that the model was trained on unless told otherwise."""
+        source, target = ("", "") if text_field or label_field else self.fields
+        return read_pairs(data, targets, text_field or source, label_field or target)
+
+    def given(self, source: str) -> tuple[TextModel, np.ndarray]:
+        """The language model of one source's targets, and the prompt that they all begin with."""
+        [(_, batch)] = self._batches(dict(enumerate(self._sources(Pairs.of([source])))), 1)
+        model = TextModel(self.bind(batch), self.format.sides[1], self.parameters, "lines")
+        return model, np.array(self.format.decoder_prompt, np.int32)
+
+    def bind(self, sources: Padded) -> NeuralLM:
+        """Runs the encoder. Each row of what the result is given continues that row's source."""
+        memory, mask = _encode(self._roomy, self.params, sources.tokens, sources.positions)
+        return NeuralLM(self._decoder, self.params["decoder"], memory=memory, memory_mask=mask)
+
+    def _search(
+        self, sources: dict[int, np.ndarray], decoding: Decoding
+    ) -> Iterator[tuple[int, list[Hypothesis]]]:
+        """Each step pays for all the room in the cache. So a search is first given little, and is
+        repeated with more only if it ran out. The limits depend on a source's own length alone.
+        """
+        prompt, ends = np.array(self.format.decoder_prompt), self.format.tokenizer.stop_ids
+        stretch = 1.5
+        while sources:
+            again = {}
+            for indices, batch in self._batches(sources, BATCH_TOKENS // decoding.beams):
+                rows, width = batch.tokens.shape
+                most = decoding.max_tokens or max(self.network.context, 2 * width)
+                most = min(most, self._roomy.context - len(prompt) + 1)
+                limit = min(int(stretch * max(width, 32)), most)
+                prompts = [prompt] * len(indices) + [prompt[:0]] * (rows - len(indices))
+                results = beam_search(self.bind(batch), prompts, decoding, ends, (), [limit] * rows)
+                for index, found in zip(indices, results, strict=False):
+                    if limit == most or all(hypothesis.ended for hypothesis in found):
+                        yield index, found
+                    else:
+                        again[index] = sources[index]
+            sources, stretch = again, 4 * stretch
+
+    def _batches(
+        self, sequences: dict[int, np.ndarray], budget: int
+    ) -> Iterator[tuple[list[int], Padded]]:
+        """Neighbours in length go together, so that they end together."""
+        order = sorted(sequences, key=lambda index: len(sequences[index]))
+        for places, batch in buckets([sequences[i] for i in order], budget, self._roomy.context):
+            rows = 1 << (len(order) - 1).bit_length()
+            yield [order[place] for place in places], Padded(*(part[:rows] for part in batch))
+
+    def _sources(self, pairs: Pairs) -> list[np.ndarray]:
+        ids = list(map(self.format.source, pairs.sources))
+        self._require_room(pairs, list(map(len, ids)), "source")
+        context = self.network.context
+        _report(
+            pairs.select(len(source) > context for source in ids),
+            f"the source is longer than the {context} tokens that the model was trained on. It is "
+            "read whole, but may be translated poorly",
+        )
+        return ids
+
+    def _require_room(self, pairs: Pairs, lengths: Sequence[int], side: str) -> None:
+        for pair, length in zip(pairs.rows, lengths, strict=True):
+            require(
+                length <= self._roomy.context,
+                f"{pairs.name}, line {pair.line}: the {side} is too long. It has {length:,} tokens, "
+                f"and {self.name} reads at most {self._roomy.context:,}. Split it into sentences.",
+            )
+
+    @functools.cached_property
+    def _roomy(self) -> EncoderDecoder:
+        return self.network.stretched(BATCH_TOKENS)
+
+    @functools.cached_property
+    def _decoder(self) -> Any:
+        return self._roomy.decoder()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(network: EncoderDecoder, params: Any, source: jax.Array, positions: jax.Array) -> Any:
+    return network.apply({"params": params}, source, positions, method="encode")
+
+
+def _as_pairs(sources: Pairs | Iterable[str]) -> Pairs:
+    require(not isinstance(sources, str), "Give a list of sources, such as [text].")
+    return sources if isinstance(sources, Pairs) else Pairs.of(sources)
+
+
+def _report(pairs: Pairs, finding: str) -> None:
+    if pairs:
+        others = f" and {len(pairs) - 1:,} more" if len(pairs) > 1 else ""
+        _log.warning("%s, line %d%s: %s.", pairs.name, pairs.rows[0].line, others, finding)

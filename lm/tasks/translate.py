@@ -1,0 +1,51 @@
+"""Predicting a target's next token, given its source."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from lm.data.pair_batches import PairBatch
+from lm.errors import require
+from lm.metrics.mean import Mean
+from lm.models import EncoderDecoder
+from lm.models.likelihood import target_logprobs
+
+
+@dataclasses.dataclass(frozen=True)
+class Translate:
+    """Cross-entropy per target token. The metric `nll` is the same without the smoothing."""
+
+    model: EncoderDecoder
+    label_smoothing: float = 0.1  # The share of each label that is spread over the vocabulary.
+
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.label_smoothing < 1,
+            f"label_smoothing must be at least 0 and below 1, not {self.label_smoothing}.",
+        )
+
+    def init(self, key: Array, batch: PairBatch) -> tuple[Any, None]:
+        return self.model.init(key, *_given(batch))["params"], None
+
+    def loss(
+        self, params: Any, carry: None, batch: PairBatch, key: Array | None
+    ) -> tuple[dict[str, Mean], None]:
+        rngs = None if key is None else {"dropout": key}
+        output: Any = self.model.apply(
+            {"params": params}, *_given(batch), train=key is not None, rngs=rngs
+        )
+        real, targets = batch.positions.ravel() >= 0, batch.targets.ravel()
+        logits = output.reshape(len(real), -1)
+        nll = -target_logprobs(logits, targets)
+        # An even label's loss exceeds the true one's by the target's lead over the mean logit.
+        is_target = jnp.arange(logits.shape[1]) == targets[:, None]
+        lead = jnp.sum(logits * (is_target - 1 / logits.shape[1]), 1)
+        losses = {"loss": nll + self.label_smoothing * lead, "nll": nll}
+        count = jnp.sum(real, dtype=jnp.float32)
+        return {name: Mean(jnp.sum(x, where=real), count) for name, x in losses.items()}, None
+
+
+def _given(batch: PairBatch) -> tuple[Any, ...]:
+    return batch.source, batch.source_positions, batch.inputs, batch.positions

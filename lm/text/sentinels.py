@@ -1,0 +1,75 @@
+"""Tokens that stand for the missing spans of a text: `<extra_id_0>`, `<extra_id_1>`, ..."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from lm import storage
+from lm.text.imported import ImportedTokenizer
+from lm.text.tokenizer import Tokenizer
+
+_NAME = "<extra_id_{}>"
+_ANY_NAME = re.compile(r"(<extra_id_\d+>)")
+
+
+class WithSentinels(Tokenizer):
+    """`inner`, but a sentinel's name in a text is that token.
+
+    The sentinels are `inner`'s own, as T5 has them, or else `added` ids after its vocabulary.
+    """
+
+    def __init__(self, inner: Tokenizer, added: int = 0):
+        self.inner, self.kind, self.vocab_size = inner, inner.kind, inner.vocab_size + added
+        self.bos_id, self.eos_id, self.unk_id = inner.bos_id, inner.eos_id, inner.unk_id
+        self.sentinels = list(range(inner.vocab_size, self.vocab_size)) or _own_sentinels(inner)
+        self._names = {id: _NAME.format(number) for number, id in enumerate(self.sentinels)}
+        self._ids = {name: id for id, name in self._names.items()}
+        # These keep no white space, and put their own between the words.
+        self._spaced = inner.kind in ("words", ImportedTokenizer.kind)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.inner.stop_ids
+
+    @property
+    def frame(self) -> tuple[Sequence[int], Sequence[int]]:
+        return self.inner.frame
+
+    def piece(self, id: int) -> str:
+        return self._names.get(int(id)) or self.inner.piece(id)
+
+    def save(self, directory: storage.PathLike) -> None:
+        self.inner.save(directory)
+        super().save(directory)
+
+    def _description(self) -> dict[str, Any]:
+        return self.inner._description() | {"sentinels": self.vocab_size - self.inner.vocab_size}
+
+    def _encode(self, text: str) -> list[int]:
+        parts = _ANY_NAME.split(text)
+        if self._ids.keys().isdisjoint(parts):
+            return list(self.inner.encode(text))
+        ids: list[int] = []
+        for part in map(str.strip, parts) if self._spaced else parts:
+            ids += [self._ids[part]] if part in self._ids else list(self.inner.encode(part))
+        return ids
+
+    def _decode(self, ids: list[int]) -> str:
+        parts: list[str] = []
+        for are_sentinels, run in itertools.groupby(ids, self._names.__contains__):
+            parts += map(self.piece, run) if are_sentinels else [self.inner.decode(list(run))]
+        return (" " if self._spaced else "").join(parts)
+
+
+def reading_sentinels(tokenizer: Tokenizer) -> Tokenizer:
+    """`tokenizer`, reading the names of any sentinels that it came with."""
+    return WithSentinels(tokenizer) if _own_sentinels(tokenizer) else tokenizer
+
+
+def _own_sentinels(tokenizer: Tokenizer) -> list[int]:
+    ids: list[int] = []
+    if isinstance(tokenizer, ImportedTokenizer):
+        while (id := tokenizer.id_of(_NAME.format(len(ids)))) is not None:
+            ids.append(id)
+    return ids

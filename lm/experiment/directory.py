@@ -31,7 +31,10 @@ _FREE_KEYS = (
     "mesh",
     "recovery",
     "model.remat",
-    *(f"train.{key}" for key in ("steps", "epochs", "max_flops", "microbatches", "keep")),
+    *(
+        f"train.{key}"
+        for key in ("steps", "epochs", "max_flops", "microbatches", "keep", "average")
+    ),
     *(f"train.{key}_every" for key in ("log", "eval", "checkpoint")),
 )
 

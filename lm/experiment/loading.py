@@ -76,7 +76,9 @@ def _open_run(directory: RunDirectory, name: str, trust_code: bool) -> Stored:
         from lm.experiment.adaptation import model_params
         from lm.training import Checkpoints
 
-        return model_params(config, Checkpoints(directory.path).best_params()[1])
+        saved, count = Checkpoints(directory.path), config["train"].get("average", 1)
+        params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
+        return model_params(config, params)
 
     contents = directory.tokenizer(), record["facts"], None if fitted else read_params
     return Stored(name, config, *contents, fitted, directory.code)

@@ -143,6 +143,22 @@ class Checkpoints:
                 self.warn(step, error)
         raise UserError(self.none_left())
 
+    def mean_params(self, count: int) -> Tree:
+        """The mean of the newest `count` intact checkpoints, or of as many as there are."""
+        total, used = None, 0
+        for step in reversed(self.steps()):
+            try:
+                params = self.params(step)
+            except Damaged as error:
+                self.warn(step, error)
+                continue
+            total, used = jax.tree.map(np.add, total, params) if used else params, used + 1
+            if used == count:
+                break
+        if used < count:
+            _log.warning("%s has %d of the %d checkpoints to average.", self.directory, used, count)
+        return jax.tree.map(lambda x: x / used, total) if used > 1 else self.best_params()[1]
+
     def warn(self, step: int, error: Damaged) -> None:
         _log.warning("The checkpoint %s is damaged: %s.", self.directory / str(step), error)
 

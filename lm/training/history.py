@@ -118,7 +118,7 @@ class History:
     def _prune(self, safe_step: int) -> None:
         steps = sorted(self.checkpoints.manifests())
         best = [step for step in self.checkpoints.ranked() if step in steps][:1]
-        kept = {*steps[-self._options.keep :], *best}
+        kept = {*steps[-max(self._options.keep, self._options.average) :], *best}
         if self._options.recovery.enabled:
             kept.add(_newest(steps, safe_step))
         self.checkpoints.delete(set(steps) - kept)

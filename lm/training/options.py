@@ -17,14 +17,15 @@ class Options:
     best_by: str = "loss"  # The validation metric whose lowest value is best. "": the last step.
     checkpoint_every: int = 250
     keep: int = 2  # The newest checkpoints to keep, beside the best.
+    average: int = 1  # With more than 1, the model is the mean of so many newest checkpoints.
     seed: int = 0
     loss_scaling: bool = False  # For a model that computes in float16.
     mesh: MeshShape = dataclasses.field(default_factory=MeshShape)
     recovery: RecoveryPolicy = dataclasses.field(default_factory=RecoveryPolicy)
 
     def __post_init__(self) -> None:
-        positive = ("steps", "microbatches", "log_every", "eval_every", "checkpoint_every", "keep")
-        for name in positive:
+        positive = ("steps", "microbatches", "log_every", "eval_every", "checkpoint_every")
+        for name in (*positive, "keep", "average"):
             value = getattr(self, name)
             require(value >= 1, f"train.{name} must be at least 1, not {value}.")
         require(self.eval_batches >= 0, "train.eval_batches must be 0 (all of them) or more.")

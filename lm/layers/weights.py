@@ -44,7 +44,8 @@ def matrix(
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     """Whether lm's layers read the parameter `name`, such as `mlp/up/kernel`, through `matrix`."""
-    return len(shape) == 2 and name.rpartition("/")[2] in ("kernel", "recurrent", "embedding")
+    last = name.rpartition("/")[2]
+    return len(shape) == 2 and last in ("kernel", "embedding", "recurrent", "query")
 
 
 def full(matrix: Matrix) -> Array:

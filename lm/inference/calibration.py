@@ -13,6 +13,7 @@ from lm.errors import require
 from lm.inference.protocol import Array, LanguageModel, State
 from lm.inference.sliding import unlimited
 from lm.inference.text_model import TextModel
+from lm.inference.walk import walk
 from lm.metrics import Reliability, fit_temperature, reliability, temper
 
 STRETCH = 128  # Tokens that are predicted in a row.
@@ -50,8 +51,8 @@ class Tempered:
         scores, used = np.zeros(mask[:, 1:].shape), np.flatnonzero(mask[:, 1:].any(1))
         if len(used):
             longest = mask.sum(1).max()
-            walk = _walk(self, tokens[used, :longest], 1, max(tokens.shape[1] - 1, 1))
-            for position, logprobs in walk:
+            steps = walk(self, tokens[used, :longest], 1, max(tokens.shape[1] - 1, 1))
+            for position, logprobs in steps:
                 scores[used, position - 1] = logprobs[np.arange(len(used)), tokens[used, position]]
         return np.where(mask[:, 1:], scores, 0)
 
@@ -174,20 +175,9 @@ def _predictions(
         rows = [stretch.tokens for stretch in group]
         for first in range(0, len(rows), _ROWS):
             tokens, mask = pad(rows[first : first + _ROWS])
-            for position, logprobs in _walk(model, tokens, given, given + STRETCH):
+            for position, logprobs in walk(model, tokens, given, given + STRETCH):
                 real = mask[:, position]
                 yield logprobs[real], tokens[real, position]
-
-
-def _walk(
-    model: LanguageModel, tokens: np.ndarray, given: int, capacity: int
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Each position of `tokens`, `[B, T]`, after the first `given`, and its prediction `[B, V]`."""
-    logprobs, state = model.start(tokens[:, :given], np.ones((len(tokens), given), bool), capacity)
-    yield given, np.asarray(logprobs)
-    for position in range(given + 1, tokens.shape[1]):
-        logprobs, state = model.step(state, tokens[:, position - 1])
-        yield position, np.asarray(logprobs)
 
 
 def _outcomes(logprobs: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -16,11 +16,11 @@ def print_json(value: Any) -> None:
     print(json.dumps(_finite(value), allow_nan=False))
 
 
-def print_text(text: str) -> None:
+def print_text(text: str, end: str = "\n") -> None:
     """Prints prose with its lines and tabs, and spells out whatever could drive a terminal."""
     text = _DRIVES_TERMINAL.sub(lambda match: visible(match[0]), text)
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end)
 
 
 def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:

@@ -1,0 +1,136 @@
+"""Moves weights between our tree and their named tensors, by one table for both directions."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from flax import traverse_util
+
+from lm.errors import UserError
+from lm.pretrained.family import Architecture, Family
+from lm.pretrained.tensors import Slice, Tensor, are_equal, is_float
+
+Tree = dict[str, Any]
+
+_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+_NUMBER = re.compile(r"(?<=layer_)\d+")
+_MOST_LISTED = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """One tensor of theirs, and the weights of ours that lie side by side in it."""
+
+    parts: dict[str, Any]
+    transposed: bool
+    row: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shapes = [part.shape for part in self.parts.values()]
+        shape = (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
+        return (1, *shape) if self.row else shape[::-1] if self.transposed else shape
+
+
+def plain_name(name: str, family: Family) -> str:
+    """One spelling for a tensor: that of a model with no head, with no TensorFlow in it."""
+    name = name.removeprefix(family.prefix)
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
+
+
+def stores_own_output(tensors: Mapping[str, Slice], family: Family) -> bool:
+    """Whether there is an output layer that is no mere copy of the embedding table."""
+    given = {plain_name(name, family): stored for name, stored in tensors.items()}
+    output, table = given.get("lm_head.weight"), given.get(family.copies["lm_head.weight"])
+    return output is not None and table is not None and not are_equal(output, table)
+
+
+def read_weights(
+    tensors: Mapping[str, Slice], shapes: Tree, family: Family, architecture: Architecture
+) -> Tree:
+    """A tree like `shapes`, of `Tensor`s. Raises one error that names all that do not fit."""
+    places = {
+        plain_name(n, family): (n, p) for n, p in _places(shapes, family, architecture).items()
+    }
+    given = {plain_name(name, family): name for name in tensors}
+    extra = [name for name in tensors if given[plain_name(name, family)] != name]
+    for copy, original in family.copies.items():
+        if copy in given and copy not in places:
+            name = given.pop(copy)
+            if not are_equal(tensors[name], tensors[given.setdefault(original, name)]):
+                extra.append(name)
+    extra += [
+        n
+        for plain, n in given.items()
+        if plain not in places and not re.fullmatch(family.spare, plain)
+    ]
+
+    leaves: dict[str, Any] = {}
+    missing, misshapen = [], []
+    for plain, (name, place) in places.items():
+        stored = tensors[given[plain]] if plain in given else None
+        if stored is None and place.row:
+            leaves |= {path: np.zeros(x.shape, np.float32) for path, x in place.parts.items()}
+        elif stored is None:
+            missing.append(name)
+        elif tuple(stored.get_shape()) != place.shape:
+            misshapen.append(f"{given[plain]} is {stored.get_shape()}, not {list(place.shape)}")
+        elif not is_float(stored):
+            misshapen.append(f"{given[plain]} holds {stored.get_dtype()}, not 16- or 32-bit floats")
+        else:
+            offset = 0
+            for path, part in place.parts.items():
+                leaves[path] = Tensor(stored, part.shape, place.transposed, offset)
+                offset += part.shape[-1]
+    faults = {"Missing": missing, "Extra": extra, "Misshapen": misshapen}
+    if any(faults.values()):
+        raise UserError(" ".join(f"{kind}: {_listed(n)}." for kind, n in faults.items() if n))
+    tree: Tree = traverse_util.unflatten_dict(leaves, sep="/")
+    return tree
+
+
+def named_weights(
+    params: Tree, family: Family, architecture: Architecture
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Their tensors, in float32, made one at a time."""
+    for name, place in _places(params, family, architecture).items():
+        joined = np.concatenate([np.asarray(x, np.float32) for x in place.parts.values()], -1)
+        joined = joined.T if place.transposed else joined.reshape(place.shape)
+        bare = architecture.task == "embed"
+        yield plain_name(name, family) if bare else name, np.ascontiguousarray(joined)
+
+
+def _places(tree: Tree, family: Family, architecture: Architecture) -> dict[str, _Place]:
+    table = {**family.weights, **{f"head/{our}": n for our, n in architecture.weights.items()}}
+    order = {ours: index for index, ours in enumerate(table)}
+    found = []
+    leaves = traverse_util.flatten_dict(tree, sep="/")
+    if any("/gate/" in path for path in leaves):
+        table |= {
+            ours.replace("gated_", ""): name for ours, name in table.items() if "gated_" in ours
+        }
+    for path, leaf in leaves.items():
+        pattern = _NUMBER.sub("{}", path.removeprefix("body/"))
+        layer, _, last = pattern.rpartition("/")
+        if pattern not in table and layer not in table:
+            raise UserError(f"{family.model_type} has no place for the weight {path}.")
+        ours, suffix = (pattern, "") if pattern in table else (layer, "." + _LEAVES[last])
+        name = table[ours].format(*_NUMBER.findall(path)) + suffix
+        found.append((order[ours], name, path, leaf))
+    places: dict[str, _Place] = {}
+    for _, name, path, leaf in sorted(found, key=lambda entry: entry[:2]):
+        # An output layer is `[V, D]` in every family, so that it can be tied.
+        transposed = path.endswith("kernel") and (family.transposed or "unembedding" in path)
+        place = places.setdefault(name, _Place({}, transposed, name in family.zero_if_absent))
+        place.parts[path] = leaf
+    return places
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = len(ordered) - _MOST_LISTED
+    return "; ".join(ordered[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")

@@ -1,0 +1,135 @@
+"""From a folder in Hugging Face's layout to settings of our own networks."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lm import storage
+from lm.config import build
+from lm.config.specs import plain
+from lm.errors import UserError, require
+from lm.models import Headed
+from lm.pretrained.families import FAMILIES
+from lm.pretrained.family import Architecture, Config, Family, Unsupported
+from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE, Folder, open_folder
+from lm.pretrained.model import Pretrained
+from lm.pretrained.names import Tree, read_weights, stores_own_output
+from lm.pretrained.sentences import read_sentence_files
+from lm.pretrained.settings import checked, mention_decoding
+from lm.pretrained.tensors import open_tensors
+from lm.pretrained.vocabularies import read_tokenizer
+
+
+def read_pretrained(model: storage.PathLike) -> Pretrained:
+    """A folder, or `hf:ORG/NAME`. Its weights are checked now, and read when they are indexed."""
+    folder = open_folder(model)
+    given, generation = folder.json(CONFIG_FILE), folder.json(GENERATION_FILE)
+    family = _family(folder, given)
+    with _blaming(folder):  # All that can be refused by name is, before the large download.
+        config = checked(given, family)
+        network = plain(family.network(config)) | {"vocab_size": config["vocab_size"]}
+        sentences = read_sentence_files(folder)
+        architecture = _architecture(family, config, sentences is not None)
+        head = plain(
+            sentences.head if sentences else architecture.head and architecture.head(config)
+        )
+        labels = _labels(config) if architecture.task in ("classify", "tag") else ()
+        prompt = decoder_prompt(config, generation) if architecture.task == "translate" else ()
+    tokenizer = read_tokenizer(
+        folder, family, config, generation, bool(sentences and sentences.lowercase)
+    )
+    tensors = open_tensors(folder)
+    if "tie_word_embeddings" in family.defaults and stores_own_output(tensors, family):
+        network["tied"] = False  # As in transformers, whatever the config says.
+    if sentences:  # Some were made from a masked model, and still hold its head.
+        family = dataclasses.replace(family, spare=rf"{family.spare}|(cls\.|lm_head\.|vocab_).*")
+    with _blaming(folder, "has impossible settings. "):
+        shapes = _shapes(network, head, len(labels))
+    try:
+        params = read_weights(tensors, shapes, family, architecture)
+    except UserError as error:
+        raise UserError(
+            f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights and "
+            "the config of one model."
+        ) from None
+    mention_decoding(folder.name, given | generation)
+    length = min(network["context"], (sentences and sentences.length) or network["context"])
+    return Pretrained(
+        folder.name, architecture.task, network, head, tokenizer, params, length, labels, prompt
+    )
+
+
+def decoder_prompt(config: Config, generation: Config) -> tuple[int, ...]:
+    both = config | {key: value for key, value in generation.items() if value is not None}
+    forced = both.get("forced_bos_token_id")
+    if forced is None and both.get("force_bos_token_to_be_generated"):  # The older spelling.
+        forced = both["bos_token_id"]
+    prompt = (both["decoder_start_token_id"], *([] if forced is None else [forced]))
+    if not all(type(id) is int and 0 <= id < config["vocab_size"] for id in prompt):
+        raise Unsupported("decoder_start_token_id and forced_bos_token_id", prompt, "ids of tokens")
+    return prompt
+
+
+def _family(folder: Folder, given: Config) -> Family:
+    kind = given.get("model_type")
+    require(
+        kind,
+        f"The {CONFIG_FILE} of {folder} has no model_type, so it is neither a run of lm nor a "
+        "Hugging Face model. Give one of those.",
+    )
+    require(
+        str(kind) in FAMILIES,
+        f"{folder} is of the family {kind!r}, which is not supported. Give a model whose "
+        f"model_type is one of: {', '.join(FAMILIES)}.",
+    )
+    return FAMILIES[str(kind)]
+
+
+def _architecture(family: Family, config: Config, pooled: bool) -> Architecture:
+    known = family.architectures
+    name = next(iter(known if pooled else config.get("architectures") or known))
+    if name not in known:
+        raise Unsupported("architectures", name, ", ".join(known))
+    if pooled and known[name].task != "embed":
+        raise Unsupported("modules.json", "pooling", "over an encoder")
+    return known[name]
+
+
+def _labels(config: Config) -> tuple[str, ...]:
+    names = config.get("id2label") or {
+        str(i): f"LABEL_{i}" for i in range(config.get("num_labels", 2))
+    }
+    labels = tuple(str(names[str(index)]) for index in range(len(names)))
+    if len(set(labels)) < max(len(labels), 2):  # A lone output is a score, and not a label.
+        raise Unsupported("id2label", names, "two or more different labels")
+    return labels
+
+
+def _shapes(network: Mapping[str, Any], head: Mapping[str, Any] | None, outputs: int) -> Tree:
+    module = build(network)
+    if head:
+        module = Headed(module, build(head, **({"outputs": outputs} if outputs else {})))
+    inputs = [jax.ShapeDtypeStruct((1, 1), jnp.int32)] * (4 if "cross" in network else 2)
+    shapes: Tree = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
+    return shapes
+
+
+@contextlib.contextmanager
+def _blaming(folder: Folder, lead: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise UserError(
+            f"{folder} {error}. Choose another model or, if that does not change what this one "
+            "computes, take the setting out of a copy of its folder."
+        ) from None
+    except UserError as error:
+        raise UserError(f"{folder} {lead}{error}") if lead else error from None
+    except KeyError as error:
+        raise folder.damaged("The config", f"it lacks {error}") from error
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise folder.damaged("The config", error) from error

@@ -1,0 +1,71 @@
+"""The files that sentence-transformers adds to an encoder: pooling, normalising and a length."""
+
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from lm.config import spec
+from lm.models import SentenceHead
+from lm.pretrained.family import Unsupported
+from lm.pretrained.folder import Folder
+
+_MODULES_FILE, _SETTINGS_FILE = "modules.json", "sentence_bert_config.json"
+_MODULES = ("Transformer", "Pooling", "Normalize")
+_POOLINGS = {"cls_token": "first", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "last"}
+_FLAG = "pooling_mode_"
+
+
+class Sentences(NamedTuple):
+    head: ConfigDict
+    length: int  # 0: the network's own.
+    lowercase: bool
+
+
+def read_sentence_files(folder: Folder) -> Sentences | None:
+    """None for a model that has none."""
+    modules = folder.json(_MODULES_FILE, list)
+    kinds = tuple(module["type"].rpartition(".")[2] for module in modules)
+    if kinds in ((), _MODULES[:1]):
+        return None
+    if kinds not in (_MODULES[:2], _MODULES) or modules[0]["path"]:
+        raise Unsupported(f"the modules of {_MODULES_FILE}", kinds, ", ".join(_MODULES))
+    pooling = folder.json(f"{PurePosixPath(modules[1]['path']).name}/config.json")
+    modes = [key.removeprefix(_FLAG) for key, on in pooling.items() if key.startswith(_FLAG) and on]
+    if word := pooling.get("pooling_mode"):  # The newer spelling.
+        modes = [next((mode for mode in _POOLINGS if mode.split("_")[0] == word), word)]
+    if len(modes) != 1 or modes[0] not in _POOLINGS:
+        raise Unsupported("pooling_mode", modes, "one of " + ", ".join(_POOLINGS))
+    if prompt := folder.json("config_sentence_transformers.json").get("default_prompt_name"):
+        raise Unsupported("default_prompt_name", prompt)
+    settings = folder.json(_SETTINGS_FILE)
+    length = settings.get("max_seq_length") or folder.json("tokenizer_config.json").get(
+        "model_max_length"
+    )
+    head = spec(SentenceHead, pooling=_POOLINGS[modes[0]], unit_length=kinds == _MODULES)
+    return Sentences(head, int(length or 0), bool(settings.get("do_lower_case")))
+
+
+def sentence_head(head: Any) -> ConfigDict:
+    """The nearest head to `head` that these files can describe."""
+    pooling = head.pooling if head.pooling in _POOLINGS.values() else "mean"
+    return spec(SentenceHead, pooling=pooling, unit_length=head.unit_length)
+
+
+def sentence_files(head: Any, width: int, length: int) -> dict[str, Any]:
+    """The JSON of each file, by its name."""
+    paths = ("", "1_Pooling", "2_Normalize")[: 2 + head.unit_length]
+    flags = {_FLAG + mode: ours == head.pooling for mode, ours in _POOLINGS.items()}
+    return {
+        _MODULES_FILE: [
+            {
+                "idx": i,
+                "name": str(i),
+                "path": path,
+                "type": f"sentence_transformers.models.{_MODULES[i]}",
+            }
+            for i, path in enumerate(paths)
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": width, **flags},
+        _SETTINGS_FILE: {"max_seq_length": length, "do_lower_case": False},
+    }

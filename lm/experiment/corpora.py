@@ -1,7 +1,7 @@
 """From a config's `data` and `tokenizer` to token stores."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
@@ -45,16 +45,10 @@ def open_corpora(data: ConfigDict) -> Corpora:
 
 def tokenize(config: ConfigDict, corpora: Corpora, tokenizer: Tokenizer | None = None) -> Tokens:
     """Fits a tokenizer to the training text, unless one is given. Tokens come from the cache."""
-    settings = config.tokenizer.to_dict()
-    sampling, samples = settings.pop("sampling"), settings.pop("samples")
+    sampling, samples = config.tokenizer.sampling, config.tokenizer.samples
     require(0 <= sampling <= 1, f"tokenizer.sampling must be from 0 to 1, not {sampling}.")
     require(samples >= 1, f"tokenizer.samples must be at least 1, not {samples}.")
-    if tokenizer is None:
-        size = corpora.train.summary.bytes
-        _log.info("Fitting a %s tokenizer to %s bytes.", settings["kind"], f"{size:,}")
-        tokenizer = fit_tokenizer(
-            (chunk.text for chunk in corpora.train.chunks()), size, **settings
-        )
+    tokenizer = tokenizer or corpus_tokenizer(config, corpora.train)
     samples = samples if sampling else 1
     train = tokenize_corpus(corpora.train, tokenizer, sampling, samples, config.seed)
     return Tokens(
@@ -62,16 +56,27 @@ def tokenize(config: ConfigDict, corpora: Corpora, tokenizer: Tokenizer | None =
     )
 
 
+def corpus_tokenizer(config: ConfigDict, corpus: Corpus) -> Tokenizer:
+    """That of `config.tokenizer`, fitted to a corpus."""
+    size = corpus.summary.bytes
+    _log.info("Fitting a %s tokenizer to %s bytes.", config.tokenizer.kind, f"{size:,}")
+    return _fit(config, (chunk.text for chunk in corpus.chunks()), size)
+
+
 def new_tokenizer(config: ConfigDict, texts: Sequence[str]) -> Tokenizer:
     """That of `config.tokenizer`, fitted to texts in memory."""
-    settings = {key: config.tokenizer[key] for key in defaults(fit_tokenizer)}
-    return fit_tokenizer(texts, sum(len(text.encode()) for text in texts), **settings)
+    return _fit(config, texts, sum(len(text.encode()) for text in texts))
 
 
 def located(source: Source) -> Source:
     """`source`, or the file that a name such as `data:ptb/valid.txt` stands for."""
     named = isinstance(source, str) and source.startswith(NAMED)
     return data_path(str(source).removeprefix(NAMED)) if named else source
+
+
+def _fit(config: ConfigDict, texts: Iterable[str], size: int) -> Tokenizer:
+    settings = {key: config.tokenizer[key] for key in defaults(fit_tokenizer)}
+    return fit_tokenizer(texts, size, **settings)
 
 
 def _open(source: str, split: str, text_field: str) -> Corpus:

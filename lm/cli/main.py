@@ -21,6 +21,8 @@ COMMANDS = {
     "predict": "Label, tag or translate each input.",
     "score": "Give the log-probability of each line or token.",
     "generate": "Continue a prompt.",
+    "embed": "Explore word vectors, or give sentence vectors.",
+    "search": "Index a corpus, and find the texts nearest to a query.",
     "compare": "Rank models on one text, with confidence intervals.",
     "mix": "Fit a mixture of models that share a vocabulary.",
     "export": "Write a model as ARPA, safetensors or word2vec text.",

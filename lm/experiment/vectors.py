@@ -1,12 +1,18 @@
-"""Word vectors from a file or from any model, and embedding tables that start from them."""
+"""Word and sentence vectors from any model, and embedding tables that start from word vectors."""
 
+import dataclasses
 import logging
+from typing import Any
 
 import numpy as np
 
 from lm import storage
-from lm.data.vector_files import read_vectors
+from lm.config import build
+from lm.data.vector_files import read_vectors, write_vectors
 from lm.errors import require
+from lm.experiment.loading import open_stored
+from lm.experiment.stored import Stored, Tree
+from lm.inference.similarity import Embedder
 from lm.inference.word_vectors import WordVectors, token_words
 from lm.text import Tokenizer
 
@@ -14,8 +20,75 @@ _log = logging.getLogger(__name__)
 
 
 def load_word_vectors(source: storage.PathLike, trust_code: bool = False) -> WordVectors:
-    """A word2vec or GloVe text file, or the embedding table of a model."""
-    return WordVectors(*read_vectors(source), name=str(source))
+    """A word2vec or GloVe text file, or the embedding table of any network."""
+    if _is_file(source):
+        return WordVectors(*read_vectors(source), name=str(source))
+    return embedding_table(open_stored(source, trust_code))
+
+
+def load_embedder(source: storage.PathLike, trust_code: bool = False) -> Embedder:
+    """What gives a text its vector: a network, or else the mean of word vectors."""
+    if _is_file(source):
+        return load_word_vectors(source)
+    stored = open_stored(source, trust_code)
+    if stored.config["problem"]["call"].endswith(".WordEmbedding"):
+        return embedding_table(stored)
+    return sentence_encoder(stored)
+
+
+def export_vectors(
+    source: storage.PathLike,
+    output: storage.PathLike,
+    format: str = "word2vec",
+    trust_code: bool = False,
+) -> None:
+    """Writes what `load_word_vectors` finds as a `word2vec` or a `glove` text file."""
+    vectors = load_word_vectors(source, trust_code)
+    write_vectors(vectors.words, vectors.vectors, output, format)
+
+
+def embedding_table(stored: Stored) -> WordVectors:
+    from lm.layers.weights import full  # Imports jax, which a file of vectors does without.
+
+    table = stored.body_params.get("decoder", stored.body_params).get("embedding")
+    require(table is not None, f"{stored.name} has no embedding table. Give another model.")
+    assert stored.tokenizer is not None, "a network has a tokenizer"
+    table = full(_part(stored, table).device_params())
+    return WordVectors.of_tokens(stored.tokenizer, np.asarray(table), stored.name)
+
+
+def is_sentence_encoder(stored: Stored) -> bool:
+    return str(stored.config["problem"]["call"]).endswith(".Contrast")
+
+
+def text_reader(stored: Stored) -> Any:
+    """The network without its head, if it turns a text's tokens into vectors."""
+    body = stored.network() if stored.read_params and stored.tokenizer else None
+    require(
+        hasattr(body, "read"),
+        f"{stored.name} is not an encoder or a decoder of whole texts, so it has no sentence "
+        "vectors. Give another model.",
+    )
+    return body
+
+
+def sentence_encoder(stored: Stored, body_params: Tree = None) -> Any:
+    """A model that was not trained for sentence vectors gives the mean of its last layer.
+
+    `body_params` spares loading them again.
+    """
+    from lm.inference.sentence_encoder import SentenceEncoder
+    from lm.models import Headed, SentenceHead
+
+    body = text_reader(stored)
+    if is_sentence_encoder(stored):
+        head, params = build(stored.config["head"], stored.code), stored.device_params()
+    else:
+        stored = _part(stored, stored.body_params)
+        head, params = SentenceHead(), {"body": body_params or stored.device_params()}
+    assert stored.tokenizer is not None, "a network has a tokenizer"
+    reading = stored.tokenizer, stored.config["data"]["context"]
+    return SentenceEncoder(Headed(body, head), params, *reading, stored.parameters, stored.name)
 
 
 def table_from_vectors(vectors: WordVectors, tokenizer: Tokenizer, table: np.ndarray) -> np.ndarray:
@@ -41,3 +114,12 @@ def table_from_vectors(vectors: WordVectors, tokenizer: Tokenizer, table: np.nda
     table *= known.std() / (table.std() or 1)
     table[list(found)] = known
     return table
+
+
+def _is_file(source: storage.PathLike) -> bool:
+    path = storage.as_path(source)
+    return path.exists() and not path.is_dir()
+
+
+def _part(stored: Stored, params: Tree) -> Stored:
+    return dataclasses.replace(stored, read_params=lambda: params)

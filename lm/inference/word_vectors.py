@@ -3,12 +3,18 @@
 import dataclasses
 import difflib
 import functools
+import hashlib
+import json
+import re
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from lm.data import Source
+from lm.data.text_pairs import holds_analogies, read_analogies
 from lm.errors import UserError, require
+from lm.inference.similarity import Agreement, evaluate_similarity, unit_length
 from lm.text import Tokenizer
 
 _CELLS = 1 << 24  # The most cosines held at a time.
@@ -19,10 +25,13 @@ class Neighbour(NamedTuple):
     cosine: float
 
 
-def unit_length(vectors: np.ndarray) -> np.ndarray:
-    """A vector of zeros stays so, and has a cosine of 0 with all."""
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return vectors / np.where(lengths > 0, lengths, 1)
+@dataclasses.dataclass(frozen=True)
+class Analogies:
+    accuracy: float
+    examples: int  # The questions whose four words all have vectors.
+    skipped: int
+    sections: dict[str, float]  # The accuracy in each that has such a question.
+    parameters: int
 
 
 def token_words(tokenizer: Tokenizer) -> dict[int, str]:
@@ -31,8 +40,7 @@ def token_words(tokenizer: Tokenizer) -> dict[int, str]:
     A token that is a whole word after a space has that word's name. Any other keeps the name of
     its piece, after `##` if a word has taken it.
     """
-    special = {tokenizer.bos_id, tokenizer.eos_id, tokenizer.unk_id, tokenizer.mask_id}
-    ids = [id for id in range(tokenizer.vocab_size) if id not in special]
+    ids = [id for id in range(tokenizer.vocab_size) if id not in tokenizer.special_ids]
     names = {}
     for id in ids:
         word = tokenizer.decode([id]).strip(" ")
@@ -69,6 +77,11 @@ class WordVectors:
         return self.vectors.size
 
     @functools.cached_property
+    def digest(self) -> str:
+        words = json.dumps(list(self.words)).encode()
+        return hashlib.sha256(words + self.vectors.tobytes()).hexdigest()
+
+    @functools.cached_property
     def units(self) -> np.ndarray:
         return unit_length(self.vectors)
 
@@ -83,6 +96,30 @@ class WordVectors:
                 remedy = f"Did you mean {near!r}?" if near else "Try a commoner word."
                 raise UserError(f"{self.name} has no vector for {word!r}. {remedy}")
         return np.array([self.find(word) for word in words], int)
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """The mean of each text's known words, `[N, D]`, or zeros if it has none."""
+        means = np.zeros((len(texts), self.vectors.shape[1]), np.float32)
+        for mean, text in zip(means, texts, strict=True):
+            found = (self.find(word) for part in text.split() for word in self._words_in(part))
+            if rows := [row for row in found if row is not None]:
+                mean[:] = self.vectors[rows].mean(0)
+        return means
+
+    def evaluate(self, data: Source, text_field: str = "") -> Agreement | Analogies:
+        """Scores a file of analogies, or of scored pairs. What has an unknown word is left out."""
+        if not holds_analogies(data):
+            return evaluate_similarity(self, data, text_field)
+        right, skipped = {}, 0
+        for section, questions in read_analogies(data).items():
+            found = [rows for words in questions if None not in (rows := [*map(self.find, words)])]
+            skipped += len(questions) - len(found)
+            if found:
+                right[section] = self.solves(np.array(found))
+        require(right, f"{self.name} has vectors for no analogy in {data}. Give commoner words.")
+        every = np.concatenate(list(right.values()))
+        sections = {section: float(answers.mean()) for section, answers in right.items()}
+        return Analogies(float(every.mean()), len(every), skipped, sections, self.parameters)
 
     def similarity(self, first: str, second: str) -> float:
         one, other = self.units[self.rows([first, second])]
@@ -103,6 +140,9 @@ class WordVectors:
         parts = np.array_split(questions[:, :3], 1 + len(questions) * len(self.words) // _CELLS)
         answers = np.concatenate([self._offset_cosines(part).argmax(1) for part in parts])
         return self._first_spelling[answers] == self._first_spelling[questions[:, 3]]
+
+    def _words_in(self, part: str) -> list[str]:
+        return re.findall(r"\w+", part) if self.find(part) is None else [part]
 
     def _offset_cosines(self, triples: np.ndarray) -> np.ndarray:
         a, b, c = self.units[triples.T]

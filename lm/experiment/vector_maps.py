@@ -1,0 +1,71 @@
+"""Vectors drawn in a plane. This needs the `plots` and `analysis` extras."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lm import storage
+from lm.errors import import_extra, require, require_choice
+from lm.experiment.plots import new_figure
+from lm.inference.similarity import unit_length
+
+METHODS = {"pca": "PCA", "tsne": "t-SNE"}
+LABEL_CHARACTERS = 40
+
+_PLACES = list(itertools.product(("left", "right"), ("bottom", "top")))
+
+
+def project(vectors: np.ndarray, method: str = "pca", seed: int = 0) -> np.ndarray:
+    """`[N, D]` -> `[N, 2]`. Only their directions count, as in a cosine."""
+    require_choice("method", method, METHODS)
+    require(
+        len(vectors) >= 3 and vectors.shape[1] >= 2,
+        "A plot needs at least 3 vectors of at least 2 numbers. Give more words or texts.",
+    )
+    if method == "pca":
+        model = import_extra("sklearn.decomposition", "analysis").PCA(2, random_state=seed)
+    else:
+        perplexity = min(30, (len(vectors) - 1) / 3)
+        tsne = import_extra("sklearn.manifold", "analysis").TSNE
+        model = tsne(perplexity=perplexity, random_state=seed)
+    return np.asarray(model.fit_transform(unit_length(vectors)))
+
+
+def plot_vectors(
+    labels: Sequence[str],
+    vectors: np.ndarray,
+    path: storage.PathLike,
+    method: str = "pca",
+    seed: int = 0,
+) -> None:
+    """A point for each vector. Where labels would cover each other, the earlier one is shown."""
+    points = project(vectors, method, seed)
+    with warnings.catch_warnings(), new_figure(path, height=7, width=9) as figure:
+        warnings.filterwarnings("once", "Glyph .* missing")
+        axes = figure.subplots()
+        axes.scatter(*points.T, s=10)
+        axes.set(xticks=[], yticks=[], title=METHODS[method])
+        axes.margins(0.1)
+        figure.draw_without_rendering()  # Settles the layout, so that labels can be measured.
+        taken: list[Any] = []
+        for label, point in zip(labels, points, strict=True):
+            taken += _label(axes, label, point, taken)
+        if len(taken) < len(labels):
+            axes.set_xlabel(f"{len(labels) - len(taken):,} labels had no room")
+
+
+def _label(axes: Any, label: str, point: np.ndarray, taken: list[Any]) -> list[Any]:
+    """Writes `label` at a free corner of its point, and gives its box if there was one."""
+    short = label if len(label) <= LABEL_CHARACTERS else label[: LABEL_CHARACTERS - 1] + "\u2026"
+    shown = "".join(c if c.isprintable() else " " for c in short)
+    text = axes.text(*point, f" {shown} ", fontsize=8, parse_math=False, in_layout=False)
+    for across, up in _PLACES:
+        text.set(horizontalalignment=across, verticalalignment=up)
+        box = text.get_window_extent()
+        if not box.count_overlaps(taken) and axes.bbox.x0 <= box.x0 and box.x1 <= axes.bbox.x1:
+            return [box]
+    text.remove()
+    return []

@@ -1,42 +1,108 @@
-"""Continue a prompt. With --json, `text` is the continuation alone.
+"""Continue a prompt, or each line of a file. With --json, `text` is the continuation alone.
 
-usage: lm generate --model=M [--prompt=TEXT] [--max_tokens=N] [--temperature=T] [--seed=S]
+usage: lm generate --model=M [--prompt=TEXT | --input=FILE] [--temperature=T | --beams=B]
+       lm generate --model=M --chat [--system=TEXT] [--prompt=TEXT | --input=FILE]
+
+--chat with neither a prompt nor a file holds a conversation, one message to a line.
 """
+
+import io
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model
-from lm.cli.output import print_json, print_text
+from lm.cli.decoding_flags import decoding_from, define_decoding
+from lm.cli.flags import define_json, define_model, define_text_field
+from lm.cli.output import print_json, print_text, visible
+from lm.data import read_inputs
+from lm.data.texts import clean
+from lm.errors import require
 from lm.experiment.loading import load
-from lm.inference import generate
+from lm.inference import Chat, Completion, complete, stream
+from lm.inference.decoding.generation import BATCH_SIZE
 
 
 def define(flags: FlagValues) -> None:
     define_model(flags)
-    absl_flags.DEFINE_string("prompt", "", "The text to continue.", flag_values=flags)
-    absl_flags.DEFINE_integer("max_tokens", 100, "The most tokens to add.", flag_values=flags)
-    text = "Lower is more predictable, and 0 is greedy."
-    absl_flags.DEFINE_float("temperature", 1.0, text, flag_values=flags)
-    text = "Draw from only this many of the likeliest tokens. 0 is all."
-    absl_flags.DEFINE_integer("top_k", 0, text, flag_values=flags)
-    text = "Draw from the fewest likeliest tokens that have this much probability."
-    absl_flags.DEFINE_float("top_p", 1.0, text, flag_values=flags)
-    absl_flags.DEFINE_integer("seed", 0, "The same seed gives the same text.", flag_values=flags)
+    absl_flags.DEFINE_string("prompt", None, "The text to continue.", flag_values=flags)
+    text = "A prompt for each line or record of a file, folder or glob, or of - (standard input)."
+    absl_flags.DEFINE_string("input", None, text, flag_values=flags)
+    define_text_field(flags)
+    text = "Prompts that are continued at once."
+    absl_flags.DEFINE_integer("batch_size", BATCH_SIZE, text, lower_bound=1, flag_values=flags)
+    text = "Treat a prompt as a user's message to an instruction-tuned model."
+    absl_flags.DEFINE_bool("chat", False, text, flag_values=flags)
+    absl_flags.DEFINE_string("system", "", "The system's message in a chat.", flag_values=flags)
+    define_decoding(flags)
     define_json(flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    text = generate(
-        load(flags.model, trust_code=flags.trust_code),
-        flags.prompt,
-        max_tokens=flags.max_tokens,
-        temperature=flags.temperature,
-        top_k=flags.top_k,
-        top_p=flags.top_p,
-        seed=flags.seed,
-    )
-    if flags.json:
-        print_json({"text": text})
+    decoding = decoding_from(flags)
+    converses = flags.chat and flags.prompt is None and flags.input is None
+    require(None in (flags.prompt, flags.input), "Give --prompt or --input, not both.")
+    require(flags.chat or not flags.system, "--system is a message in a chat. Add --chat.")
+    require(decoding.n == 1 or not converses, "A conversation has one reply a turn. Leave out --n.")
+    model = load(flags.model, trust_code=flags.trust_code, kinds=["language_model"])
+    chat = Chat(model, decoding, flags.system) if flags.chat else None
+    if chat and converses:
+        return _converse(chat, flags.json)
+
+    field = model.text_field if flags.text_field is None else flags.text_field
+    given = [flags.prompt or ""] if flags.input is None else read_inputs(flags.input, field)
+    texts, shown = itertools.tee(given)
+    prompts = map(chat.prompt, texts) if chat else texts
+    if chat:
+        shown = ("" for _ in shown)
+    if flags.input is None and decoding.n == 1 and not flags.json:
+        return _print_stream(itertools.chain(shown, stream(model, next(prompts), decoding)))
+    for results in complete(model, prompts, decoding, flags.batch_size):
+        _print_results(next(shown), results, decoding.n, flags.json)
+    return None
+
+
+def _converse(chat: Chat, as_json: bool) -> None:
+    for message in _messages():
+        if as_json:
+            print_json({"text": "".join(chat.reply(message))})
+            sys.stdout.flush()
+        else:
+            _print_stream(chat.reply(message))
+
+
+def _messages() -> Iterator[str]:
+    """Each line as soon as it is typed, where the readers of files would wait for more."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if message := clean(line).strip():
+            yield message
+
+
+def _print_stream(pieces: Iterable[str]) -> None:
+    for piece in itertools.chain(pieces, ["\n"]):
+        print_text(piece, end="")
+        sys.stdout.flush()
+
+
+def _print_results(prompt: str, results: list[Completion], n: int, as_json: bool) -> None:
+    """One line for each prompt in JSON, and otherwise one for each text."""
+    if as_json:
+        rows: list[dict[str, Any]] = [
+            {key: value for key, value in result._asdict().items() if value is not None}
+            for result in results
+        ]
+        print_json(rows[0] | {"all": rows} if n > 1 else rows[0])
     else:
-        print_text(flags.prompt + text)
+        for result in results:
+            score = f"{result.score:.4f}\t" if n > 1 and result.score is not None else ""
+            print_text(score + visible(prompt + result.text))
+    sys.stdout.flush()

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from lm.errors import require
+from lm.inference.decoding import host
 from lm.inference.decoding.search import DEAD_END, Hypothesis, Limits, explore, last, written
 from lm.inference.decoding.settings import Decoding
 from lm.inference.protocol import Array, LanguageModel
@@ -48,9 +49,7 @@ def sample_gradually(
     draws = [0] * len(prompts) if draws is None else draws
     seeds = [
         np.random.SeedSequence([decoding.seed, draw, len(prompt), *prompt]).generate_state(2)
-        for prompt, draw in zip(
-            prompts, draws, strict=True
-        )
+        for prompt, draw in zip(prompts, draws, strict=True)
     ]
     bounds = Limits.of(model.vocab_size, prompts, decoding, ends, banned, limits)
     search = _Samples.of(bounds, decoding, np.stack(seeds))
@@ -66,7 +65,7 @@ def sampling_distribution(
     """
     decoding = Decoding(temperature=temperature, top_k=top_k if temperature else 1, top_p=top_p)
     with np.errstate(over="ignore"):
-        weights = np.exp(_Shaping.of(decoding).logits(np.array([logprobs], float), np)[0])
+        weights = np.exp(_Shaping.of(decoding).logits(np.array([logprobs], float), host)[0])
     return weights / weights.sum()
 
 
@@ -85,33 +84,38 @@ class _Shaping(NamedTuple):
             np.float64(max(decoding.top_p, 1e-30)) if decoding.top_p < 1 else None,
         )
 
-    def logits(self, logprobs: Array, xp: ModuleType) -> Array:
+    def logits(self, logprobs: Array, backend: ModuleType) -> Array:
         """`[B, V]` -> the logits to draw from, of which the largest is 0."""
-        gaps = abs(logprobs.max(1, keepdims=True) - logprobs)
+        xp, gaps = backend.xp, abs(logprobs.max(1, keepdims=True) - logprobs)
         logits = -gaps / xp.where(self.temperature > 0, self.temperature, 1)
         if self.top_k is not None:
-            logits = xp.where(_leading(gaps, xp.ones_like(gaps), self.top_k, xp), logits, -xp.inf)
+            kept = _leading(gaps, xp.ones_like(gaps), self.top_k, backend)
+            logits = xp.where(kept, logits, -xp.inf)
         if self.top_p is not None:
             weights = xp.exp(logits)
             wanted = self.top_p * weights.sum(1, keepdims=True)
-            logits = xp.where(_leading(gaps, weights, wanted, xp), logits, -xp.inf)
+            logits = xp.where(_leading(gaps, weights, wanted, backend), logits, -xp.inf)
         return logits
 
 
-def _leading(gaps: Array, weights: Array, wanted: Array, xp: ModuleType) -> Array:
+def _leading(gaps: Array, weights: Array, wanted: Array, backend: ModuleType) -> Array:
     """Marks the fewest tokens, from the smallest gap up, whose `weights` reach `wanted`.
 
     Sorting a vocabulary can take as long as a network's step. So this finds the last gap one bit
     at a time, since the bits of floats that are not negative are in the order of their values.
     """
+    xp = backend.xp
     bits = gaps.astype(xp.float32).view(xp.int32)
 
     def weight_before(edge: Array) -> Array:
         return (weights * (bits < edge)).sum(1, keepdims=True)
 
-    edge = xp.zeros((len(gaps), 1), xp.int32)
-    for place in reversed(range(31)):
-        edge = xp.where(weight_before(edge | 1 << place) < wanted, edge | 1 << place, edge)
+    def next_bit(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        edge, bit = carry
+        return xp.where(weight_before(edge | bit) < wanted, edge | bit, edge), bit >> 1
+
+    first = xp.zeros((len(gaps), 1), xp.int32), xp.int32(1 << 30)
+    edge, _ = backend.loop(lambda carry: carry[1] > 0, next_bit, first)
     tied = weights * (bits == edge)  # Of equals, the lower ids come first.
     fits = weight_before(edge) + (xp.cumsum(tied, 1) - tied) < wanted
     return (bits < edge) | ((bits == edge) & fits)
@@ -147,7 +151,7 @@ class _Samples(NamedTuple):
         # The largest logit after Gumbel noise is a fair draw, and one that rounding rarely changes.
         random = self.shaping.temperature > 0
         noise = backend.gumbel(self.seeds, self.steps, logprobs.shape[1], needed=random)
-        token = (self.shaping.logits(logprobs, xp) + noise).argmax(1).astype(xp.int32)
+        token = (self.shaping.logits(logprobs, backend) + noise).argmax(1).astype(xp.int32)
         chosen = logprobs[xp.arange(len(token)), token]
         added = ~self.done & xp.isfinite(chosen)
         return self._replace(

@@ -1,0 +1,45 @@
+"""The flags that make a `Decoding`."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.inference import Decoding
+
+_HELP = {
+    "max_tokens": "The most tokens to add.",
+    "temperature": "Lower is more predictable, and 0 is greedy.",
+    "top_k": "Draw from only this many of the likeliest tokens. 0 is all.",
+    "top_p": "Draw from the fewest likeliest tokens that have this much probability.",
+    "seed": "The same seed gives the same text.",
+    "repetition_penalty": "Multiplies the log-probability of each token already there. 1 is none.",
+    "beams": "Search with this many beams, and draw nothing.",
+    "length_penalty": "Beams are ranked by log-probability / length ** this.",
+    "n": "Texts for each prompt: the best beams, or independent samples.",
+    "stop": r"End just before this string, in which \n, \t and \\ are escapes. Can be repeated.",
+    "long_prompt": "What to do if the context does not hold a prompt: cut, or refuse.",
+}
+_DEFINERS = {
+    int: absl_flags.DEFINE_integer,
+    float: absl_flags.DEFINE_float,
+    str: absl_flags.DEFINE_string,
+    tuple: absl_flags.DEFINE_multi_string,
+}
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
+
+
+def define_decoding(flags: FlagValues, names: Iterable[str] = _HELP, **defaults: Any) -> None:
+    for name in names:
+        usual = getattr(Decoding, name)
+        define: Any = _DEFINERS[type(usual)]
+        define(name, defaults.get(name, usual), _HELP[name], flag_values=flags)
+
+
+def decoding_from(flags: FlagValues) -> Decoding:
+    settings: dict[str, Any] = {name: flags[name].value for name in _HELP if name in flags}
+    stops = settings.pop("stop", ())
+    unescaped = [re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], stop) for stop in stops]
+    return Decoding(**settings, stop=unescaped)

@@ -1,0 +1,123 @@
+"""Prompts, batches, stop strings, streams and chat."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_models import Rule, chaotic, constant, counted
+
+from lm.errors import UserError
+from lm.inference import Chat, Decoding, TextModel, complete, generate, mixture_of, stream
+from lm.text import ByteTokenizer, CharTokenizer, WordTokenizer
+from support import made_up_prose
+
+LETTERS = CharTokenizer("abcd")  # After <unk>, <s> and </s>.
+
+
+def reciting(text):
+    """A model of bytes that says `text` after the start token, and then ends."""
+    script = [*text.encode(), ByteTokenizer.eos_id]
+
+    def logits(history):
+        return np.where(np.arange(258) == script[min(len(history), len(script)) - 1], 0, -np.inf)
+
+    return TextModel(Rule(logits, 258), ByteTokenizer(), 0, "lines")
+
+
+def test_running_text_has_no_start_or_end_token():
+    model = TextModel(constant([0, 0.45, 0.45, 0.1, 0, 0, 0], context=4), LETTERS, 0, "file")
+    assert generate(model, max_tokens=40) == "a" * 40
+
+
+def test_a_model_of_lines_stops_at_its_end_token():
+    model = TextModel(constant([0, 0, 0.25, 0.75, 0, 0, 0]), LETTERS, 0, "lines")
+    [texts] = complete(model, [""], Decoding(n=300))
+    assert {text.finish for text in texts} == {"end"}
+    lengths = [len(text.text) for text in texts]
+    assert np.mean(lengths) == pytest.approx(3, abs=0.6)  # Geometric: three standard errors.
+
+
+def test_the_seed_decides_the_text():
+    model = TextModel(chaotic(), LETTERS, 0)
+    assert generate(model, seed=1) == generate(model, seed=1) != generate(model, seed=2)
+    assert generate(model, "ab", max_tokens=0) == generate(model, max_tokens=0, beams=2) == ""
+
+
+@pytest.mark.parametrize(("prompt", "text"), [("", "a a"), ("unheard  of", " a a"), ("a ", "a a")])
+def test_words_follow_the_prompt_after_one_space(prompt, text):
+    model = TextModel(constant([0, 0, 0, 1]), WordTokenizer(["a"]), 0)
+    assert generate(model, prompt, max_tokens=2) == text
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"top_p": 0.9, "seed": 3, "stop": "owl"}, {"beams": 3}]
+)
+def test_a_batch_gives_the_text_of_its_prompts_run_singly(settings):
+    parts = [counted(made_up_prose(200), order) for order in (2, 3)]
+    model = dataclasses.replace(parts[0], model=mixture_of(parts, [0.5, 0.5]))
+    prompts = ["the old", "", "the cat sees the quiet", "the", "the red ship", "a", "owl"]
+    texts = [best.text for [best] in complete(model, prompts, Decoding(**settings), batch_size=4)]
+    assert texts == [generate(model, prompt, **settings) for prompt in prompts]
+    assert len(set(texts)) > 2
+
+
+@given(st.text("ab é語🙂", max_size=25), st.text("ab語", min_size=1, max_size=3))
+def test_a_stream_shows_whole_characters_and_no_part_of_a_stop_string(text, stop):
+    pieces = list(stream(reciting(text), "", Decoding(200, stop=[stop, "never"])))
+    assert "".join(pieces) == text.partition(stop)[0]
+    assert all(pieces)
+
+
+def test_a_stream_does_not_wait_for_the_end_and_a_stop_string_ends_the_work():
+    lengths = []
+    model = Rule(lambda history: lengths.append(len(history)) or np.eye(7)[3], 7)
+    model, decoding = TextModel(model, LETTERS, 0), Decoding(500, temperature=0)
+    assert next(stream(model, "", decoding)) == "a" and lengths == [1]
+    [[stopped]] = complete(model, ["aaa"], dataclasses.replace(decoding, stop="aaa"))
+    assert stopped[:3] == ("", 3, "stop") and max(lengths) < 20
+
+
+def test_a_dead_end_matters_only_before_a_stop_string():
+    model = dataclasses.replace(reciting("abc"), split="file")
+    assert generate(model, stop="c") == "ab"
+    with pytest.raises(UserError, match="no token any probability"):
+        generate(model)
+
+
+def test_a_long_prompt_is_cut_with_a_warning_or_refused(warnings):
+    model = TextModel(chaotic(context=4), LETTERS, 0)
+    generate(model, "abc", long_prompt="refuse")
+    assert not warnings
+    text = generate(model, "abcabd", 3, temperature=0)
+    assert "7 tokens" in warnings[0] and "last 3" in warnings[0]
+    assert text == generate(model, LETTERS.encode("abd"), 3, temperature=0)
+    with pytest.raises(UserError, match="Prompt 2 has 5 tokens, and the model's context is 4"):
+        list(complete(model, ["a", "abcd"], Decoding(long_prompt="refuse")))
+
+
+class Talkative(ByteTokenizer):
+    def chat(self, messages, add_generation_prompt=True):
+        return self.encode("".join(f"{m['role'][0]}:{m['content']};" for m in messages))
+
+
+def test_a_chat_remembers_and_then_forgets_its_oldest_exchange(warnings):
+    read = []
+    model = Rule(lambda history: read.append(bytes(history)) or np.eye(258)[ord("x")], 258, 24)
+    chat = Chat(TextModel(model, Talkative(), 0), Decoding(1, temperature=0), system="S")
+    assert ["".join(chat.reply(message)) for message in "123"] == ["x"] * 3
+    assert read == [b"s:S;u:1;", b"s:S;u:1;a:x;u:2;", b"s:S;u:2;a:x;u:3;"]
+    assert len(warnings) == 1
+
+
+def test_chat_needs_a_template():
+    with pytest.raises(UserError, match="no chat template"):
+        Chat(TextModel(chaotic(), LETTERS, 0), Decoding())
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    monkeypatch.setattr("logging.Logger.warning", lambda _, text, *args: said.append(text % args))
+    return said

@@ -1,6 +1,5 @@
 """An n-gram model in back-off form, held in sorted arrays."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lm import storage
+from lm.classical.archive import load_arrays, save_arrays
 from lm.errors import require
 
 FORMAT = 1
-DESCRIPTION_FILE = "ngram.json"
 ARRAYS_FILE = "ngram.npz"
 ABSENT = -1
 
@@ -107,23 +106,13 @@ class NGram:
             for n, level in enumerate(self.levels, 1)
             for field, array in level._asdict().items()
         }
-        with storage.atomic_writer(path) as file:
-            np.savez(file, **arrays)
-        description = {"format": FORMAT, "sha256": _checksum(path)}
-        storage.write_json(path.with_name(DESCRIPTION_FILE), description)
+        save_arrays(path, arrays, {"format": FORMAT})
 
     @classmethod
     def load(cls, directory: storage.PathLike) -> "NGram":
-        path = storage.as_path(directory) / ARRAYS_FILE
-        description = storage.read_versioned(path.with_name(DESCRIPTION_FILE), FORMAT)
-        require(
-            path.exists() and _checksum(path) == description.get("sha256"),
-            f"The model is damaged: {path} is missing or does not match the checksum in "
-            f"{DESCRIPTION_FILE}. Restore it from a copy, or train again in a new directory.",
-        )
-        with path.open("rb") as file, np.load(file) as arrays:
-            orders = range(1, len(arrays) // len(Level._fields) + 1)
-            return cls([Level(*(arrays[f"{name}_{n}"] for name in Level._fields)) for n in orders])
+        arrays, _ = load_arrays(storage.as_path(directory) / ARRAYS_FILE, FORMAT)
+        orders = range(1, len(arrays) // len(Level._fields) + 1)
+        return cls([Level(*(arrays[f"{name}_{n}"] for name in Level._fields)) for n in orders])
 
     def _predict(self, state: np.ndarray) -> np.ndarray:
         """`[B, order]` -> `[B, V]`, from the shortest context to the longest."""
@@ -149,11 +138,3 @@ class NGram:
             "Encode the text with the model's own tokenizer.",
         )
         return tokens
-
-
-def _checksum(path: storage.PathLike) -> str:
-    digest = hashlib.sha256()
-    with storage.as_path(path).open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -16,6 +16,7 @@ from lm.errors import UserError, did_you_mean, require
 
 _TRUSTED_PACKAGES = (
     "lm.classical",
+    "lm.classical.classifiers",
     "lm.experiment.problems",
     "lm.layers",
     "lm.models",

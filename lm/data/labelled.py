@@ -16,6 +16,8 @@ from lm.data.rows import Row, Rows, read_rows
 from lm.data.texts import read_inputs
 from lm.errors import require
 
+_ENOUGH_HELD_OUT = 200
+
 _log = logging.getLogger(__name__)
 
 
@@ -63,11 +65,13 @@ class Labelled:
         Each class is dealt out evenly, and copies of a text stay together. The only text of its
         class is in no fold, -1, so that it is always trained on.
         """
-        owners = dict(sorted(set(zip(self.texts, self.labels, strict=True))))
+        pairs = sorted(set(zip(self.texts, self.labels, strict=True)))
+        owners = dict(pairs)
         members: dict[str, list[str]] = {label: [] for label in self.classes}
         for text in sorted(owners, key=lambda text: zlib.crc32(text.encode())):
             members[owners[text]].append(text)
-        dealt = (text for texts in members.values() if len(texts) > 1 for text in texts)
+        needed = {text for text, label in pairs if len(members[label]) < 2}
+        dealt = (text for texts in members.values() for text in texts if text not in needed)
         fold = {text: turn % count for turn, text in enumerate(dealt)}
         return np.array([fold.get(text, -1) for text in self.texts])
 
@@ -79,6 +83,16 @@ class Labelled:
             f"{self.name} has one text for each label, so none can be held out. Check that "
             "label_field names the labels; add rows; or set data.valid.",
         )
+        return self._split(held)
+
+    def trials(self, valid: "Labelled") -> list[tuple["Labelled", "Labelled"]]:
+        """Pairs to fit and to test on: these and `valid`, and if both are few, five folds too."""
+        if len(valid) >= _ENOUGH_HELD_OUT or len(self) >= 10 * _ENOUGH_HELD_OUT:
+            return [(self, valid)]
+        folds = self.folds(5)
+        return [(self, valid), *(self._split(folds == fold) for fold in range(folds.max() + 1))]
+
+    def _split(self, held: np.ndarray) -> tuple["Labelled", "Labelled"]:
         return self.select(np.flatnonzero(~held)), self.select(np.flatnonzero(held))
 
     def require_classes(self) -> None:

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 import sentencepiece
 
 from lm.errors import require, require_choice
-from lm.text.plain import ByteTokenizer, CharTokenizer, WordTokenizer
+from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
 from lm.text.subword import SubwordTokenizer
 from lm.text.tokenizer import SPACE_MARK, SPECIALS, Tokenizer, prepare
+from lm.text.words import split_words
 
-KINDS = ("bytes", "chars", "words", "bpe", "unigram")
+KINDS = ("bytes", "chars", "words", "terms", "bpe", "unigram")
 
 SAMPLE_BYTES = 2_000_000
 SAMPLE_BYTES_PER_PIECE = 500  # A vocabulary above 4,000 earns a larger sample.
@@ -55,12 +56,15 @@ def fit_tokenizer(
             "Set vocab_size to 0.",
         )
         return ByteTokenizer(lowercase)
-    _check_smallest(vocab_size, 1 + (len(SPECIALS) if kind in ("chars", "words") else FIXED_PIECES))
+    _check_smallest(vocab_size, 1 + (FIXED_PIECES if kind in ("bpe", "unigram") else len(SPECIALS)))
     tokenizer: Tokenizer
     if kind == "chars":
         tokenizer = CharTokenizer(_commonest(_count_chars(texts), vocab_size, min_count), lowercase)
     elif kind == "words":
         tokenizer = WordTokenizer(_commonest(_count_words(texts), vocab_size, min_count), lowercase)
+    elif kind == "terms":
+        counts = _count_words(" ".join(split_words(text)) for text in texts)
+        tokenizer = TermTokenizer(_commonest(counts, vocab_size, min_count), lowercase=True)
     else:
         tokenizer = SubwordTokenizer(_fit_subwords(texts, size, kind, vocab_size), kind, lowercase)
     require(

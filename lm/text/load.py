@@ -9,7 +9,7 @@ from lm import storage
 from lm.errors import UserError, require
 from lm.text.imported import DEFINITION_FILE, ImportedTokenizer
 from lm.text.masking import WithMask
-from lm.text.plain import ByteTokenizer, CharTokenizer, WordTokenizer
+from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
 from lm.text.sentinels import WithSentinels
 from lm.text.subword import MODEL_FILE, SubwordTokenizer
 from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, Tokenizer
@@ -36,6 +36,8 @@ def _from_description(saved: dict[str, Any], path: epath.Path) -> Tokenizer:
             return CharTokenizer(saved["tokens"], lowercase)
         if kind == "words":
             return WordTokenizer(saved["tokens"], lowercase)
+        if kind == "terms":
+            return TermTokenizer(saved["tokens"], lowercase)
         expected = saved["model_sha256"]
         settings = saved["settings"] if kind == ImportedTokenizer.kind else {}
     except (AttributeError, KeyError, TypeError, UserError) as error:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lm.errors import require
 from lm.text.tokenizer import BOS, EOS, SPECIALS, Tokenizer, printable
+from lm.text.words import split_words
 
 
 class ByteTokenizer(Tokenizer):
@@ -94,3 +95,12 @@ class WordTokenizer(_ListedTokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return " ".join(self._tokens[id] for id in ids)
+
+
+class TermTokenizer(WordTokenizer):
+    """Words in lower case, with punctuation and each Chinese character set apart, for raw text."""
+
+    kind = "terms"
+
+    def _encode(self, text: str) -> np.ndarray:
+        return super()._encode(" ".join(split_words(text)))

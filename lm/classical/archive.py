@@ -1,0 +1,38 @@
+"""Arrays in a file, beside a description that holds its checksum."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from lm import storage
+from lm.errors import require
+
+
+def save_arrays(path: epath.Path, arrays: Mapping[str, Any], description: dict[str, Any]) -> None:
+    """Writes `path`, a .npz file, and then the .json file of the same name."""
+    with storage.atomic_writer(path) as file:
+        np.savez(file, **arrays)
+    storage.write_json(path.with_suffix(".json"), description | {"sha256": _checksum(path)})
+
+
+def load_arrays(path: epath.Path, newest: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    described = path.with_suffix(".json")
+    description = storage.read_versioned(described, newest)
+    require(
+        path.exists() and _checksum(path) == description.get("sha256"),
+        f"The model is damaged: {path} is missing or does not match the checksum in "
+        f"{described.name}. Restore it from a copy, or train again in a new directory.",
+    )
+    with path.open("rb") as file, np.load(file) as arrays:
+        return dict(arrays), description
+
+
+def _checksum(path: epath.Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

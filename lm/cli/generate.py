@@ -10,7 +10,6 @@ import io
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
@@ -96,11 +95,8 @@ def _print_stream(pieces: Iterable[str]) -> None:
 def _print_results(prompt: str, results: list[Completion], n: int, as_json: bool) -> None:
     """One line for each prompt in JSON, and otherwise one for each text."""
     if as_json:
-        rows: list[dict[str, Any]] = [
-            {key: value for key, value in result._asdict().items() if value is not None}
-            for result in results
-        ]
-        print_json(rows[0] | {"all": rows} if n > 1 else rows[0])
+        every = {"all": [result._asdict() for result in results]} if n > 1 else {}
+        print_json({"text": results[0].text, **every})
     else:
         for result in results:
             score = f"{result.score:.4f}\t" if n > 1 and result.score is not None else ""

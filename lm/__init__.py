@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from lm.experiment.quantize import quantize
     from lm.experiment.runs import train
     from lm.experiment.use import evaluate, predict
-    from lm.inference import generate, score
+    from lm.inference import choose, correct, generate, score
 
 __version__ = "0.1.0"
 __all__ = [
+    "choose",
     "compare",
+    "correct",
     "dry_run",
     "evaluate",
     "generate",
@@ -31,7 +33,9 @@ __all__ = [
 
 # Imported on first use, so that `import lm` and `lm --help` do not wait for jax.
 _HOMES = {
+    "choose": "inference",
     "compare": "experiment.compare",
+    "correct": "inference",
     "dry_run": "experiment.dry_run",
     "evaluate": "experiment.use",
     "generate": "inference",

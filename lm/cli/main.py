@@ -20,6 +20,8 @@ COMMANDS = {
     "eval": "Measure a model on held-out data.",
     "predict": "Label, tag or translate each input.",
     "score": "Give the log-probability of each line or token.",
+    "choose": "Pick among candidates by their likelihood.",
+    "correct": "Mark unlikely words, and propose replacements.",
     "generate": "Continue a prompt.",
     "embed": "Explore word vectors, or give sentence vectors.",
     "search": "Index a corpus, and find the texts nearest to a query.",

@@ -38,7 +38,7 @@ def define(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    model = load(flags.model, trust_code=flags.trust_code)
+    model = load(flags.model, flags.trust_code, kinds=["language_model"])
     field = model.text_field if flags.text_field is None else flags.text_field
     texts, inputs = itertools.tee(read_inputs(flags.input, field))
     for scored, text in zip(score(model, inputs, flags.stride), texts, strict=True):

@@ -8,8 +8,10 @@ from lm.data.documents import document_batches
 from lm.data.download import data_dir, data_path, fetch_data_set, is_fetched
 from lm.data.examples import ExampleBatches, padded_rows
 from lm.data.files import Source
+from lm.data.label_questions import read_label_questions
 from lm.data.labelled import Labelled, read_labelled, read_unlabelled
 from lm.data.parallel import Pairs, read_pairs
+from lm.data.questions import Question, read_questions
 from lm.data.records import Record, read_records
 from lm.data.store import TokenStore
 from lm.data.tagged import Tagged, read_tagged
@@ -25,6 +27,7 @@ __all__ = [
     "Labelled",
     "Padded",
     "Pairs",
+    "Question",
     "Record",
     "Source",
     "Summary",
@@ -43,8 +46,10 @@ __all__ = [
     "pad",
     "padded_rows",
     "read_inputs",
+    "read_label_questions",
     "read_labelled",
     "read_pairs",
+    "read_questions",
     "read_records",
     "read_tagged",
     "read_unlabelled",

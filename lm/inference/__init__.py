@@ -2,6 +2,9 @@
 
 from lm.inference.ablation import Ablation, ablate_context
 from lm.inference.calibration import Calibration, Tempered, calibrate, tempered
+from lm.inference.choice import Choice, choice_accuracy, choose
+from lm.inference.continuations import score_continuations
+from lm.inference.correction import Correcting, Correction, correct
 from lm.inference.decoding.beams import beam_search
 from lm.inference.decoding.chat import Chat
 from lm.inference.decoding.generation import Completion, complete, generate, stream
@@ -9,6 +12,7 @@ from lm.inference.decoding.sampling import sample, sampling_distribution
 from lm.inference.decoding.search import Hypothesis
 from lm.inference.decoding.settings import Decoding
 from lm.inference.mixture import Mixture, fit_mixture_weights, mixture_of
+from lm.inference.prompting import Reasoning, choose_by_vote, with_examples
 from lm.inference.protocol import LanguageModel
 from lm.inference.scoring import Evaluation, Scored, evaluate, score, score_documents
 from lm.inference.sliding import Sliding, score_sequences, unlimited
@@ -19,12 +23,16 @@ __all__ = [
     "Ablation",
     "Calibration",
     "Chat",
+    "Choice",
     "Completion",
+    "Correcting",
+    "Correction",
     "Decoding",
     "Evaluation",
     "Hypothesis",
     "LanguageModel",
     "Mixture",
+    "Reasoning",
     "Scored",
     "Sliding",
     "Tempered",
@@ -33,7 +41,11 @@ __all__ = [
     "ablate_context",
     "beam_search",
     "calibrate",
+    "choice_accuracy",
+    "choose",
+    "choose_by_vote",
     "complete",
+    "correct",
     "evaluate",
     "fit_mixture_weights",
     "generate",
@@ -41,10 +53,12 @@ __all__ = [
     "sample",
     "sampling_distribution",
     "score",
+    "score_continuations",
     "score_documents",
     "score_sequences",
     "score_words",
     "stream",
     "tempered",
     "unlimited",
+    "with_examples",
 ]

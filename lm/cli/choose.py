@@ -1,0 +1,186 @@
+"""Pick among candidates by their likelihood: one line out for each question that goes in.
+
+usage: lm choose --model=M [--context=TEXT] --choice=A --choice=B ...
+       lm choose --model=M --input=FILE [--targets=FILE] [--template=T] [--summary]
+       lm choose --model=M --input=FILE --labels=A,B [--template=T] [--examples=FILE --shots=K]
+       lm choose ... --reason [--samples=N]
+"""
+
+import logging
+from typing import Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.cli.flags import define_json, define_model
+from lm.cli.output import print_json, print_table, print_text, visible
+from lm.data import Question, read_label_questions, read_questions
+from lm.data.answers import READINGS
+from lm.errors import require
+from lm.experiment.loading import load
+from lm.inference import (
+    Choice,
+    Decoding,
+    Reasoning,
+    choice_accuracy,
+    choose,
+    choose_by_vote,
+    with_examples,
+)
+from lm.inference.choice import MEASURES
+from lm.inference.decoding.settings import LONG_PROMPT
+
+_TEXTS = {
+    "context": "What the choices follow. Without it they are whole texts.",
+    "input": "A file, folder or glob of records, or - for standard input.",
+    "template": r"The context of each record, as in 'Question: {goal}\nAnswer:'.",
+    "text_field": "With --labels, the field that {text} stands for.",
+    "answer_field": "The field that gives the right choice or label.",
+    "targets": "A file with the right answer to each question on a line.",
+    "examples": "Answered questions, laid out as --input is, to put before each question.",
+    "example_targets": "As --targets, for --examples.",
+}
+# A flag that would do nothing without another.
+_NEEDS = {
+    "context": "choice",
+    "text_field": "labels",
+    **dict.fromkeys(["template", "labels", "choice_fields", "answer_field", "targets"], "input"),
+    **dict.fromkeys(["shots", "example_targets"], "examples"),
+    **dict.fromkeys(["samples", "max_tokens", "temperature", "opening", "closing"], "reason"),
+}
+
+_log = logging.getLogger(__name__)
+
+
+def define(flags: FlagValues) -> None:
+    define_model(flags)
+    own: dict[str, Any] = {"flag_values": flags}
+    absl_flags.DEFINE_multi_string("choice", [], "A candidate. Give it twice or more.", **own)
+    for name, text in _TEXTS.items():
+        absl_flags.DEFINE_string(name, None, text, **own)
+    text = "A field for each choice, or one that holds a list. Default: found by name."
+    absl_flags.DEFINE_list("choice_fields", [], text, **own)
+    text = "How the answers name a choice. Default: the first way that fits them all."
+    absl_flags.DEFINE_enum("answers_are", None, list(READINGS), text, **own)
+    text = "Classify each text as one of these: negative,positive, or with words, 0=bad,1=good."
+    absl_flags.DEFINE_list("labels", [], text, **own)
+    text = "The score that decides: the raw one, or that divided by the choice's length."
+    absl_flags.DEFINE_enum("by", "logprob", MEASURES, text, **own)
+    text = "Goes between a context and a choice, unless white space is there already."
+    absl_flags.DEFINE_string("separator", " ", text, **own)
+    text = "Cut the start off a prompt that the model's context does not hold, or refuse it."
+    absl_flags.DEFINE_enum("long_prompt", Decoding.long_prompt, LONG_PROMPT, text, **own)
+    absl_flags.DEFINE_integer("shots", 4, "How many of --examples to show.", lower_bound=0, **own)
+    absl_flags.DEFINE_integer("seed", 0, "Of the examples and the samples.", lower_bound=0, **own)
+    absl_flags.DEFINE_bool("reason", False, "Sample chains of thought, which vote.", **own)
+    drawn = Reasoning.decoding
+    absl_flags.DEFINE_integer("samples", drawn.n, "Chains for each question.", lower_bound=1, **own)
+    absl_flags.DEFINE_integer("max_tokens", drawn.max_tokens, "The most in a chain.", **own)
+    absl_flags.DEFINE_float("temperature", drawn.temperature, "Of the chains.", **own)
+    absl_flags.DEFINE_string("opening", Reasoning.opening, "Begins each chain.", **own)
+    absl_flags.DEFINE_string("closing", Reasoning.closing, "Leads from it to the choice.", **own)
+    absl_flags.DEFINE_bool("summary", False, "Print only the accuracy.", **own)
+    define_json(flags)
+
+
+def run(flags: FlagValues, arguments: list[str]) -> None:
+    _check(flags)
+    reasoning, labels, separator = _reasoning(flags), _labels(flags), _unescaped(flags.separator)
+    if flags.input:
+        questions = _read(flags, labels, flags.input, flags.targets)
+    else:
+        questions = [Question(flags.context or "", flags.choice)]
+    if flags.examples:
+        examples = _read(flags, labels, flags.examples, flags.example_targets)
+        questions = with_examples(
+            questions, examples, flags.shots, flags.seed, separator, reasoning
+        )
+    answered = any(question.answer is not None for question in questions)
+    require(
+        answered or not flags.summary, "--summary needs answers. Set --answer_field or --targets."
+    )
+
+    model = load(flags.model, flags.trust_code, kinds=["language_model"])
+    if reasoning:
+        choices = choose_by_vote(model, questions, reasoning, flags.by, separator)
+    else:
+        choices = choose(model, questions, flags.by, separator, flags.long_prompt)
+    if not flags.summary:
+        for question, choice in zip(questions, choices, strict=True):
+            _print_choice(flags, question, choice, list(labels))
+    if answered:
+        _print_accuracy(flags, choices)
+
+
+def _check(flags: FlagValues) -> None:
+    require(
+        bool(flags.input) != bool(flags.choice),
+        "Give either --input=FILE, or each candidate as --choice=TEXT. For the same choices after "
+        "each text of a file, give --labels.",
+    )
+    for name, needed in _NEEDS.items():
+        require(flags[needed].value or not flags[name].present, f"--{name} needs --{needed}.")
+    require(
+        not (flags.labels and (flags.choice_fields or flags.answers_are)),
+        "--labels gives the choices, so leave out --choice_fields and --answers_are.",
+    )
+
+
+def _labels(flags: FlagValues) -> dict[str, str]:
+    parts = (item.partition("=") for item in flags.labels)
+    labels = {label: words or label for label, _, words in parts}
+    require(len(labels) == len(flags.labels), "--labels lists a label twice. Give each once.")
+    return labels
+
+
+def _reasoning(flags: FlagValues) -> Reasoning | None:
+    if not flags.reason:
+        return None
+    settings = {name: flags[name].value for name in ("max_tokens", "temperature", "long_prompt")}
+    decoding = Decoding(n=flags.samples, seed=flags.seed, **settings)
+    return Reasoning(decoding, _unescaped(flags.opening), _unescaped(flags.closing))
+
+
+def _read(flags: FlagValues, labels: dict[str, str], source: str, targets: str) -> list[Question]:
+    template, answer = flags.template and _unescaped(flags.template), flags.answer_field or ""
+    if labels:
+        return read_label_questions(
+            source, labels, template, flags.text_field or "", answer, targets
+        )
+    how = flags.answers_are or ""
+    return read_questions(source, template, flags.choice_fields, answer, targets, how)
+
+
+def _unescaped(text: str) -> str:
+    return text.replace(r"\n", "\n").replace(r"\t", "\t")  # A shell makes them hard to type.
+
+
+def _print_choice(flags: FlagValues, question: Question, choice: Choice, labels: list[str]) -> None:
+    index, scores = choice.index, choice.scores
+    if flags.json:
+        row = {"choice": index, "text": question.choices[index], "answer": choice.answer}
+        extras = {"label": labels and labels[index], "reasonings": choice.reasonings}
+        print_json(
+            row | {"tokens": choice.tokens} | scores | {k: v for k, v in extras.items() if v}
+        )
+    elif flags.input:
+        numbers = (f"{score:.4f}" for score in scores[choice.by])
+        print_text("\t".join([str(index), visible((labels or question.choices)[index]), *numbers]))
+    else:
+        for thought in choice.reasonings:
+            print_text(thought.strip() + "\n")
+        marks = ["*" if i in choice.best(choice.by) else "" for i in range(len(question.choices))]
+        rows = zip(marks, question.choices, choice.tokens, *scores.values(), strict=True)
+        print_table(rows, ["", "choice", "tokens", *scores])
+
+
+def _print_accuracy(flags: FlagValues, choices: list[Choice]) -> None:
+    result = choice_accuracy(choices)
+    figures = {k: v for k, v in result._asdict().items() if k != "by_measure"}
+    figures |= {f"accuracy_{measure}": value for measure, value in result.by_measure.items()}
+    if not flags.summary:
+        _log.info("  ".join(f"{name} {round(value, 4)}" for name, value in figures.items()))
+    elif flags.json:
+        print_json(figures)
+    else:
+        print_table(figures.items())

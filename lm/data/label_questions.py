@@ -1,0 +1,72 @@
+"""Texts to classify, as questions whose choices are the labels."""
+
+from collections.abc import Mapping, Sequence
+
+from etils import epath
+
+from lm.data.decoding import STDIN
+from lm.data.files import Source, find_files, source_names
+from lm.data.labels import clean_label, unify
+from lm.data.questions import Question, fill, read_answers, reasoning_of, slots
+from lm.data.rows import Row, read_rows
+from lm.errors import UserError, require
+
+TEMPLATE = "Text: {text}\nLabel:"
+
+
+def read_label_questions(
+    source: Source,
+    labels: Sequence[str] | Mapping[str, str],
+    template: str | None = None,
+    text_field: str = "",
+    label_field: str = "",
+    targets: Source | None = None,
+) -> list[Question]:
+    """A question for each row of any file that a classifier reads. Its label is the answer.
+
+    Args:
+      source: A file, a folder or a glob. "-" is standard input.
+      labels: The choices, or a mapping from each label in the file to the words that stand for it.
+      template: The context, with `{text}` for the text and `{field}` for any other field.
+      text_field: The field that holds the text. Unset, it is found if it is plain.
+      label_field: Likewise for the label. The rows need not have one.
+      targets: A file with the label of each text on a line.
+    """
+    template = TEMPLATE if template is None else template
+    require(slots(template), f"The template has no slot for the text. Write it as {TEMPLATE!r}.")
+    known = list(map(clean_label, labels))
+    choices = list(labels.values() if isinstance(labels, Mapping) else labels)
+    rows = [
+        (f"{path or STDIN}, line {row.line}", row)
+        for name in source_names(source)
+        for path in ([None] if name == "-" else find_files(name))
+        for row in _rows(path, text_field, None if targets else label_field)
+    ]
+    given = read_answers(targets, len(rows)) if targets else [(p, row.label) for p, row in rows]
+    found = unify([clean_label(text) for _, text in given], known, ", ".join(source_names(source)))
+    questions = []
+    for (place, row), (source_of_label, _), label in zip(rows, given, found, strict=True):
+        require(
+            not label or label in known,
+            f"{source_of_label}: the label {label!r} is not one of {', '.join(known)}. List it, "
+            f"with the words that stand for it, as in labels={label}=WORDS,...",
+        )
+        fields = {**(row.fields or {}), "text": row.text}
+        context, answer = (
+            fill(template, fields, choices, place),
+            known.index(label) if label else None,
+        )
+        questions.append(Question(context, choices, answer, reasoning_of(fields), place))
+    return questions
+
+
+def _rows(path: epath.Path | None, text_field: str, label_field: str | None) -> list[Row]:
+    """With their labels, if a field is named or they can be found. A pipe allows no second try."""
+    if label_field == "":
+        try:
+            return read_rows(path, text_field, "" if path and path.is_file() else None).rows
+        except UserError:
+            if not (path and path.is_file()):
+                raise
+            label_field = None
+    return read_rows(path, text_field, label_field).rows

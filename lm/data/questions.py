@@ -1,0 +1,215 @@
+"""Multiple-choice questions and minimal pairs, in the layouts that data sets have."""
+
+import ast
+import dataclasses
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lm.data import records
+from lm.data.answers import Key, resolve_answers
+from lm.data.decoding import STDIN, read_text, split_lines
+from lm.data.files import Source, find_files, source_names
+from lm.data.labels import clean_label
+from lm.data.records import Record, find_field
+from lm.data.texts import clean, empty, list_fields, read_inputs
+from lm.errors import UserError, require
+
+_LISTS = ("choices", "options", "endings", "candidates")
+_PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"), ("grammatical", "ungrammatical"))
+_SERIES = re.compile(
+    r"(?i)((sol|solution|choice|option|ending|answer|candidate)[ _-]?(\d+|[a-j])|[a-j])"
+)
+_PASSAGES = ("passage", "article", "context", "ctx", "premise", "prompt", "text", "sentence")
+_QUERIES = ("question", "goal", "query")
+_ANSWERS = ("answer", "label", "answerKey", "gold", "correct", "target")
+_REASONS = ("reasoning", "rationale", "explanation")
+_SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """With no `context`, the `choices` are whole texts, as in a minimal pair."""
+
+    context: str
+    choices: Sequence[str]
+    answer: int | None = None  # The index of the right choice.
+    reasoning: str = ""  # Shown if this is an example for a chain of thought.
+    place: str = "The question"  # For messages.
+
+    def __post_init__(self) -> None:
+        count = len(self.choices)
+        require(
+            not isinstance(self.choices, str) and count >= 2 and all(self.choices),
+            f"{self.place} needs two choices or more, and none may be empty. Fill them in.",
+        )
+        require(
+            self.answer is None or 0 <= self.answer < count,
+            f"{self.place} has the answer {self.answer}. Give an index from 0 to {count - 1}.",
+        )
+
+
+class _Layout(NamedTuple):
+    template: str
+    choices: Sequence[str]
+    answer: str
+    first_is_right: bool
+
+
+def read_questions(
+    source: Source,
+    template: str | None = None,
+    choice_fields: Sequence[str] = (),
+    answer_field: str = "",
+    targets: Source | None = None,
+    answers_are: str = "",
+) -> list[Question]:
+    """A question for each record. What is not given is found by the fields' names.
+
+    Args:
+      source: A file of records, a folder or a glob. "-" is JSON Lines on standard input.
+      template: The context, with `{field}` for a field's value and `{choices}` for a list of them.
+      choice_fields: A field for each choice, or one that holds a list.
+      answer_field: The field that gives the right choice.
+      targets: A file with the answer to each question on a line, if the records have none.
+      answers_are: One of `answers.READINGS`.
+    """
+    asked = [*choice_fields, *filter(None, [answer_field, *slots(template or "")])]
+    usual = [*_LISTS, *sum(_PAIRS, ()), *_PASSAGES, *_QUERIES, *_ANSWERS]
+    questions, keys = [], []
+    for name, rows in _read_files(source, [f for f in asked if f != "choices"] or usual):
+        header = Record(rows[0].line, dict.fromkeys(f for row in rows for f in row.fields))
+        layout = _find_layout(header, name, template, choice_fields, answer_field)
+        for row in rows:
+            place = f"{name}, line {row.line}"
+            names, choices = _choices(row, layout.choices, place)
+            context = fill(layout.template, row.fields, choices, place)
+            questions.append(Question(context, choices, None, reasoning_of(row.fields), place))
+            answer = names[0] if layout.first_is_right else row.fields.get(layout.answer)
+            keys.append(Key(place, _text(answer, place), choices, names))
+    if targets:
+        answers = read_answers(targets, len(keys))
+        keys = [k._replace(place=p, answer=a) for k, (p, a) in zip(keys, answers, strict=True)]
+    found = zip(questions, resolve_answers(keys, answers_are), strict=True)
+    return [dataclasses.replace(question, answer=answer) for question, answer in found]
+
+
+def read_answers(targets: Source, count: int) -> list[tuple[str, str]]:
+    """The place and the text of each line, of which there must be `count`."""
+    name, lines = ", ".join(source_names(targets)), list(read_inputs(targets))
+    while len(lines) > count and not lines[-1].strip():
+        lines.pop()
+    require(
+        len(lines) == count,
+        f"{name} has {len(lines):,} lines, for {count:,} questions. Give one answer for each.",
+    )
+    return [(f"{name}, line {number}", line) for number, line in enumerate(lines, 1)]
+
+
+def slots(template: str) -> list[str]:
+    return list(filter(None, _SLOT.findall(template)))
+
+
+def fill(template: str, fields: Mapping[str, Any], choices: Sequence[str], place: str) -> str:
+    """`{choices}` becomes a line for each, and `{{` a brace. Values are never read as templates."""
+    record = Record(0, fields)
+
+    def value(slot: re.Match[str]) -> str:
+        if slot[1] is None:
+            return slot[0][0]
+        if slot[1] == "choices":
+            return "\n".join(f"- {choice.strip()}" for choice in choices)
+        return _text(fields[_field(record, slot[1], place, "the template's slot")], place)
+
+    return _SLOT.sub(value, template)
+
+
+def reasoning_of(fields: Mapping[str, Any]) -> str:
+    values = (fields[field] for field in _present(Record(0, fields), _REASONS))
+    return next((clean(value) for value in values if isinstance(value, str)), "")
+
+
+def _read_files(source: Source, wanted: Collection[str]) -> Iterator[tuple[str, list[Record]]]:
+    for name in source_names(source):
+        for path in [None] if name == "-" else find_files(name):
+            shown = STDIN if path is None else str(path)
+            if path is None:
+                rows = records.parse_json_lines(split_lines(read_text(None), shown), shown)
+            else:  # Of Parquet, only the wanted fields would be read.
+                is_parquet = records.file_format(path) == "parquet"
+                rows = records.read_records(path, () if is_parquet else wanted)
+            # Joined tables repeat their header.
+            if not (kept := [r for r in rows if any(k != v for k, v in r.fields.items())]):
+                raise empty(shown)
+            yield shown, kept
+
+
+def _find_layout(
+    header: Record, name: str, template: str | None, choice_fields: Sequence[str], answer_field: str
+) -> _Layout:
+    choices = [_field(header, field, name, "choice_fields") for field in choice_fields]
+    pair = next((found for names in _PAIRS if len(found := _present(header, names)) == 2), [])
+    series = sorted(filter(_SERIES.fullmatch, header.fields), key=lambda f: (len(f), f.lower()))
+    choices = choices or _present(header, _LISTS)[:1] or pair or series[: None if series[1:] else 0]
+    require(
+        choices,
+        f"{name}: cannot tell which fields hold the choices. To classify texts, give labels. "
+        + list_fields(header, "choice_fields"),
+    )
+    first_is_right = bool(pair) and choices == pair and not answer_field
+    answers = [_field(header, answer_field, name, "answer_field")] if answer_field else []
+    answer = next((f for f in answers or _present(header, _ANSWERS) if f not in choices), "")
+    if template is None:
+        lines = [f"{{{f}}}" for f in _present(header, _PASSAGES) if f not in choices]
+        lines += [f"Question: {{{f}}}\nAnswer:" for f in _present(header, _QUERIES)[:1]]
+        template = "\n".join(lines)
+    right = "the first" if first_is_right else repr(answer) if answer else "no field"
+    _log.info("%s: template %r, choices %s, answer %s.", name, template, choices, right)
+    return _Layout(template, choices, answer, first_is_right)
+
+
+def _choices(row: Record, fields: Sequence[str], place: str) -> tuple[list[str], list[str]]:
+    """The choices' names, if they have any, and their texts."""
+    if len(fields) > 1:
+        texts = [_text(row.fields.get(field), place) for field in fields]
+        while texts and not texts[-1].strip():  # In a table, a question may have fewer than others.
+            texts.pop()
+        return list(fields[: len(texts)]), texts
+    value = row.fields.get(fields[0])
+    if isinstance(value, str):  # A table holds a list as JSON, or as Python prints it.
+        try:
+            value = ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = None
+    names: list[Any] = []
+    if isinstance(value, dict) and "text" in value:  # As in ARC and OpenBookQA.
+        names, value = value.get("label", []), value["text"]
+    elif isinstance(value, dict):
+        names, value = list(value), list(value.values())
+    require(
+        isinstance(value, list),
+        f'{place}: the field {fields[0]!r} must hold a list, such as ["yes", "no"]. Or set '
+        "choice_fields to a field for each choice.",
+    )
+    return list(map(str, names)), [_text(choice, place) for choice in value]
+
+
+def _present(record: Record, names: Sequence[str]) -> list[str]:
+    return [field for name in names if (field := find_field(record, name))]
+
+
+def _field(record: Record, name: str, place: str, setting: str) -> str:
+    if (field := find_field(record, name)) is None:
+        raise UserError(f"{place}: there is no field {name!r}. {list_fields(record, setting)}")
+    return field
+
+
+def _text(value: Any, place: str) -> str:
+    require(
+        not isinstance(value, list | dict | bytes),
+        f"{place}: found {str(value)[:60]} where one text or number belongs. Name another field.",
+    )
+    return clean(value) if isinstance(value, str) else clean_label(value)

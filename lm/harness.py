@@ -1,0 +1,120 @@
+"""Runs the tasks of EleutherAI's lm-eval on any of our models. It needs the `harness` extra.
+
+usage: python -m lm.harness --model=lm-jax --model_args=model=M --tasks=TASKS [LM-EVAL'S FLAGS]
+"""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lm.errors import import_extra, require
+from lm.experiment.loading import load
+from lm.inference import Decoding, TextModel, complete
+from lm.inference.continuations import encode_continuations, fit_context
+from lm.inference.endings import Ending, score_endings
+from lm.storage import PathLike
+
+if not TYPE_CHECKING:
+    import_extra("lm_eval.models", "harness")  # It lists its own models only in an empty registry.
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows
+
+__all__ = ["HarnessModel"]
+
+_REQUESTS_PER_SAVE = 1024  # With lm-eval's --use_cache, a run that is stopped loses no more.
+_SETTINGS = {"max_gen_toks": "max_tokens", "until": "stop", "num_beams": "beams"} | {
+    name: name for name in ("temperature", "top_k", "top_p", "repetition_penalty", "length_penalty")
+}
+
+
+@register_model("lm-jax")
+class HarnessModel(LM):
+    """Follows lm-eval's Hugging Face back end: no end token is scored, and long contexts are cut.
+
+    lm-eval passes `batch_size`, `max_batch_size` and `device` to every model. Here batches are
+    sized in tokens, and jax picks the device.
+    """
+
+    def __init__(
+        self,
+        model: TextModel | PathLike,
+        trust_code: bool = False,
+        long_prompt: str = "cut",
+        seed: int = 0,
+        batch_size: object = None,
+        max_batch_size: object = None,
+        device: object = None,
+    ):
+        super().__init__()
+        self._decoding = Decoding(seed=seed, long_prompt=long_prompt)
+        if not isinstance(model, TextModel):
+            model = load(model, trust_code, kinds=["language_model"])
+        self._model: TextModel = model
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        model, results = self._model, {}
+        endings = [encode_continuations(model, r.args[0], [r.args[1]])[0] for r in requests]
+        places = [f"Document {request.doc_id} of {request.task_name}" for request in requests]
+        endings = fit_context(model, endings, places, self._decoding.long_prompt)
+        order = sorted(range(len(requests)), key=lambda index: -len(endings[index].ids))
+        for first in range(0, len(order), _REQUESTS_PER_SAVE):
+            indices = order[first : first + _REQUESTS_PER_SAVE]
+            scored = score_endings(model.model, [endings[i] for i in indices], greedy=True)
+            for index, result in zip(indices, scored, strict=True):
+                results[index] = result.logprob, bool(result.greedy)
+                self.cache_hook.add_partial("loglikelihood", requests[index].args, results[index])
+        return [results[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        windows = [self._windows(request.args[0]) for request in requests]
+        scored = iter(score_endings(self._model.model, [w for own in windows for w in own]))
+        return [sum(next(scored).logprob for _ in own) for own in windows]
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        # A task repeats a request to draw several samples, so each repeat needs its own seed.
+        repeats: dict[tuple[str, Decoding], int] = {}
+        groups: dict[Decoding, list[int]] = {}
+        for index, request in enumerate(requests):
+            key = _, decoding = request.args[0], self._settings(request.args[1])
+            repeats[key] = repeats.get(key, -1) + 1
+            seeded = dataclasses.replace(decoding, seed=decoding.seed + repeats[key])
+            groups.setdefault(seeded, []).append(index)
+        texts = {}
+        for decoding, indices in groups.items():
+            drawn = complete(self._model, [requests[i].args[0] for i in indices], decoding)
+            for index, [completion] in zip(indices, drawn, strict=True):
+                texts[index] = completion.text
+                self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+        return [texts[index] for index in range(len(requests))]
+
+    def _windows(self, text: str) -> Sequence[Ending]:
+        tokenizer = self._model.tokenizer
+        ids = tokenizer.encode(text).tolist()
+        size = self._model.model.context or max(len(ids), 1)
+        return [
+            Ending(np.array([*read, scored[-1]], np.int32), len(read) + 1 - len(scored))
+            for read, scored in get_rolling_token_windows(ids, tokenizer.bos_id, size, 1)
+        ]
+
+    def _settings(self, asked: dict[str, Any]) -> Decoding:
+        settings = dict(normalize_gen_kwargs(asked))
+        settings.setdefault("temperature", float(bool(settings.pop("do_sample"))))
+        settings["until"] = tuple(filter(None, settings["until"]))
+        unknown = ", ".join(sorted(set(settings) - set(_SETTINGS)))
+        require(not unknown, f"lm does not implement {unknown}. Take it out of generation_kwargs.")
+        return dataclasses.replace(self._decoding, **{_SETTINGS[k]: v for k, v in settings.items()})
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    logging.getLogger("lm").addHandler(logging.StreamHandler())
+    logging.getLogger("lm").setLevel(logging.INFO)
+    cli_evaluate()

@@ -12,7 +12,7 @@ from lm import training
 from lm.config import build, defaults, flatten
 from lm.data import TokenBatch
 from lm.errors import require
-from lm.experiment.stored import build_network
+from lm.experiment.stored import trainable_network
 from lm.training.sharding import make_mesh
 from lm.training.step import Stepper
 
@@ -62,11 +62,7 @@ def abstract_stepper(config: ConfigDict, vocab_size: int, steps: int) -> Stepper
     """That of a language model, before any data is read."""
     context = config.data.context
     require(context >= 1, f"data.context must be at least 1, not {context}.")
-    model = build_network(config, vocab_size)
-    require(
-        context <= model.context,
-        f"data.context is {context}, and this model reads at most {model.context} tokens.",
-    )
+    model = trainable_network(config, vocab_size)
     task = build(config.task, model=model, carry=config.data.carry)
     ids = jax.ShapeDtypeStruct((config.train.batch_size, context), np.int32)
     return stepper_for(config, task, TokenBatch(ids, ids, ids), steps)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from lm.config import build
 from lm.config.names import resolve
-from lm.errors import UserError
+from lm.errors import UserError, require
 from lm.text import Tokenizer
 
 Tree = Any
@@ -71,6 +71,16 @@ def build_network(
     sizes = {"vocab_size": vocab_size, "context": config["data"]["context"]}
     model = config["model"]
     return build(model, code, **{key: size for key, size in sizes.items() if key not in model})
+
+
+def trainable_network(config: ConfigDict, vocab_size: int) -> Any:
+    """`build_network`, if it can read rows of `data.context` tokens."""
+    network, context = build_network(config, vocab_size), config.data.context
+    require(
+        context <= network.context,
+        f"data.context is {context}, and this model reads at most {network.context} tokens.",
+    )
+    return network
 
 
 def is_neural(config: ConfigDict | Mapping[str, Any]) -> bool:

@@ -4,7 +4,7 @@ from lm.metrics.bleu import TranslationScores, resample_bleu, score_translations
 from lm.metrics.calibration import Bin, Reliability, fit_temperature, reliability, temper
 from lm.metrics.classification import ClassificationScores, ClassScores, score_labels
 from lm.metrics.entities import EntityScores, find_entities, score_entities
-from lm.metrics.intervals import Interval, bootstrap_interval, resample_ratios
+from lm.metrics.intervals import Interval, bootstrap_interval, paired_interval, resample_ratios
 
 __all__ = [
     "Bin",
@@ -17,6 +17,7 @@ __all__ = [
     "bootstrap_interval",
     "find_entities",
     "fit_temperature",
+    "paired_interval",
     "reliability",
     "resample_bleu",
     "resample_ratios",

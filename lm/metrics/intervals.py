@@ -1,6 +1,7 @@
-"""The paired bootstrap, for figures that are one sum divided by another."""
+"""Paired intervals: over seeds, and by the bootstrap for one sum divided by another."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,3 +44,17 @@ def bootstrap_interval(resampled: np.ndarray, units: int, confidence: float = 0.
     student = special.stdtrit(units - 1, (1 - confidence) / 2)
     tail = special.ndtr(student * math.sqrt(units / (units - 1)))
     return Interval(*np.quantile(resampled, [tail, 1 - tail]).tolist())
+
+
+def paired_interval(
+    baseline: Sequence[float], other: Sequence[float], confidence: float = 0.95
+) -> Interval:
+    """Student's interval for the mean of `other - baseline`, which hold a figure for each seed."""
+    from scipy import special
+
+    differences = np.subtract(other, baseline)
+    pairs = len(differences)
+    require(pairs >= 2, f"An interval needs at least 2 seeds, not {pairs}.")
+    error = differences.std(ddof=1) / math.sqrt(pairs)
+    reach = special.stdtrit(pairs - 1, (1 + confidence) / 2) * error
+    return Interval(float(differences.mean() - reach), float(differences.mean() + reach))

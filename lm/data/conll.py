@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Conll:
-    """A file's lines, and which of them are words. Columns count from 0 here, and for users from 1."""
+    """A file's lines, and which are words. A column's index is from 0, and its number from 1."""
 
     name: str
     lines: Sequence[str]
@@ -59,7 +59,7 @@ class Conll:
         return CONLLU.index("upos") if self.names == CONLLU else len(self.names) - 1
 
     def with_tags(self, tags: Sequence[Sequence[str]], column: int | None) -> list[str]:
-        """The lines with `tags` in `column`, or with None in a new last one, and all else intact."""
+        """The lines with `tags` in `column`, or for None in a new last one. The rest is intact."""
         lines = list(self.lines)
         for sentence, own in zip(self.sentences, tags, strict=True):
             for row, tag in zip(sentence, own, strict=True):
@@ -129,12 +129,11 @@ def _sentences(
     rows: list[Row] = []
     for number, line in enumerate([*lines, ""], 1):
         cells = _cut(line, tabs)
+        is_comment = _METADATA.fullmatch(line) or (_is_aside(line) and len(cells) != width)
         if not any(cells) or line.startswith("-DOCSTART-"):
             yield from [rows] if rows else []
             rows = []
-        elif is_conllu and line.startswith("#"):
-            continue
-        elif not rows and _is_aside(line) and (len(cells) != width or _METADATA.fullmatch(line)):
+        elif line.startswith("#") if is_conllu else is_comment and not rows:
             continue
         elif len(cells) != width or not all(cells[:2]):
             raise UserError(

@@ -18,7 +18,7 @@ from lm.data.word_rows import WordRow, pack, word_windows
 from lm.metrics import ClassScores, score_entities, score_labels
 from lm.metrics.entities import OUTSIDE
 from lm.models import CRFHead, Headed, SpellingEncoder
-from lm.models.crf import Chain
+from lm.models.crf import GAIN, Chain
 from lm.text import Tokenizer
 
 ROW = 128  # Short sentences share rows of this many tokens, so that little is padding.
@@ -135,10 +135,10 @@ class Tagger:
 
     def _decode(self, sentences: Sequence[Sequence[str]]) -> tuple[np.ndarray, np.ndarray]:
         """Each word's tag and its probability. A CRF spans a whole sentence, across its windows."""
-        scores, head = self.emissions(sentences), self.network.head
-        if not isinstance(head, CRFHead):
+        scores = self.emissions(sentences)
+        if not isinstance(self.network.head, CRFHead):
             return scores.argmax(1), 1 / np.exp(scores - scores.max(1, keepdims=True)).sum(1)
-        transitions = head.gain * self.params["head"]["transitions"]
+        transitions = GAIN * self.params["head"]["transitions"]
         best, chances = np.zeros(len(scores), int), np.zeros(len(scores))
         numbers = np.split(np.arange(len(scores)), np.cumsum(list(map(len, sentences))))
         for _, (index, mask) in buckets(list(filter(len, numbers)), BATCH_TOKENS):

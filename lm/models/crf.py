@@ -11,18 +11,16 @@ from lm.layers.weights import Matrix
 from lm.models.heads import TokenHead
 
 IMPOSSIBLE = -1e9  # Not -inf, whose gradients are NaN.
+GAIN = 10  # Transitions learn this much faster. At a fine-tuning rate they would hardly move.
 
 
 class CRFHead(TokenHead):
     """`[B, T, D]` -> the emissions and the transitions of a `Chain`."""
 
-    # The transitions learn this many times faster. At a fine-tuning rate they would hardly move.
-    gain: float = 1.0
-
     @nn.compact
     def __call__(self, x: Array, real: Array, train: bool, table: Matrix | None) -> Any:
         transitions = self.param("transitions", nn.initializers.zeros, (self.outputs,) * 2)
-        return super().__call__(x, real, train, table), self.gain * transitions
+        return super().__call__(x, real, train, table), GAIN * transitions
 
 
 class Chain(NamedTuple):

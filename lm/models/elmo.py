@@ -14,7 +14,7 @@ from lm.models.networks import Decoder, Vectors
 
 
 class ELMo(nn.Module):
-    """A forward and a backward language model with one embedding table. It reads as an `Encoder`."""
+    """A forward and a backward language model with one table. It reads as an `Encoder` does."""
 
     causal: ClassVar[bool] = False
 

@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax import Array
 
 from lm.errors import require
-from lm.layers import LSTM, Bidirectional
+from lm.layers import Window
 from lm.layers.pointwise import dense
 from lm.layers.templates import fresh
 from lm.models.networks import Encoder, Vectors
@@ -25,8 +25,8 @@ class SpellingEncoder(Encoder):
     """
 
     characters: int = 12  # A longer word gives its first third of these, and the rest from its end.
-    character_width: int = 48
-    character_mixer: nn.Module = Bidirectional(LSTM())
+    character_width: int = 64
+    character_mixer: nn.Module = Window()
 
     @nn.nowrap
     def spell(self, words: Sequence[str]) -> np.ndarray:

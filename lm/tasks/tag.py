@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from lm.errors import require
@@ -17,10 +18,10 @@ from lm.models.likelihood import target_logprobs
 class TagBatch(NamedTuple):
     """Each is `[B, T]`. A row holds several sentences."""
 
-    tokens: Array
-    positions: Array
-    words: Array  # Whether a word's tag is read off here.
-    tags: Array  # -1 where none is, or where the word has none.
+    tokens: np.ndarray
+    positions: np.ndarray
+    words: np.ndarray  # Whether a word's tag is read off here.
+    tags: np.ndarray  # -1 where none is, or where the word has none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Tag:
             predicted = scores.argmax(-1) if key is None else None
         metrics = {"loss": Mean(-logprob, count)}
         if predicted is not None:
-            metrics["accuracy"] = Mean(jnp.sum(predicted == batch.tags, dtype=jnp.float32), count)
+            metrics["error"] = Mean(jnp.sum(predicted != batch.tags, where=known), count)
         return metrics, None
 
 

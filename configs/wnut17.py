@@ -12,7 +12,7 @@ def get_config(head: str = "") -> ConfigDict:
         train="data:wnut17/wnut17train.conll", valid="data:wnut17/emerging.dev.conll"
     )
     config.freeze = "*embedding*,*/layer_[0-5]/*"
-    config.problem.without_entities = 0.1  # Nearly two tweets in three have none.
+    config.problem.without_entities = 0.0  # Nearly two tweets in three have none.
     config.optimizer.learning_rate = 2e-4
-    config.train.update(epochs=2.0, batch_size=2, eval_every=1000, checkpoint_every=100)
+    config.train.update(epochs=2.0)
     return config

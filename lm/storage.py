@@ -45,6 +45,14 @@ def files_under(folder: epath.Path) -> Iterator[epath.Path]:
         yield from files_under(child) if child.is_dir() else [child]
 
 
+def new_folder(path: PathLike) -> epath.Path:
+    """`as_path`, for a folder to fill. It may exist, but must be empty."""
+    folder = as_path(path)
+    if folder.exists() and (not folder.is_dir() or children(folder)):
+        raise UserError(f"{path} exists and is not an empty directory. Choose a new --output.")
+    return folder
+
+
 def is_refusal(error: BaseException) -> bool:
     """Whether this is how gcsfs says that credentials are missing or do not suffice."""
     if isinstance(error, OSError):

@@ -40,15 +40,15 @@ class _ListedTokenizer(Tokenizer):
 
     def __init__(self, tokens: Sequence[str], lowercase: bool = False):
         self.lowercase = lowercase
-        self._tokens = (*SPECIALS, *tokens)
-        self.vocab_size = len(self._tokens)
+        self.tokens = (*SPECIALS, *tokens)
+        self.vocab_size = len(self.tokens)
         require(
-            len(set(self._tokens)) == self.vocab_size,
+            len(set(self.tokens)) == self.vocab_size,
             f"A vocabulary must list each token once, and leave out {', '.join(SPECIALS)}.",
         )
 
     def _description(self) -> dict[str, Any]:
-        return super()._description() | {"tokens": self._tokens[len(SPECIALS) :]}
+        return super()._description() | {"tokens": self.tokens[len(SPECIALS) :]}
 
 
 class CharTokenizer(_ListedTokenizer):
@@ -64,13 +64,13 @@ class CharTokenizer(_ListedTokenizer):
         self._ids[points] = np.arange(len(SPECIALS), self.vocab_size)
 
     def piece(self, id: int) -> str:
-        return printable(self._tokens[id])
+        return printable(self.tokens[id])
 
     def _encode(self, text: str) -> np.ndarray:
         return self._ids.take(np.frombuffer(text.encode("utf-32-le"), "<u4"), mode="clip")
 
     def _decode(self, ids: list[int]) -> str:
-        return "".join("\ufffd" if id == self.unk_id else self._tokens[id] for id in ids)
+        return "".join("\ufffd" if id == self.unk_id else self.tokens[id] for id in ids)
 
 
 class WordTokenizer(_ListedTokenizer):
@@ -86,7 +86,7 @@ class WordTokenizer(_ListedTokenizer):
         self._ids = {word.encode(): id for id, word in enumerate(words, len(SPECIALS))}
 
     def piece(self, id: int) -> str:
-        return self._tokens[id]
+        return self.tokens[id]
 
     def _encode(self, text: str) -> np.ndarray:
         words = text.encode().split()
@@ -94,7 +94,7 @@ class WordTokenizer(_ListedTokenizer):
         return np.fromiter(ids, np.int32, len(words))
 
     def _decode(self, ids: list[int]) -> str:
-        return " ".join(self._tokens[id] for id in ids)
+        return " ".join(self.tokens[id] for id in ids)
 
 
 class TermTokenizer(WordTokenizer):

@@ -46,7 +46,7 @@ class SubwordTokenizer(Tokenizer):
         # SentencePiece's own sampler cannot be seeded to repeat in another process.
         cut = regularisation.drop_merges if self.kind == "bpe" else regularisation.sample_lattice
         ids: list[int] = []
-        for piece in cut(prepare(text, self.lowercase), self._scores, strength, rng):
+        for piece in cut(prepare(text, self.lowercase), self.scores, strength, rng):
             ids += self._piece_ids.get(piece) or self._spell(piece)
         return np.array(ids, np.int32)
 
@@ -56,7 +56,8 @@ class SubwordTokenizer(Tokenizer):
         super().save(directory)
 
     @functools.cached_property
-    def _scores(self) -> dict[str, float]:
+    def scores(self) -> dict[str, float]:
+        """Of each piece that is neither special nor a byte, in the order of their ids."""
         return {text: self._processor.get_score(id) for id, text in self._texts.items()}
 
     @functools.cached_property

@@ -1,29 +1,53 @@
 """Writes a model in a format that other tools read."""
 
 import logging
+import os
+from typing import Any
 
 from lm import storage
 from lm.classical import NGram, write_arpa
-from lm.errors import UserError, require
+from lm.errors import require
+from lm.experiment.loading import load, open_stored
 from lm.inference import TextModel
 
 _log = logging.getLogger(__name__)
 
 
-def export(model: TextModel, output: storage.PathLike) -> None:
-    """Writes an n-gram model as an ARPA file, whole or not at all. `.gz` compresses it."""
-    if not isinstance(model.model, NGram):
-        raise UserError(
-            f"{model.name} is not an n-gram model, and only those can be exported, as ARPA files. "
-            "To move or share it, copy its directory, which is self-contained."
-        )
+def export(model: Any, output: storage.PathLike, trust_code: bool = False) -> str:
+    """Writes a model, or what `lm.load` made of one, whole or not at all. Returns the format.
+
+    An n-gram model becomes an `arpa` file, which `.gz` compresses. A network becomes a folder of
+    `safetensors` that `transformers` loads.
+    """
+    if isinstance(model, TextModel) and isinstance(model.model, NGram):
+        _export_ngram(model, model.model, output)
+        return "arpa"
+    named = isinstance(model, str | os.PathLike)
+    name = os.fspath(model) if named else model.name
+    path = storage.as_path(name)
+    if not (path.exists() and (not path.is_dir() or (path / "mixture.json").exists())):
+        stored = open_stored(name, trust_code)
+        if stored.fitted is None:
+            from lm.experiment.imported import export_network  # Imports jax.
+
+            export_network(stored, output)
+            return "safetensors"
+    require(
+        named,
+        f"{name} is not an n-gram model or a neural network, and other tools read nothing else. "
+        "To move or share it, copy its directory, which is self-contained.",
+    )
+    return export(load(name, trust_code), output, trust_code)
+
+
+def _export_ngram(model: TextModel, ngram: NGram, output: storage.PathLike) -> None:
     target = storage.as_path(output)
     require(
         not target.exists() or target.name.lower().endswith((".arpa", ".arpa.gz")),
         f"{output} exists, and is not named as an ARPA file is. Choose a new name, such as "
         "model.arpa.",
     )
-    write_arpa(model.model, model.tokenizer, target)
+    write_arpa(ngram, model.tokenizer, target)
     if model.split == "file":
         _log.warning(
             "%s was trained on running text, and an ARPA file is read by lines. Evaluate %s with "

@@ -132,10 +132,7 @@ def _fit(models: Sequence[TextModel], corpus: Corpus) -> Mixed:
 
 
 def _require_vacant(directory: epath.Path, sources: Sequence[epath.Path]) -> None:
-    require(
-        not directory.exists() or (directory.is_dir() and not any(storage.children(directory))),
-        f"{directory} exists and is not an empty directory. Choose a new --output.",
-    )
+    storage.new_folder(directory)
     for source in sources:
         require(
             not directory.resolve().is_relative_to(source.resolve()),

@@ -2,5 +2,6 @@
 
 from lm.pretrained.model import Pretrained
 from lm.pretrained.reading import read_pretrained
+from lm.pretrained.writing import write_pretrained
 
-__all__ = ["Pretrained", "read_pretrained"]
+__all__ = ["Pretrained", "read_pretrained", "write_pretrained"]

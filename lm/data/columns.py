@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm.data.decoding import warn_once
 from lm.data.labels import clean_label
@@ -21,6 +21,11 @@ _SAMPLE_ROWS = 5000
 _LETTER = re.compile(r"[^\W\d_]")
 
 
+class Fields(NamedTuple):
+    text: str = ""
+    label: str = ""
+
+
 class Columns:
     """A field is the one asked for, the only one with a usual name, or the only one that fits."""
 
@@ -31,8 +36,12 @@ class Columns:
         fields = dict.fromkeys(itertools.chain.from_iterable(r.fields for r in records))
         self._header = Record(records[0].line, fields)
 
-    def find(self, text_field: str, label_field: str) -> tuple[str, str]:
-        """The text's field and the label's. Either is empty if it is in doubt."""
+    def find(self, asked: Fields, usual: Fields) -> Fields:
+        """Those of `usual`, a model's own, count as asked for if they are there. Empty: in doubt."""
+        text_field, label_field = (
+            name or find_field(self._header, other) or ""
+            for name, other in zip(asked, usual, strict=True)
+        )
         label = self._named(label_field, LABEL_NAMES, "label_field")
         text = self._named(text_field, [n for n in TEXT_NAMES if n != label], "text_field")
         if text == label and not label_field:
@@ -41,7 +50,7 @@ class Columns:
         several = sum(bool(find_field(self._header, name)) for name in LABEL_NAMES) > 1
         if text and not label and not several:
             label = self._only([_could_be_labels, _repeats], besides=text)
-        return text, label
+        return Fields(text, label)
 
     def require(self, field: str, role: str, asked: str) -> None:
         """Refuses a field that is in doubt, and reports one that was a guess."""
@@ -50,7 +59,7 @@ class Columns:
                 f"{self._name}: cannot tell which field holds the {role}. "
                 + list_fields(self._header, f"{role}_field")
             )
-        if not asked and field.casefold() != role:
+        if field.casefold() not in (role, asked.casefold()):
             warn_once(
                 f"Reading the {role} from the field {field[:40]!r} of {self._name}. Set "
                 f"{role}_field for another."

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
+from lm.data.columns import Fields
 from lm.data.files import Source, find_files, source_names
 from lm.data.labels import clean_label, in_order, unify
 from lm.data.rows import Row, Rows, read_rows
@@ -110,6 +111,7 @@ def read_labelled(
     label_field: str = "",
     targets: Source | None = None,
     known: Sequence[str] = (),
+    usual: Fields = Fields(),
 ) -> Labelled:
     """Reads texts and their labels. Rows with no label are left out, counted and reported.
 
@@ -119,12 +121,13 @@ def read_labelled(
       label_field: Likewise for the label.
       targets: A file with the label of each text on a line, if `source` has none.
       known: A model's labels, whose spelling is followed.
+      usual: A model's fields, which are taken if they are there and no others are set.
     """
     name = ", ".join(source_names(source))
-    files = _read_files(source, text_field, None if targets else label_field)
+    files = _read_files(source, Fields(text_field, label_field), usual, labelled=not targets)
     rows = [row for file in files for row in file.rows]
     labels = list(map(clean_label, read_inputs(targets))) if targets else [r.label for r in rows]
-    whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *files[0][1:])
+    whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *files[0].fields)
     kept = [index for index, label in enumerate(whole.labels) if label]
     require(kept, f"No row of {name} has a label. Fill them in, or set label_field.")
     if unlabelled := len(rows) - len(kept):
@@ -137,13 +140,14 @@ def read_labelled(
     return dataclasses.replace(whole.select(kept), first_line=first_line, unlabelled=unlabelled)
 
 
-def read_unlabelled(source: Source, text_field: str = "") -> list[Row]:
+def read_unlabelled(source: Source, text_field: str = "", usual: str = "") -> list[Row]:
     """A row for each line or record. Any labels are taken off the texts. "-" is stdin."""
-    return [row for file in _read_files(source, text_field, None) for row in file.rows]
+    files = _read_files(source, Fields(text_field), Fields(usual), labelled=False)
+    return [row for file in files for row in file.rows]
 
 
-def _read_files(source: Source, text_field: str, label_field: str | None) -> list[Rows]:
+def _read_files(source: Source, asked: Fields, usual: Fields, labelled: bool) -> list[Rows]:
     paths: list[epath.Path | None] = []
     for name in source_names(source):
         paths += [None] if name == "-" else find_files(name)
-    return [read_rows(path, text_field, label_field) for path in paths]
+    return [read_rows(path, asked, usual, labelled) for path in paths]

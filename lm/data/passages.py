@@ -24,8 +24,7 @@ class Passages(NamedTuple):
 class LabelBatch(NamedTuple):
     tokens: np.ndarray  # [B, T]
     positions: np.ndarray  # [B, T], -1 on padding.
-    labels: np.ndarray  # [B], -1 for one that the model lacks.
-    weights: np.ndarray  # [B]: a passage's share of its text, and 0 for a row of padding.
+    labels: np.ndarray  # [B], -1 for padding and for a label that the model lacks.
 
 
 def cut_passages(texts: Sequence[str], tokenizer: Tokenizer, context: int) -> Passages:

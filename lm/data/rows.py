@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from lm.data import records
-from lm.data.columns import LABEL_NAMES, TEXT_NAMES, Columns
+from lm.data.columns import LABEL_NAMES, TEXT_NAMES, Columns, Fields
 from lm.data.decoding import STDIN, read_text, split_lines
 from lm.data.labels import clean_label
 from lm.data.records import Record
@@ -32,20 +32,19 @@ class Row(NamedTuple):
 
 class Rows(NamedTuple):
     rows: list[Row]
-    text_field: str = ""  # As found. Empty for a file with no fields.
-    label_field: str = ""
+    fields: Fields = Fields()  # As found. Empty for a file that has none.
 
 
-def read_rows(path: epath.Path | None, text_field: str, label_field: str | None) -> Rows:
+def read_rows(path: epath.Path | None, asked: Fields, usual: Fields, labelled: bool) -> Rows:
     """The rows of a file, or with None of standard input.
 
-    If `label_field` is None, labels are not needed: plain text will do, and its blank lines count.
+    Unless they must be `labelled`, plain text will do, and its blank lines are rows too.
     """
     name = STDIN if path is None else str(path)
     if path is not None and records.file_format(path) != "text":
         kind = records.file_format(path)
         read = functools.partial(records.read_records, path)
-        return _from_records(read, kind, name, text_field, label_field)
+        return _from_records(read, kind, name, asked, usual, labelled)
     is_json, blocks = peek_for_json(read_text(path))
     lines = [line.lstrip("\ufeff") for line in split_lines(blocks, name)]
     sample = [line for line in lines[:_SAMPLE_LINES] if line.strip()]
@@ -53,17 +52,17 @@ def read_rows(path: epath.Path | None, text_field: str, label_field: str | None)
         raise empty(name)
     if is_json:
         parsed = records.parse_json_lines(lines, name)
-        return _from_records(lambda _: parsed, "jsonl", name, text_field, label_field)
+        return _from_records(lambda _: parsed, "jsonl", name, asked, usual, labelled)
     for sign, split in ((_MARK, _split_marks), (_BARS, _split_bars)):
         if 2 * sum(sign in line for line in sample) > len(sample):
-            return Rows(list(_from_lines(lines, split, name, label_field is not None)))
+            return Rows(list(_from_lines(lines, split, name, labelled)))
     # Excel saves a table with tabs as .txt. Without a name for its text, it could be prose.
-    has_table = label_field is not None or _names_a_column(sample, text_field)
+    has_table = labelled or _names_a_column(sample, asked.text or usual.text)
     if path is not None and has_table and any("\t" in line for line in sample):
         table = functools.partial(read_table, path, "\t")
-        return _from_records(table, "tsv", name, text_field, label_field)
+        return _from_records(table, "tsv", name, asked, usual, labelled)
     require(
-        label_field is None,
+        not labelled,
         f"{name}, line 1: found no labels. Write each line as 'label ||| text' or as "
         "'__label__NAME text', or give a .csv, .tsv, .jsonl or .parquet file.",
     )
@@ -72,7 +71,7 @@ def read_rows(path: epath.Path | None, text_field: str, label_field: str | None)
 
 def _names_a_column(sample: list[str], text_field: str) -> bool:
     cells = {cell.strip().casefold() for line in sample[:5] for cell in line.split("\t")}
-    return text_field.isdecimal() or not cells.isdisjoint([text_field.casefold() or "text"])
+    return text_field.isdecimal() or (text_field.casefold() or "text") in cells
 
 
 def _split_bars(line: str) -> tuple[list[str], str]:
@@ -99,34 +98,35 @@ def _from_records(
     read: Callable[[Collection[str]], Iterable[tuple[int, Mapping[str, Any]]]],
     kind: str,
     name: str,
-    text_field: str,
-    label_field: str | None,
+    asked: Fields,
+    usual: Fields,
+    labelled: bool,
 ) -> Rows:
-    asked = [field for field in (text_field, label_field) if field]
+    wanted = list(filter(None, asked))
     if kind == "parquet":
-        wanted = asked if len(asked) == 2 else []
-    else:
-        wanted = asked or [*TEXT_NAMES, *LABEL_NAMES]
+        wanted = wanted if all(asked) else []  # Any other column would be left unread.
+    elif not wanted:
+        wanted = [*TEXT_NAMES, *LABEL_NAMES, *filter(None, usual)]
     found = list(map(Record._make, read(wanted)))
     if not found:
         raise empty(name)
     columns = Columns(found, name)
-    text, label = columns.find(text_field, label_field or "")
-    if kind in ("csv", "tsv") and not asked and text and _header_is_a_row(found, label):
+    text, label = columns.find(asked, usual)
+    if kind in ("csv", "tsv") and not any(asked) and text and _header_is_a_row(found, label):
         numbers = [str(list(found[0].fields).index(field) + 1) for field in (text, label)]
         found, (text, label) = list(map(Record._make, read(numbers))), numbers
-    columns.require(text, "text", text_field)
-    if label_field is None:
+    columns.require(text, "text", asked.text or usual.text)
+    if not labelled:
         label = ""
     else:
-        columns.require(label, "label", label_field)
+        columns.require(label, "label", asked.label or usual.label)
         require(text != label, f"{name}: the text and the label cannot both be the field {text!r}.")
     rows = [
         Row(line, _text(fields.get(text), name, line), _label(fields, label, name, line), fields)
         for line, fields in found
         if not all(key == value for key, value in fields.items())  # Joined files repeat a header.
     ]
-    return Rows(rows, text, label)
+    return Rows(rows, Fields(text, label))
 
 
 def _header_is_a_row(found: list[Record], label: str) -> bool:

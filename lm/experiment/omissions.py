@@ -49,7 +49,7 @@ def find_omissions(tokenizer: Tokenizer, corpus: Corpus) -> Omissions:
         if not chunk.last:
             continue
         document, parts = "".join(parts), []
-        if tokenizer.kind == "words":
+        if tokenizer.kind in ("words", "terms"):
             before, inner, after = document.partition(document.strip(_SPACE))
             margins[before, after] += 1
             gaps += sum(gap[0] != " " for gap in _GAP.finditer(inner))

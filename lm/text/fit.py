@@ -11,8 +11,8 @@ import sentencepiece
 from lm.errors import require, require_choice
 from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
 from lm.text.subword import SubwordTokenizer
+from lm.text.terms import split_terms
 from lm.text.tokenizer import SPACE_MARK, SPECIALS, Tokenizer, prepare
-from lm.text.words import split_words
 
 KINDS = ("bytes", "chars", "words", "terms", "bpe", "unigram")
 
@@ -63,7 +63,7 @@ def fit_tokenizer(
     elif kind == "words":
         tokenizer = WordTokenizer(_commonest(_count_words(texts), vocab_size, min_count), lowercase)
     elif kind == "terms":
-        counts = _count_words(" ".join(split_words(text)) for text in texts)
+        counts = _count_words(" ".join(split_terms(text)) for text in texts)
         tokenizer = TermTokenizer(_commonest(counts, vocab_size, min_count), lowercase=True)
     else:
         tokenizer = SubwordTokenizer(_fit_subwords(texts, size, kind, vocab_size), kind, lowercase)

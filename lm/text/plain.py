@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lm.errors import require
+from lm.text.terms import split_terms
 from lm.text.tokenizer import BOS, EOS, SPECIALS, Tokenizer, printable
-from lm.text.words import split_words
 
 
 class ByteTokenizer(Tokenizer):
@@ -103,4 +103,4 @@ class TermTokenizer(WordTokenizer):
     kind = "terms"
 
     def _encode(self, text: str) -> np.ndarray:
-        return super()._encode(" ".join(split_words(text)))
+        return super()._encode(" ".join(split_terms(text)))

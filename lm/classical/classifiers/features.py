@@ -12,7 +12,7 @@ from scipy import sparse
 
 from lm.classical.ngram import ABSENT, find
 from lm.errors import require
-from lm.text.words import split_words
+from lm.text.terms import split_terms
 
 SHORTEST_CHARACTERS = 2
 _BASE = 1 << 32  # Above any word's id or code point.
@@ -149,7 +149,7 @@ def _read(texts: Sequence[str]) -> tuple[list[str], Ragged]:
     """The words that occur, and each text as indices of them."""
     # What lies between spaces repeats, so each such piece is cut into words only once.
     pieces, of_texts = _numbered(map(str.split, texts))
-    words, of_pieces = _numbered(map(split_words, pieces))
+    words, of_pieces = _numbered(map(split_terms, pieces))
     sizes, ends = of_pieces.lengths[of_texts.items], of_pieces.lengths.cumsum()[of_texts.items]
     places = np.repeat(ends - sizes.cumsum(), sizes) + np.arange(sizes.sum())
     lengths = np.bincount(of_texts.rows, sizes, len(texts)).astype(np.int64)

@@ -18,7 +18,7 @@ from lm.data import Labelled
 from lm.data.decoding import read_text
 from lm.data.labels import clean_label
 from lm.errors import did_you_mean, require
-from lm.text.words import split_words
+from lm.text.terms import split_terms
 
 FORMAT = 1
 LISTS_FILE = "rules.txt"
@@ -79,7 +79,7 @@ class Rules:
         return {len(phrase) for phrases in self.lists.values() for phrase in phrases}
 
     def _matches(self, text: str) -> list[list[Phrase]]:
-        words = tuple(split_words(text))
+        words = tuple(split_terms(text))
         ngrams = [words[i : i + n] for n in self._sizes for i in range(len(words) - n + 1)]
         return [[ngram for ngram in ngrams if ngram in listed] for listed in self.lists.values()]
 
@@ -121,7 +121,7 @@ def _parse(lines: Sequence[str], name: str, labels: Sequence[str]) -> Rules:
                 + did_you_mean(line.partition(":")[0], labels),
             )
             continue
-        phrases = (tuple(split_words(entry)) for entry in _COMMA.split(line[len(head) + 1 :]))
+        phrases = (tuple(split_terms(entry)) for entry in _COMMA.split(line[len(head) + 1 :]))
         label = clean_label(head)
         lists[label] = lists.get(label, frozenset()).union(filter(None, phrases))
     require(lists, f"{name} holds no lists. Write lines such as 'LABEL: WORD, WORD'.")
@@ -134,7 +134,7 @@ def _learn(train: Labelled, size: int) -> Rules:
     rows = collections.Counter(train.labels)
     holders = {label: collections.Counter[str]() for label, _ in rows.most_common()}
     for text, label in zip(train.texts, train.labels, strict=True):
-        holders[label].update(filter(str.isalpha, set(split_words(text))))
+        holders[label].update(filter(str.isalpha, set(split_terms(text))))
     everywhere = sum(holders.values(), collections.Counter[str]())
 
     def significance(label: str, word: str) -> float:

@@ -8,7 +8,7 @@ import unicodedata
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 
 
-def split_words(text: str) -> list[str]:
+def split_terms(text: str) -> list[str]:
     """Words in lower case. Each mark of punctuation, emoji or Chinese character is one too."""
     folded = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
     return [folded] if folded.isascii() and folded.isalnum() else _word().findall(folded)

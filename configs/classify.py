@@ -1,0 +1,64 @@
+"""Your own labelled texts: `--config=classify[:NAME] --config.data.train=FILE`.
+
+With no name it is a linear model that tunes itself or, with `--config.init=M`, that network.
+"""
+
+from ml_collections import ConfigDict
+
+from lm.classical.classifiers import fit_generative, fit_linear, fit_perceptron, fit_rules
+from lm.config import section, spec
+from lm.errors import require_choice
+from lm.experiment import base_config, if_pretrained
+from lm.experiment.problems import Classification
+from lm.layers import LSTM, MLP, Attention, Bidirectional, Window
+from lm.models import Encoder, SentenceHead
+from lm.tasks import Classify
+
+FITTED = {
+    "": spec(fit_linear),
+    "rules": spec(fit_rules),
+    "perceptron": spec(fit_perceptron),
+    "linear": spec(fit_linear, cost=0.25, bayes=0.0, balance=0.0),
+    "generative": spec(fit_generative),
+}
+NETWORKS = ("cbow", "deep_cbow", "cnn", "lstm", "transformer")
+
+
+def get_config(name: str = "") -> ConfigDict:
+    require_choice("variant", name or "linear", [*filter(None, FITTED), *NETWORKS])
+    config = base_config()
+    with config.unlocked():
+        config.vectors = ""
+    config.problem = spec(Classification, refit=not name)
+    config.task = section(call=spec(Classify).call)
+    config.tokenizer.update(kind="terms", lowercase=True)
+    config.data.context = 256
+    config.train.update(steps=0, epochs=0.0, batch_size=32, best_by="error")
+    config.train.update(eval_every=100, checkpoint_every=500)
+    config.optimizer.update(learning_rate=2e-3, warmup=0.1, weight_decay=0.1)
+    if name in FITTED:
+        config.model = section(**FITTED[name])
+    else:
+        _set_network(config, name)
+    tuning = {"learning_rate": 1e-4, "weight_decay": 0.01}
+    settings = {f"optimizer.{key}": value for key, value in tuning.items()}
+    if_pretrained(config, settings | {"problem.aim_steps": 500, "train.eval_every": 200})
+    return config
+
+
+def _set_network(config: ConfigDict, name: str) -> None:
+    config.head = head = spec(SentenceHead, pooling="mean", dropout=0.3)
+    config.model = model = spec(Encoder, width=64, layers=1, mlp=None, positions="none")
+    model.update(norm="none", dropout=0.3, word_dropout=0.2, embedding_std=0.05)
+    if name in ("cbow", "deep_cbow"):
+        model.layers = 0
+        head.update(pooling="sum", activation="tanh" if name == "deep_cbow" else "")
+    elif name == "cnn":
+        model.mixer = spec(Window, size=3, activation="relu")
+        head.pooling = "max"
+    elif name == "lstm":
+        model.mixer = spec(Bidirectional, mixer=spec(LSTM, hidden=32))
+        head.pooling = "attention"
+    else:
+        model.mixer, model.mlp = spec(Attention, zero_init=True), spec(MLP, zero_init=True)
+        model.update(norm="rms", positions="rotary")

@@ -1,0 +1,91 @@
+"""A classifier's scores, and its labels as a table, as JSON or as a CSV file."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.cli.output import print_json, print_table, print_text, visible
+from lm.data import read_unlabelled
+from lm.data.rows import Row
+from lm.data.spreadsheet import require_new_csv, write_csv
+from lm.metrics import ClassificationScores
+
+if TYPE_CHECKING:
+    from lm.inference.classifier import Classifier, Prediction
+
+WIDEST_MATRIX = 15  # With more classes, only the commonest mistakes are listed.
+
+
+def define_eval(flags: FlagValues) -> None:
+    text = "The field or column that holds the labels. Default: as in training."
+    absl_flags.DEFINE_string("label_field", None, text, flag_values=flags)
+    text = "A file with the right answer for each text of --data, line by line."
+    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+
+
+def define_predict(flags: FlagValues) -> None:
+    text = "A new .csv file for the input's columns, with the predictions beside them."
+    absl_flags.DEFINE_string("output", None, text, flag_values=flags)
+    text = "The most deciding words to name, for a linear model or word lists."
+    absl_flags.DEFINE_integer("words", 5, text, lower_bound=0, flag_values=flags)
+
+
+def run_eval(model: "Classifier", flags: FlagValues) -> None:
+    examples = model.read(flags.data, flags.targets, flags.text_field, flags.label_field)
+    scores = model.evaluate(examples)
+    figures = {"parameters": model.parameters, **dataclasses.asdict(scores)}
+    figures["unlabelled"] = examples.unlabelled
+    if flags.json:
+        print_json(figures)
+        return
+    print_table(row for row in figures.items() if not isinstance(row[1], dict | list))
+    print()
+    print_table(
+        ((label, *dataclasses.astuple(own)) for label, own in scores.classes.items()),
+        ("label", "precision", "recall", "f1", "support"),
+    )
+    print()
+    _print_confusion(scores)
+
+
+def run_predict(model: "Classifier", flags: FlagValues) -> None:
+    if flags.output:
+        require_new_csv(flags.output)
+    rows = read_unlabelled(flags.input, flags.text_field or "", usual=model.text_field)
+    predictions = model.predict([row.text for row in rows], flags.words)
+    if flags.output:
+        write_csv(flags.output, list(map(_record, rows, predictions)))
+    for prediction in predictions:
+        if flags.json:
+            print_json({k: v for k, v in prediction._asdict().items() if v is not None})
+        elif not flags.output:
+            label, probabilities, words = prediction
+            cells = [label, f"{probabilities[label]:.4f}", *([", ".join(words)] if words else [])]
+            print_text("\t".join(map(visible, cells)))
+
+
+def _record(row: Row, prediction: "Prediction") -> dict[str, object]:
+    record = dict(row.fields or {"text": row.text})
+    added: dict[str, object] = {"predicted": prediction.label}
+    added |= {f"p({label})": round(p, 6) for label, p in prediction.probabilities.items()}
+    if prediction.words is not None:
+        added["deciding words"] = ", ".join(prediction.words)
+    for name, value in added.items():
+        while name in record:  # The input may be an earlier output.
+            name += " (new)"
+        record[name] = value
+    return record
+
+
+def _print_confusion(scores: ClassificationScores) -> None:
+    labels = list(scores.classes)
+    rows = list(zip(labels, scores.confusion, strict=True))
+    if len(labels) <= WIDEST_MATRIX:
+        print_table(((true, *counts) for true, counts in rows), ("true \\ predicted", *labels))
+        return
+    cells = ((true, *pair) for true, row in rows for pair in zip(labels, row, strict=True))
+    mistakes = sorted((c for c in cells if c[2] and c[0] != c[1]), key=lambda cell: -cell[2])
+    print("The commonest mistakes (--json gives the whole matrix):")
+    print_table(mistakes[:WIDEST_MATRIX], ("true", "predicted", "examples"))

@@ -1,0 +1,39 @@
+"""Writes CSV that a spreadsheet opens as text and numbers, and never as formulas."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from lm import storage
+from lm.errors import require
+
+# Some programs skip leading spaces, and some take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?", re.ASCII)
+
+
+def require_new_csv(path: storage.PathLike) -> None:
+    file = storage.as_path(path)
+    require(file.suffix.lower() == ".csv", f"{path} would be a CSV file. End its name in .csv.")
+    require(not file.exists(), f"{path} already exists. Remove it, or choose another name.")
+
+
+def write_csv(path: storage.PathLike, records: Sequence[Mapping[str, object]]) -> None:
+    """A column for each key. The byte-order mark is what tells Excel that it is UTF-8."""
+    names = list(dict.fromkeys(name for record in records for name in record))
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    for row in [names, *([record.get(name) for name in names] for record in records)]:
+        writer.writerow(map(_cell, row))
+    with storage.atomic_writer(path) as file:
+        file.write(text.getvalue().encode("utf-8-sig", "replace"))
+
+
+def _cell(value: object) -> object:
+    """A leading apostrophe marks a cell as text."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

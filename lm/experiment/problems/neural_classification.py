@@ -1,0 +1,124 @@
+"""The part of classification that needs jax: a body, a head and the trainer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from lm.config import build, spec
+from lm.config.names import resolve
+from lm.config.specs import from_plain
+from lm.data import ExampleBatches, Labelled
+from lm.data.examples import padded_rows
+from lm.data.labels import unify
+from lm.data.passages import LabelBatch, Passages, cut_passages
+from lm.errors import require
+from lm.experiment.corpora import new_tokenizer
+from lm.experiment.problems.protocol import Descent, Prepared, Start
+from lm.experiment.stored import Stored, build_network
+from lm.experiment.vectors import load_word_vectors, table_from_vectors
+from lm.inference.neural_classifier import NeuralClassifier
+from lm.models import Headed, SentenceHead
+from lm.text import Tokenizer
+
+FEWEST_EPOCHS, MOST_EPOCHS = 2, 30
+ROWS_PER_SHAPE = 1500  # Each batch shape is a compilation, which few examples would not repay.
+EXTRA_WORDS = 20_000  # The commonest words of `config.vectors` join the vocabulary.
+
+
+def head_for(origin: Stored) -> ConfigDict:
+    """A classifier's own head, or else the usual one for such a body."""
+    model = origin.config["model"]
+    require(
+        hasattr(resolve(model["call"], origin.code), "read"),
+        f"{origin.name} is not an encoder or a decoder alone. Set init to one of those.",
+    )
+    if _is_classifier(origin):
+        return from_plain(origin.config["head"])
+    if "context" not in model:
+        return spec(SentenceHead, pooling="mean", dropout=0.1)
+    if "segments" not in model:  # An imported decoder. Only its last token has seen all the text.
+        return spec(SentenceHead, pooling="last")
+    # As in Hugging Face's classifiers, so that it can be exported as one.
+    activation = "tanh" if model["segments"] else "relu"
+    return spec(SentenceHead, pooling="first", activation=activation, dropout=0.1)
+
+
+def prepare_network(
+    config: ConfigDict, train: Labelled, valid: Labelled, start: Start, aim_steps: int
+) -> Prepared:
+    # An earlier model's labels keep their order if they are the same, so that its head still fits.
+    earlier = start.facts.get("labels", [])
+    same = sorted(map(str.casefold, earlier)) == sorted(map(str.casefold, train.classes))
+    labels = unify(earlier, train.classes, "the first model") if same else train.classes
+    vectors = load_word_vectors(config.vectors) if config.vectors else None
+    extra = list(vectors.words[:EXTRA_WORDS]) if vectors else []
+    tokenizer = start.tokenizer or new_tokenizer(config, [*train.texts, *extra])
+    network = _headed(build_network(config, tokenizer.vocab_size), config.head, labels)
+    body = network.body
+    require(
+        config.data.context <= body.context,
+        f"data.context is {config.data.context}, and this model reads at most {body.context} tokens.",
+    )
+    params = None
+    if start.origin:
+        params = _inherited(start.origin, network.head, keep_output=same)
+    elif vectors:
+        noise = np.random.default_rng(config.seed).standard_normal(
+            (body.vocab_size, body.width), "f"
+        )
+        params = {"body": {"embedding": table_from_vectors(vectors, tokenizer, noise)}}
+    batches, valid_batches = (_batches(config, part, tokenizer, labels) for part in (train, valid))
+    if not config.train.epochs:
+        epochs = round(aim_steps / len(batches))
+        config.train.epochs = float(np.clip(epochs, FEWEST_EPOCHS, MOST_EPOCHS))
+    task = build(config.task, model=network)
+    descent = Descent(task, batches, valid_batches, len(batches), params)
+    return Prepared(tokenizer, {"labels": labels}, descent)
+
+
+def restore_network(stored: Stored) -> NeuralClassifier:
+    assert stored.tokenizer is not None, "a network has a tokenizer"
+    labels = stored.facts["labels"]
+    require(len(labels) > 1, f"{stored.name} gives one score, and no labels. Use a classifier.")
+    network = _headed(stored.network(), stored.config["head"], labels, stored.code)
+    reading = stored.tokenizer, stored.config["data"]["context"]
+    return NeuralClassifier(labels, network, stored.device_params(), *reading, stored.parameters)
+
+
+def _is_classifier(origin: Stored) -> bool:
+    return str(origin.config["problem"]["call"]).endswith(".Classification")
+
+
+def _headed(body: Any, head: Any, labels: Sequence[str], code: Any = None) -> Headed:
+    require(head, "A network needs a head. Set config.head = spec(lm.models.SentenceHead).")
+    return Headed(body, build(head, code, outputs=len(labels)))
+
+
+def _inherited(origin: Stored, head: Any, keep_output: bool) -> dict[str, Any]:
+    params = {"body": origin.body_params}
+    if _is_classifier(origin):
+        kept = {
+            "output": keep_output,
+            "hidden": head.activation,
+            "query": head.pooling == "attention",
+        }
+        params["head"] = {name: x for name, x in origin.params["head"].items() if kept.get(name)}
+    return params
+
+
+def _batches(
+    config: ConfigDict, data: Labelled, tokenizer: Tokenizer, labels: Sequence[str]
+) -> ExampleBatches:
+    """Each passage of a long text is an example, with the text's label."""
+    passages: Passages = cut_passages(data.texts, tokenizer, config.data.context)
+    targets = data.targets(labels)[passages.owners]
+
+    def collate(indices: np.ndarray, length: int, seed: tuple[int, ...]) -> LabelBatch:
+        rows = padded_rows(passages.tokens, indices, length)
+        return LabelBatch(rows.tokens, rows.positions, np.where(indices >= 0, targets[indices], -1))
+
+    shapes = int(np.clip(len(targets) // ROWS_PER_SHAPE, 1, 4))
+    size = config.train.batch_size
+    return ExampleBatches(passages.lengths, collate, size, seed=config.seed, shapes=shapes)

@@ -12,6 +12,7 @@ from lm import training
 from lm.config import build, defaults, flatten
 from lm.data import TokenBatch
 from lm.errors import require
+from lm.experiment.adaptation import Trainable, adapted
 from lm.experiment.stored import trainable_network
 from lm.training.sharding import make_mesh
 from lm.training.step import Stepper
@@ -48,11 +49,13 @@ def options_for(config: ConfigDict, steps: int) -> training.Options:
     )
 
 
-def stepper_for(config: ConfigDict, task: training.Task, batch: Any, steps: int) -> Stepper:
+def stepper_for(
+    config: ConfigDict, task: training.Task, batch: Any, steps: int, trainable: Trainable = None
+) -> Stepper:
     """Traces the model, so that a bad setting is refused here."""
     options = options_for(config, steps)
     mesh = make_mesh(options.mesh, config.train.batch_size, options.microbatches)
-    stepper = Stepper(task, build(config.optimizer, steps=steps), options, mesh, batch)
+    stepper = Stepper(task, build(config.optimizer, steps=steps), options, mesh, batch, trainable)
     with jax.set_mesh(mesh):
         _ = stepper.abstract_state
     return stepper
@@ -65,4 +68,6 @@ def abstract_stepper(config: ConfigDict, vocab_size: int, steps: int) -> Stepper
     model = trainable_network(config, vocab_size)
     task = build(config.task, model=model, carry=config.data.carry)
     ids = jax.ShapeDtypeStruct((config.train.batch_size, context), np.int32)
-    return stepper_for(config, task, TokenBatch(ids, ids, ids), steps)  # type: ignore[arg-type]
+    batch = TokenBatch(ids, ids, ids)  # type: ignore[arg-type]
+    task, trainable = adapted(config, task, batch)
+    return stepper_for(config, task, batch, steps, trainable)

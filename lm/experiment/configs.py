@@ -40,6 +40,8 @@ def base_config() -> ConfigDict:
         init="",
         if_pretrained=(),
         freeze="",
+        lora=section(rank=0, alpha=32.0, targets="stack"),
+        distil=section(teacher="", unlabelled="", trust_code=False, **defaults(tasks.Distil)),
         data=section(
             train="",
             valid="",

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from lm import training
 from lm.config.specs import plain
 from lm.errors import require
-from lm.experiment.adaptation import adapted
+from lm.experiment.adaptation import adapted, check_adaptation
 from lm.experiment.assembly import planned_steps, stepper_for
 from lm.experiment.directory import RunDirectory
 from lm.experiment.loading import open_stored
@@ -27,11 +27,15 @@ def prepare(problem: Problem, config: ConfigDict, data: Any, directory: RunDirec
     manifests = training.Checkpoints(directory.path).manifests()
     start = _start(config, directory, has_weights=bool(manifests))
     prepared = problem.prepare(config, data, start)
-    if not isinstance(prepared.plan, Descent):
+    descent = prepared.plan
+    check_adaptation(config, descent.task if isinstance(descent, Descent) else None)
+    if not isinstance(descent, Descent):
         return prepared
 
-    descent = adapted(config, prepared.plan)
-    stepper = stepper_for(config, descent.task, batch_shapes(descent.batches), steps=1)
+    batch = batch_shapes(descent.batches)
+    task, trainable = adapted(config, descent.task, batch, descent.trainable)
+    descent = descent._replace(task=task, trainable=trainable)
+    stepper = stepper_for(config, task, batch, steps=1)
     params = stepper.abstract_state.params
     config.train.steps = planned_steps(config, descent.steps_per_epoch, count(params))
     wanted = named({"params": params})

@@ -13,15 +13,18 @@ from lm.training.protocols import Task, Tree
 class Guesses(NamedTuple):
     logits: Array  # [N, C]
     targets: Array  # [N], and -1 where the right choice is not known.
-    real: Array  # [N], False for what is not to be learned from, such as padding.
+    weights: Array  # [N], and 0 or False for what is not to be learned from, such as padding.
+
+    def losses(self) -> Array:
+        """`[N]`: the negative log-probability of each target, and 0 where there is none."""
+        return jnp.where(self.targets >= 0, -target_logprobs(self.logits, self.targets), 0)
 
     def mean(self, values: Array) -> Mean:
-        """That of `[N]` values, over the real guesses that have a target."""
-        known = self.real & (self.targets >= 0)
-        return Mean(jnp.sum(values, where=known), jnp.sum(known, dtype=jnp.float32))
+        total = jnp.sum(values * self.weights, where=self.weights > 0)
+        return Mean(total, jnp.sum(self.weights, dtype=jnp.float32))
 
     def cross_entropy(self) -> Mean:
-        return self.mean(-target_logprobs(self.logits, self.targets))
+        return self._replace(weights=self.weights * (self.targets >= 0)).mean(self.losses())
 
 
 class Guessing(Task, Protocol):

@@ -1,0 +1,59 @@
+"""Low-rank adaptation of any task (Hu et al., 2022)."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax import Array
+
+from lm.layers.weights import unpacked
+from lm.metrics.mean import Mean
+from lm.models.low_rank import LowRank
+from lm.training.protocols import Task, Tree
+
+ADAPTERS = "lora"
+
+
+@dataclasses.dataclass(frozen=True)
+class LoRA:
+    """`task`, with `scale * down @ up` added to each matrix that `targets` names.
+
+    The factors are kept under `params["lora"]`, by the names of their matrices. `up` starts at
+    zero, so the first model is the task's own.
+    """
+
+    task: Task
+    targets: Collection[str]
+    rank: int
+    scale: float
+    merge: bool = False  # Form each sum, for layers that know only arrays.
+
+    def init(self, key: Array, batch: Tree) -> tuple[Tree, Tree]:
+        params, carry = self.task.init(key, batch)
+        matrices, factors = traverse_util.flatten_dict(params, sep="/"), {}
+        for number, name in enumerate(sorted(self.targets)):
+            inputs, outputs = matrices[name].shape
+            down = jax.random.normal(jax.random.fold_in(key, number), (inputs, self.rank))
+            # A table's input is a single 1, where a kernel's is a whole vector.
+            factors[f"{name}/down"] = down * (outputs if "embedding" in name else inputs) ** -0.5
+            factors[f"{name}/up"] = jnp.zeros((self.rank, outputs))
+        return {**params, ADAPTERS: traverse_util.unflatten_dict(factors, sep="/")}, carry
+
+    def loss(
+        self, params: Tree, carry: Tree, batch: Tree, key: Array | None
+    ) -> tuple[dict[str, Mean], Tree]:
+        params = attached(params, self.scale)
+        return self.task.loss(unpacked(params) if self.merge else params, carry, batch, key)
+
+
+def attached(params: Tree, scale: float) -> Tree:
+    """The task's own parameters, with a `LowRank` for each matrix that has factors."""
+
+    def attach(base: Tree, factors: Tree) -> Tree:
+        if not isinstance(base, dict):
+            return LowRank(base, factors["down"], scale * factors["up"])
+        return base | {name: attach(base[name], factors[name]) for name in factors}
+
+    return attach({name: x for name, x in params.items() if name != ADAPTERS}, params[ADAPTERS])

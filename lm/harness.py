@@ -5,6 +5,7 @@ usage: python -m lm.harness --model=lm-jax --model_args=model=M --tasks=TASKS [L
 
 import dataclasses
 import logging
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,8 @@ class HarnessModel(LM):
         device: object = None,
     ):
         super().__init__()
+        # Or else lm-eval's bootstrap forks this process, which jax's threads may not survive.
+        os.environ.setdefault("DISABLE_MULTIPROC", "1")
         self._decoding = Decoding(seed=seed, long_prompt=long_prompt)
         if not isinstance(model, TextModel):
             model = load(model, trust_code, kinds=["language_model"])

@@ -40,6 +40,10 @@ def define_decoding(flags: FlagValues, names: Iterable[str] = _HELP, **defaults:
 
 def decoding_from(flags: FlagValues) -> Decoding:
     settings: dict[str, Any] = {name: flags[name].value for name in _HELP if name in flags}
-    stops = settings.pop("stop", ())
-    unescaped = [re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], stop) for stop in stops]
-    return Decoding(**settings, stop=unescaped)
+    stops = [unescaped(stop) for stop in settings.pop("stop", ())]
+    return Decoding(**settings, stop=stops)
+
+
+def unescaped(text: str) -> str:
+    """With the line breaks and tabs that a shell makes hard to type."""
+    return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text)

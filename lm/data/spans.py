@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm.data.buckets import pad
-from lm.data.pair_batches import PairBatch
+from lm.data.parallel_batches import ParallelBatch
 from lm.data.windows import TrainingWindows, ValidationWindows
 from lm.errors import require
 
@@ -62,7 +62,7 @@ class SpanBatches:
     def rows_in(self, cursor: int, shuffle: int) -> int:
         return self.batch_size
 
-    def batch(self, cursor: int, shuffle: int, rows: np.ndarray) -> PairBatch:
+    def batch(self, cursor: int, shuffle: int, rows: np.ndarray) -> ParallelBatch:
         _, windows, positions = self.windows.batch(cursor, shuffle, rows)
         sources, targets = [], []
         for row, tokens in zip(rows, windows, strict=True):
@@ -70,6 +70,6 @@ class SpanBatches:
             source, target = corrupt(tokens, self.hidden, self.sentinels, rng)
             sources.append(np.array([*self.source_frame[0], *source, *self.source_frame[1]]))
             targets.append(np.array([*self.target_frame[0], *target, *self.target_frame[1]]))
-        batch = PairBatch.of(pad(sources), pad(targets))
+        batch = ParallelBatch.of(pad(sources), pad(targets))
         batch.positions[positions[:, 0] < 0] = -1  # A window beyond the validation text.
         return batch

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from lm.data import Padded, Source, buckets, pad
-from lm.data.pair_batches import PairFormat
 from lm.data.parallel import Pairs, read_pairs
+from lm.data.parallel_batches import PairFormat
 from lm.errors import require
 from lm.inference.decoding.beams import beam_search
 from lm.inference.decoding.search import Hypothesis
@@ -119,13 +119,11 @@ class Translator:
     ) -> TranslatorEvaluation:
         """Every pair counts, blank or long. The settings are those of `translate`."""
         pairs = data if isinstance(data, Pairs) else self.read(data, targets)
-        scored, translations = self.score(pairs), self.predict(pairs, **settings)
+        scored, texts = self.score(pairs), self.predict(pairs, **settings)
         nll, tokens = -sum(s.logprob for s in scored), sum(len(s.tokens) for s in scored)
-        scores = dataclasses.astuple(
-            score_translations(translations, pairs.targets, bleu_tokenizer)
-        )
+        scores = dataclasses.astuple(score_translations(texts, pairs.targets, bleu_tokenizer))
         likelihood = nll, tokens, float(np.exp(nll / tokens))
-        return TranslatorEvaluation(*scores, self.parameters, len(pairs), *likelihood, translations)
+        return TranslatorEvaluation(*scores, self.parameters, len(pairs), *likelihood, texts)
 
     def read(
         self,
@@ -197,8 +195,8 @@ class Translator:
         for pair, length in zip(pairs.rows, lengths, strict=True):
             require(
                 length <= self._roomy.context,
-                f"{pairs.name}, line {pair.line}: the {side} is too long. It has {length:,} tokens, "
-                f"and {self.name} reads at most {self._roomy.context:,}. Split it into sentences.",
+                f"{pairs.name}, line {pair.line}: the {side} is too long. It has {length:,} "
+                f"tokens, and {self.name} reads at most {self._roomy.context:,}. Split it up.",
             )
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from lm.data.pair_batches import PairBatch
+from lm.data.parallel_batches import ParallelBatch
 from lm.errors import require
 from lm.metrics.mean import Mean
 from lm.models import EncoderDecoder
@@ -26,11 +26,11 @@ class Translate:
             f"label_smoothing must be at least 0 and below 1, not {self.label_smoothing}.",
         )
 
-    def init(self, key: Array, batch: PairBatch) -> tuple[Any, None]:
+    def init(self, key: Array, batch: ParallelBatch) -> tuple[Any, None]:
         return self.model.init(key, *_given(batch))["params"], None
 
     def loss(
-        self, params: Any, carry: None, batch: PairBatch, key: Array | None
+        self, params: Any, carry: None, batch: ParallelBatch, key: Array | None
     ) -> tuple[dict[str, Mean], None]:
         rngs = None if key is None else {"dropout": key}
         output: Any = self.model.apply(
@@ -47,5 +47,5 @@ class Translate:
         return {name: Mean(jnp.sum(x, where=real), count) for name, x in losses.items()}, None
 
 
-def _given(batch: PairBatch) -> tuple[Any, ...]:
+def _given(batch: ParallelBatch) -> tuple[Any, ...]:
     return batch.source, batch.source_positions, batch.inputs, batch.positions

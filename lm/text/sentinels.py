@@ -57,8 +57,9 @@ class WithSentinels(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         parts: list[str] = []
-        for are_sentinels, run in itertools.groupby(ids, self._names.__contains__):
-            parts += map(self.piece, run) if are_sentinels else [self.inner.decode(list(run))]
+        for name, run in itertools.groupby(ids, self._names.get):
+            same = list(run)
+            parts += [name] * len(same) if name else [self.inner.decode(same)]
         return (" " if self._spaced else "").join(parts)
 
 

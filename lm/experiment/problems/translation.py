@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from lm.config import build
-from lm.data.pair_batches import PairFormat, pair_batches
+from lm.data.parallel_batches import PairFormat, parallel_batches
 from lm.data.parallel import Pairs, read_pairs
 from lm.errors import require, require_choice
 from lm.experiment.corpora import located, new_tokenizer
@@ -81,8 +81,8 @@ class Translation:
         context, rows = config.data.context, config.train.batch_size
         train, dropped = _usable(data.train, format, context, "training")
         valid, _ = _usable(data.valid, format, context, "validation")
-        batches = pair_batches(*train, rows, rows * context, config.seed, self.shapes)
-        checks = pair_batches(*valid, rows, rows * context, shapes=min(self.shapes, 2))
+        batches = parallel_batches(*train, rows, rows * context, config.seed, self.shapes)
+        checks = parallel_batches(*valid, rows, rows * context, shapes=min(self.shapes, 2))
         descent = Descent(task, batches, checks, len(batches), start.origin and start.origin.params)
         facts = {"decoder_prompt": format.decoder_prompt, "dropped": dropped}
         return Prepared(tokenizer, start.facts | facts, descent)

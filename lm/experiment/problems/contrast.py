@@ -15,7 +15,7 @@ from lm.data.text_pairs import read_text_pairs
 from lm.errors import require
 from lm.experiment.corpora import located, new_tokenizer
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
-from lm.experiment.stored import Stored, build_network
+from lm.experiment.stored import Stored, trainable_network
 from lm.experiment.vectors import is_sentence_encoder, sentence_encoder, text_reader
 from lm.inference.sentence_encoder import SentenceEncoder
 from lm.inference.similarity import unit_length
@@ -66,7 +66,7 @@ class Contrast:
         shape = tokenizer, config.train.batch_size, config.data.context
         train = pair_batches([row[:2] for row in data.train.rows], *shape, config.seed)
         valid = pair_batches([row[:2] for row in data.valid.rows], *shape)
-        body = build_network(config, tokenizer.vocab_size)
+        body = trainable_network(config, tokenizer.vocab_size)
         task = build(config.task, model=Headed(body, build(config.head, unit_length=True)))
         params = None
         if origin := start.origin:

@@ -11,7 +11,7 @@ from lm.data.masked import MaskedBatches
 from lm.errors import require
 from lm.experiment.corpora import Corpora, corpus_tokenizer, open_corpora, tokenize
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
-from lm.experiment.stored import Stored, build_network
+from lm.experiment.stored import Stored, trainable_network
 from lm.experiment.vectors import sentence_encoder
 from lm.inference.mask_filler import MaskFiller
 from lm.models import Headed
@@ -33,7 +33,7 @@ class MaskedLM:
 
     def open(self, config: ConfigDict) -> Corpora:
         require(
-            not build_network(config, vocab_size=1).causal,
+            not trainable_network(config, vocab_size=1).causal,
             "A masked language model reads in both directions. Make config.model an Encoder.",
         )
         corpora = open_corpora(config.data)
@@ -52,7 +52,7 @@ class MaskedLM:
             shapes=config.data.shapes,
         )
         train, valid = batches(tokens.train, seed=config.seed), batches(tokens.valid)
-        body = build_network(config, tokenizer.vocab_size)
+        body = trainable_network(config, tokenizer.vocab_size)
         task = build(config.task, model=Headed(body, build(config.head)))
         params = None
         if origin := start.origin:

@@ -1,4 +1,4 @@
-"""The families that lm reads and writes. An export takes the first that fits."""
+"""The families that lm reads, and those that it writes."""
 
 from lm.pretrained.bart import BART
 from lm.pretrained.bert import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
@@ -6,7 +6,6 @@ from lm.pretrained.gpt2 import GPT2
 from lm.pretrained.llama import LLAMA, MISTRAL
 from lm.pretrained.t5 import T5
 
-FAMILIES = {
-    family.model_type: family
-    for family in (GPT2, LLAMA, MISTRAL, BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, T5, BART)
-}
+WRITTEN = (GPT2, LLAMA, BERT, ROBERTA, DISTILBERT, T5, BART)
+# These two compute what Llama and RoBERTa do, and are written as those.
+FAMILIES = {family.model_type: family for family in (*WRITTEN, MISTRAL, XLM_ROBERTA)}

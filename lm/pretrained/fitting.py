@@ -12,8 +12,8 @@ from lm.config.specs import called
 from lm.errors import UserError, require
 from lm.layers import MLP, Attention, Positions
 from lm.layers.positions import position_encoding
-from lm.models import EncoderDecoder
-from lm.pretrained.families import FAMILIES
+from lm.models import Encoder, EncoderDecoder
+from lm.pretrained.families import WRITTEN
 from lm.pretrained.family import Architecture, Config, Family, inner_width
 from lm.pretrained.model import Pretrained
 from lm.pretrained.sentences import sentence_head
@@ -44,13 +44,15 @@ def find_fit(model: Pretrained) -> Fit:
             f"{refusal}: its model.{part} is {_shown(value)}, and every family's is "
             f"{kind.__name__}. {_AS_IT_IS}",
         )
+    require(
+        not head or isinstance(network, Encoder),
+        f"{refusal}: it has a head on a {_shown(network)}, not on an Encoder. {_AS_IT_IS}",
+    )
     fits = [
         _try(family, name, network, head)
-        for family in FAMILIES.values()
+        for family in WRITTEN
         for name in [n for n, a in family.architectures.items() if a.task == model.task][:1]
-        if type(build(family.network(family.defaults), vocab_size=1)) is type(network)
     ]
-    require(fits, f"{refusal}: no family has a {type(network).__name__} for this task. {_AS_IT_IS}")
     best = min(fits, key=lambda fit: len(fit.misfits))
     if best.misfits:
         raise UserError(

@@ -1,9 +1,11 @@
-"""Safetensors files, of which only the part that is asked for is read."""
+"""Safetensors files, of which only the part that is asked for is read.
+
+NumPy reads their bfloat16 because importing jax has taught it that type.
+"""
 
 import dataclasses
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 import safetensors
 

@@ -1,10 +1,10 @@
-"""Does masked-LM pretraining help a tagger that has few labels?
+"""Does pretraining help a tagger that has few labels?
 
-    python scripts/masked_lm_study.py DIR [--seeds=0,1,2] [--stages=pretrain,tag] [--on=dev]
+    python scripts/pretraining_study.py DIR [--pretraining=masked_lm|elmo] [--seeds=0,1,2]
 
-For each seed it pretrains `masked_lm` on 820,000 words with no labels, which takes an accelerator
-or most of an hour of one core. Then it trains two part-of-speech taggers on the same few sentences
-of English EWT: one from that encoder, and one from the same encoder and tokenizer untrained.
+For each seed it pretrains an encoder on 820,000 words with no labels, which takes an accelerator
+or hours of one core. Then it trains two part-of-speech taggers on the same few sentences of English
+EWT: one from that encoder, and one from the same encoder and tokenizer untrained.
 """
 
 from pathlib import Path
@@ -20,15 +20,22 @@ from lm.training import cpu
 
 EWT = "ud_english_ewt/en_ewt-ud-{}.conllu.gz"
 WIKIPEDIA = ("wikitext2_raw/wiki.valid.raw.gz", "wikitext2_raw/wiki.test.raw.gz")
-PRETRAINING = {"data.split": "lines", "data.context": 64, "data.shapes": 1, "train.batch_size": 256}
-ARMS = ("untrained", "pretrained")
+SHAPE = {"data.split": "lines", "data.context": 64, "train.batch_size": 256}
+SETTINGS = {"masked_lm": SHAPE | {"data.shapes": 1}, "elmo": SHAPE}
+RATES = {  # The taggers' learning rates, as chosen with --on=dev.
+    "masked_lm": {"untrained": 6e-3, "pretrained": 3e-3},
+    "elmo": {"untrained": 6e-3, "pretrained": 3e-3},
+}
+ARMS = ["untrained", "pretrained"]
 
+PRETRAINING = flags.DEFINE_enum("pretraining", "masked_lm", list(SETTINGS), "The config.")
 SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "Of the weights, the masks and the sentences.")
-STAGES = flags.DEFINE_list("stages", ["pretrain", "tag"], "They may run on different machines.")
 STEPS = flags.DEFINE_integer("steps", 3000, "Of pretraining.")
 SENTENCES = flags.DEFINE_integer("sentences", 200, "How many have labels.")
-RATES = flags.DEFINE_list("rates", ["6e-3", "3e-3"], "Untrained and pretrained, as chosen on dev.")
+RATE = flags.DEFINE_float("rate", 0, "Another learning rate for the taggers.")
 ON = flags.DEFINE_enum("on", "test", ["dev", "test"], "What the taggers are measured on.")
+ONLY = flags.DEFINE_list("arms", ARMS, "To share the work among processes.")
+STAGES = flags.DEFINE_list("stages", ["pretrain", "tag"], "Likewise.")
 
 
 def unlabelled_text(path: Path, treebank: Tagged) -> Path:
@@ -40,12 +47,13 @@ def unlabelled_text(path: Path, treebank: Tagged) -> Path:
     return path
 
 
-def pretrain(folder: Path, text: Path, seed: int) -> None:
-    shared = PRETRAINING | {"seed": seed, "data.train": str(text)}
-    idle = {"train.steps": 1, "optimizer.name": "sgd", "optimizer.learning_rate": 1e-20}
-    lengthy = {"train.steps": STEPS.value, "train.eval_every": 500, "train.checkpoint_every": 500}
-    for arm, settings in zip(ARMS, (idle, lengthy), strict=True):
-        lm.train(lm.load_config("masked_lm", shared | settings), folder / arm)
+def pretrain(encoder: Path, treebank: Tagged, seed: int) -> None:
+    text = unlabelled_text(encoder.with_suffix(".txt"), treebank)
+    settings = {"seed": seed, "data.train": str(text), **SETTINGS[PRETRAINING.value]}
+    settings |= {"train.steps": STEPS.value, "train.eval_every": 500, "train.checkpoint_every": 500}
+    if encoder.name == "untrained":
+        settings |= {"train.steps": 1, "optimizer.name": "sgd", "optimizer.learning_rate": 1e-20}
+    lm.train(lm.load_config(PRETRAINING.value, settings), encoder)
 
 
 def few_sentences(path: Path, treebank: Tagged, seed: int) -> Path:
@@ -55,7 +63,10 @@ def few_sentences(path: Path, treebank: Tagged, seed: int) -> Path:
     return path
 
 
-def accuracy(encoder: Path, labelled: Path, rate: str, seed: int) -> float:
+def accuracy(encoder: Path, treebank: Tagged, seed: int) -> float:
+    rate = RATE.value or RATES[PRETRAINING.value][encoder.name]
+    workdir = encoder.with_name(f"{encoder.name}-{SENTENCES.value}-{rate}")
+    labelled = few_sentences(Path(f"{workdir}.conll"), treebank, seed)
     settings = {
         "seed": seed,
         "init": str(encoder),
@@ -63,9 +74,8 @@ def accuracy(encoder: Path, labelled: Path, rate: str, seed: int) -> float:
         "data.valid": str(labelled),  # No other labels are seen: the last step is the one kept.
         "train.best_by": "",
         "model.dropout": 0.2,
-        "optimizer.learning_rate": float(rate),
+        "optimizer.learning_rate": rate,
     }
-    workdir = labelled.with_name(f"{labelled.stem}-{encoder.name}-{rate}")
     lm.train(lm.load_config("tag:softmax", settings), workdir)
     return float(lm.load(workdir).evaluate(data_path(EWT.format(ON.value))).accuracy)
 
@@ -76,17 +86,15 @@ def main(argv: list[str]) -> None:
     cpu.keep_freed_memory()
     treebank, rows = read_tagged(data_path(EWT.format("train"))), []
     for seed in map(int, SEEDS.value):
-        folder = Path(argv[1], f"seed-{seed}")
+        folder = Path(argv[1], f"{PRETRAINING.value}-{seed}")
         folder.mkdir(parents=True, exist_ok=True)
-        if "pretrain" in STAGES.value:
-            pretrain(folder, unlabelled_text(folder / "text.txt", treebank), seed)
+        for arm in ONLY.value if "pretrain" in STAGES.value else ():
+            pretrain(folder / arm, treebank, seed)
         if "tag" in STAGES.value:
-            labelled = few_sentences(folder / f"tag-{SENTENCES.value}.conll", treebank, seed)
-            arms = zip(ARMS, RATES.value, strict=True)
-            rows.append((seed, *(accuracy(folder / arm, labelled, r, seed) for arm, r in arms)))
+            rows.append((seed, *(accuracy(folder / arm, treebank, seed) for arm in ONLY.value)))
     if rows:
-        print_table(rows, ("seed", *ARMS))
-    if len(rows) > 1:
+        print_table(rows, ("seed", *ONLY.value))
+    if len(rows) > 1 and ONLY.value == ARMS:
         _, untrained, pretrained = np.transpose(rows)
         low, high = paired_interval(untrained, pretrained)
         print(f"difference {np.mean(pretrained - untrained):+.4f} (95%: {low:+.4f} to {high:+.4f})")

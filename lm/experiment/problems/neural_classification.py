@@ -14,17 +14,15 @@ from lm.data.examples import padded_rows
 from lm.data.labels import unify
 from lm.data.passages import LabelBatch, Passages, cut_passages
 from lm.errors import require
-from lm.experiment.corpora import new_tokenizer
+from lm.experiment.bodies import start_body
 from lm.experiment.problems.protocol import Descent, Prepared, Start
-from lm.experiment.stored import Stored, build_network
-from lm.experiment.vectors import load_word_vectors, table_from_vectors
+from lm.experiment.stored import Stored
 from lm.inference.neural_classifier import NeuralClassifier
 from lm.models import Headed, SentenceHead
 from lm.text import Tokenizer
 
 FEWEST_EPOCHS, MOST_EPOCHS = 2, 30
 ROWS_PER_SHAPE = 1500  # Each batch shape is a compilation, which few examples would not repay.
-EXTRA_WORDS = 20_000  # The commonest words of `config.vectors` join the vocabulary.
 
 
 def head_for(origin: Stored) -> ConfigDict:
@@ -52,23 +50,15 @@ def prepare_network(
     earlier = start.facts.get("labels", [])
     same = sorted(map(str.casefold, earlier)) == sorted(map(str.casefold, train.classes))
     labels = unify(earlier, train.classes, "the first model") if same else train.classes
-    vectors = load_word_vectors(config.vectors) if config.vectors else None
-    extra = list(vectors.words[:EXTRA_WORDS]) if vectors else []
-    tokenizer = start.tokenizer or new_tokenizer(config, [*train.texts, *extra])
-    network = _headed(build_network(config, tokenizer.vocab_size), config.head, labels)
-    body = network.body
+    tokenizer, body, weights = start_body(config, start, train.texts)
+    network = _headed(body, config.head, labels)
     require(
         config.data.context <= body.context,
         f"data.context is {config.data.context}, and this model reads at most {body.context} tokens.",
     )
-    params = None
+    params = weights and {"body": weights}
     if start.origin:
         params = _inherited(start.origin, network.head, keep_output=same)
-    elif vectors:
-        noise = np.random.default_rng(config.seed).standard_normal(
-            (body.vocab_size, body.width), "f"
-        )
-        params = {"body": {"embedding": table_from_vectors(vectors, tokenizer, noise)}}
     batches, valid_batches = (_batches(config, part, tokenizer, labels) for part in (train, valid))
     if not config.train.epochs:
         epochs = round(aim_steps / len(batches))

@@ -11,10 +11,10 @@ from lm.data import ExampleBatches, Tagged, read_tagged
 from lm.data.schemes import find_scheme
 from lm.data.word_rows import WordRow, pack, word_windows
 from lm.errors import require
-from lm.experiment.corpora import located, new_tokenizer
+from lm.experiment.bodies import start_body
+from lm.experiment.corpora import located
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
-from lm.experiment.stored import Stored, build_network
-from lm.experiment.vectors import load_word_vectors, table_from_vectors
+from lm.experiment.stored import Stored
 from lm.inference.tagger import Tagger, network_tokens, spellings
 from lm.metrics.entities import OUTSIDE
 from lm.models import CRFHead, Headed, TokenHead
@@ -47,7 +47,6 @@ class Tagging:
         for key in ("train_targets", "valid_targets"):
             require(not data[key], f"Tags are a column of the CoNLL file. Leave out data.{key}.")
         require(0 <= share <= 1, f"problem.without_entities is from 0 to 1, and not {share}.")
-        require(not (config.init and config.vectors), "Give init or vectors, but not both.")
         require(not config.tokenizer.sampling, "A tagger has no use for tokenizer.sampling.")
         train = read_tagged(located(data.train), data.text_field, data.label_field)
         train.require_classes()
@@ -58,17 +57,13 @@ class Tagging:
     def prepare(self, config: ConfigDict, data: Treebank, start: Start) -> Prepared:
         facts = _facts(data, start.facts)
         train, valid = (part.in_scheme(facts["scheme"]) for part in data)
-        tokenizer = start.tokenizer or new_tokenizer(config, [" ".join(s) for s in train.words])
-        network = _headed(build_network(config, tokenizer.vocab_size), config.head, facts)
+        tokenizer, body, weights = start_body(config, start, list(map(" ".join, train.words)))
+        network = _headed(body, config.head, facts)
         batches, valid_batches = (
-            _batches(config, part, tokenizer, network.body, facts["labels"])
+            _batches(config, part, tokenizer, body, facts["labels"])
             for part in (self._thinned(train, config.seed), valid)
         )
-        params = None
-        if start.origin:
-            params = _inherited(start.origin, network, facts["labels"])
-        elif config.vectors:
-            params = {"body": {"embedding": _table(config, tokenizer, network.body)}}
+        params = weights and {"body": weights, **_kept_head(start.origin, network, facts["labels"])}
         epoch = max(len(batches), SHORTEST_EPOCH)
         descent = Descent(Tag(network), batches, valid_batches, epoch, params)
         return Prepared(tokenizer, facts, descent)
@@ -129,17 +124,12 @@ def _headed(body: Any, head: Any, facts: dict[str, Any], code: Any = None) -> He
     return Headed(body, built)
 
 
-def _inherited(origin: Stored, network: Headed, labels: list[str]) -> dict[str, Any]:
-    params = {"body": origin.body_params}
-    if origin.config["problem"]["call"].endswith(".Tagging") and origin.facts["labels"] == labels:
-        kept = ("output", "transitions") if isinstance(network.head, CRFHead) else ("output",)
-        params["head"] = {name: x for name, x in origin.params["head"].items() if name in kept}
-    return params
-
-
-def _table(config: ConfigDict, tokenizer: Tokenizer, body: Any) -> np.ndarray:
-    noise = np.random.default_rng(config.seed).standard_normal((body.vocab_size, body.width), "f")
-    return table_from_vectors(load_word_vectors(config.vectors), tokenizer, noise)
+def _kept_head(origin: Stored | None, network: Headed, labels: list[str]) -> dict[str, Any]:
+    is_tagger = origin and origin.config["problem"]["call"].endswith(".Tagging")
+    if not (origin and is_tagger and origin.facts["labels"] == labels):
+        return {}
+    kept = ("output", "transitions") if isinstance(network.head, CRFHead) else ("output",)
+    return {"head": {name: x for name, x in origin.params["head"].items() if name in kept}}
 
 
 def _batches(

@@ -5,10 +5,25 @@ from ml_collections import ConfigDict
 from lm.classical import fit_ngram
 from lm.config import spec
 from lm.errors import require_choice
-from lm.experiment import base_config
+from lm.experiment import base_config, if_pretrained
 from lm.layers import LSTM, MLP, RNN, Attention, Convolution, LocalAttention, Window
 
 FAMILIES = ("transformer", "lstm", "rnn", "cnn", "feedforward", "hybrid", "ngram")
+
+# A rate that suits new weights would wreck trained ones. The work is what two cores do in minutes.
+FINE_TUNING = {
+    "optimizer.name": "adamw",
+    "optimizer.learning_rate": 1e-4,
+    "optimizer.warmup": 0.1,
+    "optimizer.weight_decay": 0.01,
+    "data.context": 256,
+    "train.batch_size": 4,
+    "train.epochs": 3.0,
+    "train.max_flops": 2e13,
+    "train.log_every": 5,
+    "train.eval_every": 20,
+    "train.eval_batches": 4,
+}
 
 
 def get_config(family: str = "transformer") -> ConfigDict:
@@ -45,4 +60,5 @@ def get_config(family: str = "transformer") -> ConfigDict:
         model.update(layers=1, positions="none", residual=False)
         config.data.update(context=64, carry=family != "feedforward")
         config.train.batch_size = 32
+    if_pretrained(config, FINE_TUNING)
     return config

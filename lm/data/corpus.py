@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,7 @@ class Corpus:
         self._source, self._split, self._text_field = source_names(source), split, text_field
         self._name = ", ".join(self._source)
         self._text: str | None = None
+        self._records: Sequence[str] = ()
         self._selections: tuple[Callable[[Iterable[Part]], Iterator[Part]], ...] = ()
 
     @classmethod
@@ -73,6 +74,13 @@ class Corpus:
         """The corpus that a text file with this content would be."""
         corpus = cls(name, "file" if split == "auto" else split)
         corpus._text = texts.clean(text)
+        return corpus
+
+    @classmethod
+    def from_records(cls, records: Sequence[str], name: str = "<records>") -> "Corpus":
+        """The corpus that a file of records with these texts would be."""
+        corpus = cls.from_text("", "lines", name)
+        corpus._records = records
         return corpus
 
     def __str__(self) -> str:
@@ -169,6 +177,7 @@ class Corpus:
         documents = chunking.each_line if self.split == "lines" else chunking.whole_text
         if self._text is not None:
             yield from documents([self._text])
+            yield from ((text, True, True, False) for text in self._records)
             return
         for file in self._files:
             _require_unchanged(file)

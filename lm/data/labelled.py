@@ -60,6 +60,10 @@ class Labelled:
         texts, labels = ([part[row] for row in rows] for part in (self.texts, self.labels))
         return dataclasses.replace(self, texts=texts, labels=labels)
 
+    def with_unlabelled(self, texts: Sequence[str]) -> "Labelled":
+        labels = [*self.labels, *[""] * len(texts)]
+        return dataclasses.replace(self, texts=[*self.texts, *texts], labels=labels)
+
     def folds(self, count: int) -> np.ndarray:
         """Each row's fold, from 0. The rows' order has no say.
 

@@ -120,8 +120,8 @@ def _choose(first: Record, name: str, text_field: str, label_field: str | None) 
         )
         source, target = source or left[0], target or left[-1]
         if not source.isdecimal():
-            sides = repr(source) if label_field is None else f"{source!r} into {target!r}"
-            warn_once(f"Translating {sides} of {name}. Set text_field and label_field for others.")
+            sides = repr(source) if label_field is None else f"{source!r} and then {target!r}"
+            warn_once(f"Reading {sides} of {name}. Set text_field and label_field for others.")
     if label_field is None:
         return source, ""
     require(source != target, f"{name}: the source and the target cannot both be {source!r}.")

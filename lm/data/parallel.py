@@ -81,7 +81,7 @@ def read_pairs(
     require(
         len(sources) == len(others),
         f"{sources.name} has {len(sources):,} lines, but {_name(targets)} has {len(others):,}. "
-        "Each line of one must translate the same line of the other: look for a missing or a "
+        "Each line of one must go with the same line of the other: look for a missing or a "
         "broken line, or a blank one at the end.",
     )
     rows = [row._replace(target=other) for row, other in zip(sources.rows, others, strict=True)]

@@ -30,8 +30,8 @@ def check_adaptation(config: ConfigDict, task: Task | None) -> None:
         "Only a language model or a classifier can learn from a teacher. Leave out distil.teacher.",
     )
     require(
-        config.distil.teacher or not config.distil.unlabelled,
-        "Only a teacher can label distil.unlabelled. Add --config.distil.teacher=MODEL.",
+        not config.data.unlabelled or (isinstance(task, Distil) and task.teacher is None),
+        "data.unlabelled is for a classifier with a teacher. Leave it out, or set distil.teacher.",
     )
     require(
         config.init or not config.lora.rank,

@@ -21,7 +21,9 @@ from lm.text import Tokenizer, load_tokenizer
 
 FORMAT = 1
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece", "numpy")
-DATA_PATHS = ("data.train", "data.valid", "data.train_targets", "data.valid_targets")
+DATA_PATHS = tuple(
+    f"data.{key}" for key in ("train", "valid", "train_targets", "valid_targets", "unlabelled")
+)
 
 # These change how a run is carried out or watched, and not what it computes. The data's content is
 # compared in place of its paths, and `train.steps` may rise.

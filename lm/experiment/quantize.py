@@ -48,12 +48,8 @@ def quantize(
 
     from lm.models.quantization import quantized
 
-    folder = storage.as_path(output)
+    folder = storage.new_folder(output)
     require(data or not reading, f"There is no data to read with {', '.join(reading)}. Add --data.")
-    require(
-        not folder.exists() or (folder.is_dir() and not storage.children(folder)),
-        f"{output} exists, and is not an empty directory. Choose a new one.",
-    )
     source = storage.as_path(model)
     require(not is_quantized(source), f"{model} is quantized already. Give its original.")
     require(

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data import Corpus, Source
+from lm.data.parallel import Pairs
+from lm.data.responses import encode_exchange
 from lm.errors import require
 from lm.inference.sliding import score_sequences
 from lm.inference.text_model import TextModel
@@ -56,12 +58,22 @@ class Evaluation:
 
 def evaluate(
     model: TextModel,
-    data: Corpus | Source,
+    data: Corpus | Pairs | Source,
     split: str | None = None,
     text_field: str | None = None,
     stride: int = 0,
+    targets: Source | None = None,
+    label_field: str | None = None,
 ) -> Evaluation:
-    """Scores each token of `data` once. A smaller `stride` costs time and gives more history."""
+    """Scores each token of `data` once. A smaller `stride` costs time and gives more history.
+
+    Of prompts and responses, only the responses are scored and counted, each with its end token.
+    """
+    if pairs := model.pairs(data, targets, text_field, label_field):
+        require(split != "file", "Each response is a document, with an end token. Leave out split.")
+        responses = Corpus.from_records(pairs.targets, pairs.name)
+        return summarize(model, responses, _score_responses(model, pairs, stride))
+    assert not isinstance(data, Pairs), "pairs are never empty"
     corpus = model.corpus(data, split, text_field)
     return summarize(model, corpus, score_documents(model, model.documents(corpus), stride))
 
@@ -79,6 +91,13 @@ def score_documents(
     for group in in_groups(documents):
         for ids, logprobs in zip(group, score_sequences(model.model, group, stride), strict=True):
             yield Scored(ids[1:], logprobs)
+
+
+def _score_responses(model: TextModel, pairs: Pairs, stride: int) -> Iterator[Scored]:
+    exchanges = [encode_exchange(model.tokenizer, *row[:2]) for row in pairs.rows]
+    scored = score_documents(model, (exchange.ids for exchange in exchanges), stride)
+    for (_, given), (ids, logprobs) in zip(exchanges, scored, strict=True):
+        yield Scored(ids[given - 1 :], logprobs[given - 1 :])
 
 
 def summarize(model: TextModel, corpus: Corpus, documents: Iterable[Scored]) -> Evaluation:

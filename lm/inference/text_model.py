@@ -7,6 +7,9 @@ from typing import ClassVar
 import numpy as np
 
 from lm.data import Corpus, Source
+from lm.data.pair_records import Fields
+from lm.data.parallel import Pairs
+from lm.data.responses import holds_responses, read_responses
 from lm.errors import require
 from lm.inference.protocol import LanguageModel
 from lm.text import Tokenizer
@@ -24,12 +27,32 @@ class TextModel:
     split: str = "file"  # As trained. With "lines", a document has an end token.
     text_field: str = ""
     name: str = "model"
+    pair_fields: Fields = ("", "")  # Those of the prompt and the response, if it learned from such.
 
     def corpus(
         self, data: Corpus | Source, split: str | None = None, text_field: str | None = None
     ) -> Corpus:
         """`data`, read as in training unless told otherwise."""
         return common_corpus([self], data, split, text_field)
+
+    def pairs(
+        self,
+        data: Pairs | Corpus | Source,
+        targets: Source | None = None,
+        text_field: str | None = None,
+        label_field: str | None = None,
+    ) -> Pairs | None:
+        """`data` as prompts and responses, or None if it is to be read as plain text."""
+        if isinstance(data, Pairs | Corpus):
+            return data if isinstance(data, Pairs) else None
+        if targets:
+            return read_responses(data, targets, text_field or "", label_field or "")
+        if not label_field and (text_field or self.text_field):
+            return None
+        fields = text_field or self.pair_fields[0], label_field or self.pair_fields[1]
+        if label_field or (fields[1] and holds_responses(data, *fields)):
+            return read_responses(data, None, *fields)
+        return read_responses(data) if holds_responses(data) else None
 
     def documents(self, corpus: Corpus) -> Iterator[np.ndarray]:
         """Each document's ids, after the start token. Under "lines" the end token follows."""

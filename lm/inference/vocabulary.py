@@ -13,7 +13,7 @@ def vocabulary_difference(first: Tokenizer, second: Tokenizer) -> str:
         return f"{first.kind} against {second.kind}"
     if first.lowercase != second.lowercase:
         return "only one lowercases its text"
-    if unshared := set(_pieces(first)) ^ set(_pieces(second)):
+    if unshared := set(pieces(first)) ^ set(pieces(second)):
         return (
             f"{first.vocab_size:,} tokens against {second.vocab_size:,}, and only one has "
             f"{min(unshared)!r}"
@@ -24,9 +24,9 @@ def vocabulary_difference(first: Tokenizer, second: Tokenizer) -> str:
 
 def renumbering(source: Tokenizer, target: Tokenizer) -> np.ndarray:
     """`[V]`: the id in `target` of each token of `source`. They must share a vocabulary."""
-    ids = {piece: id for id, piece in enumerate(_pieces(target))}
-    return np.array([ids[piece] for piece in _pieces(source)], np.int32)
+    ids = {piece: id for id, piece in enumerate(pieces(target))}
+    return np.array([ids[piece] for piece in pieces(source)], np.int32)
 
 
-def _pieces(tokenizer: Tokenizer) -> list[str]:
+def pieces(tokenizer: Tokenizer) -> list[str]:
     return [tokenizer.piece(id) for id in range(tokenizer.vocab_size)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class Taught(NamedTuple):
     """A batch, with the logits that a teacher gave for it beforehand."""
 
     batch: Tree
-    logits: Array  # [N, C]
+    logits: Any  # [N, C]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,10 @@ _log = logging.getLogger(__name__)
 
 def define_eval(flags: FlagValues) -> None:
     define_split(flags)
+    text = "The field of each record that holds its response or label. Default: as in training."
+    absl_flags.DEFINE_string("label_field", None, text, flag_values=flags)
+    text = "A file with the response, label or translation of each line of --data."
+    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
     text = "Tokens that a full window moves on by: fewer give more history. 0 is half the context."
     absl_flags.DEFINE_integer("stride", 0, text, lower_bound=0, flag_values=flags)
     text = "Measure the model at this temperature, such as one that --calibration found."
@@ -54,8 +58,14 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
         plots.check_plot(path)
     if flags.temperature != 1:
         model = tempered(model, flags.temperature)
+    pairs = model.pairs(flags.data, flags.targets, flags.text_field, flags.label_field)
+    calibrates = flags.calibration or flags.calibration_data or flags.calibration_plot
+    require(
+        not (pairs and (modes or calibrates)),
+        "Calibration and ablation read plain text, and not pairs. Name one field, by --text_field.",
+    )
     corpus = model.corpus(flags.data, flags.split, flags.text_field)
-    evaluation = evaluate(model, corpus, stride=flags.stride)
+    evaluation = evaluate(model, pairs or corpus, flags.split, stride=flags.stride)
     if evaluation.zero_probability:
         _log.warning("%s", evaluation.zero_probability)
 
@@ -64,7 +74,7 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
         sample["max_tokens"] = flags.sample_tokens
     ablations = [ablate_context(model, corpus, mode, histories, **sample) for mode in modes]
     calibration = None
-    if flags.calibration or flags.calibration_data or flags.calibration_plot:
+    if calibrates:
         other = flags.calibration_data
         fit_on = model.corpus(other, flags.split, flags.text_field) if other else None
         calibration = calibrate(model, corpus, fit_on, stride=flags.stride, **sample)

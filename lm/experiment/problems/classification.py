@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from ml_collections import ConfigDict
 
 from lm.classical import classifiers
 from lm.config import build
-from lm.data import Labelled, read_labelled
+from lm.data import Labelled, read_labelled, read_unlabelled
 from lm.errors import require
 from lm.experiment.corpora import located, new_tokenizer
 from lm.experiment.problems.protocol import Fit, Prepared, Start, Summary
@@ -30,10 +31,14 @@ class Examples(NamedTuple):
     train: Labelled
     valid: Labelled
     whole: Labelled | None  # Both, if `valid` was held out here.
+    unlabelled: Sequence[str] = ()  # For a teacher to label.
 
     @property
     def digests(self) -> dict[str, str]:
-        return {"train": self.train.digest, "valid": self.valid.digest}
+        parts = {"train": self.train, "valid": self.valid}
+        if self.unlabelled:
+            parts["unlabelled"] = self.train.select([]).with_unlabelled(self.unlabelled)
+        return {name: part.digest for name, part in parts.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,21 +67,23 @@ class Classification:
         train.require_classes()
         _log.info("Read %s examples of %d classes.", f"{len(train):,}", len(train.classes))
         if not data.valid:
-            return Examples(*train.hold_out(), train)
+            return Examples(*train.hold_out(), train, _unlabelled(data, train))
         targets = located(data.valid_targets)
         valid = read_labelled(located(data.valid), *fields, targets, train.classes)
         require(
             set(valid.classes) & set(train.classes),
             f"{valid.name} has none of the labels of {train.name}. Check data.valid.",
         )
-        return Examples(train, valid, None)
+        return Examples(train, valid, None, _unlabelled(data, train, valid))
 
     def prepare(self, config: ConfigDict, data: Examples, start: Start) -> Prepared:
         fields = {"text_field": data.train.text_field, "label_field": data.train.label_field}
         if is_neural(config):
             from lm.experiment.problems.neural_classification import prepare_network
 
-            prepared = prepare_network(config, data.train, data.valid, start, self.aim_steps)
+            prepared = prepare_network(
+                config, data.train, data.valid, start, self.aim_steps, data.unlabelled
+            )
         else:
             prepared = self._fit(config, data)
         return prepared._replace(facts=prepared.facts | fields)
@@ -101,7 +108,7 @@ class Classification:
         return Summary(caption, figures, "predict --input=FILE")
 
     def _fit(self, config: ConfigDict, data: Examples) -> Prepared:
-        train, valid, whole = data
+        train, valid, whole, _ = data
         counts = config.model.call.endswith("fit_generative")
         tokenizer = new_tokenizer(config, train.texts) if counts else None
         first = _fitted(config, train, valid, tokenizer)
@@ -124,6 +131,13 @@ class Classification:
         facts |= {"temperature": temperature, "chosen": dict(first.chosen), "held_out": held_out}
         row = {"valid_loss": loss, "valid_error": 1 - held_out["accuracy"]}
         return Prepared(tokenizer, facts, Fit(final, row))
+
+
+def _unlabelled(data: ConfigDict, *labelled: Labelled) -> list[str]:
+    """The texts of `data.unlabelled`, less blank ones and any that have a label already."""
+    rows = read_unlabelled(located(data.unlabelled), data.text_field) if data.unlabelled else []
+    known = {text for part in labelled for text in part.texts}
+    return [row.text for row in rows if row.text.strip() and row.text not in known]
 
 
 def _fitted(

@@ -3,24 +3,44 @@
 import dataclasses
 import math
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from lm.classical import NGram
 from lm.config import build
 from lm.data import TrainingWindows, ValidationWindows, document_batches
+from lm.data.parallel import Pairs
+from lm.data.responses import holds_responses, read_responses, response_batches
 from lm.errors import require
-from lm.experiment.corpora import Corpora, Tokens, open_corpora, tokenize
+from lm.experiment.corpora import (
+    PYTHON_DOCS,
+    Corpora,
+    Tokens,
+    located,
+    new_tokenizer,
+    open_corpora,
+    tokenize,
+)
+from lm.experiment.parallel import Parallel, open_parallel
 from lm.experiment.problems.protocol import Descent, Fit, Prepared, Start, Summary
 from lm.experiment.stored import Stored, build_network, is_neural
 from lm.inference import LanguageModel, TextModel, evaluate, generate
+from lm.text import Tokenizer
 
 RESTART_EVERY = 16
 SAMPLE_TOKENS = 100
 VALID_BYTES = 500_000  # The most that the scorer reads for a run's closing figures.
 VALID_WORK = 2.5e12  # And the most bytes times parameters, which bounds it for a large model.
 
+_SHOWN = ("parameters", "bytes", "tokens", "perplexity", "word_perplexity", "bits_per_byte")
 
+
+@dataclasses.dataclass(frozen=True)
 class LanguageModelling:
+    """Its data is text, or else prompts and responses, of which it learns the responses."""
+
+    needs_init: bool = False  # For a config whose settings would not train a model from scratch.
+
     def adopt(self, config: ConfigDict, origin: Stored) -> None:
         require(
             origin.config["problem"]["call"] == config.problem.call,
@@ -31,7 +51,11 @@ class LanguageModelling:
         if "context" in config.model:  # An imported model may be tuned on shorter sequences.
             config.data.context = min(config.data.context, config.model.context)
 
-    def open(self, config: ConfigDict) -> Corpora:
+    def open(self, config: ConfigDict) -> Corpora | Parallel:
+        require(
+            config.init or not self.needs_init,
+            "This config adapts a model that is already trained. Add --config.init=MODEL.",
+        )
         if is_neural(config):
             from lm.experiment.assembly import abstract_stepper
 
@@ -44,17 +68,37 @@ class LanguageModelling:
         else:
             require(not config.init, "A counted model cannot start from another. Leave out init.")
             require(not config.tokenizer.sampling, "Sampling distorts counts. Leave it at 0.")
+        if _has_pairs(config.data):
+            require(is_neural(config), "Only a network learns responses. Give it plain text.")
+            require(
+                config.data.split != "file", "A response has an end token. Leave out data.split."
+            )
+            config.data.split = "lines"
+            return open_parallel(config, read_responses)
         corpora = open_corpora(config.data)
         config.data.split = corpora.train.split
         return corpora
 
-    def prepare(self, config: ConfigDict, data: Corpora, start: Start) -> Prepared:
-        tokens = tokenize(config, data, start.tokenizer)
-        if not is_neural(config):
-            return Prepared(tokens.tokenizer, {}, _count(config, data, tokens))
-        descent = _descent(config, data, tokens)
-        params = start.origin and start.origin.params
-        return Prepared(tokens.tokenizer, start.facts, descent._replace(params=params))
+    def prepare(self, config: ConfigDict, data: Corpora | Parallel, start: Start) -> Prepared:
+        tokenizer, teacher = start.tokenizer, None
+        if config.distil.teacher:
+            from lm.experiment import distillation  # Imports jax, which counting can skip.
+
+            teacher = distillation.language_teacher(config, tokenizer)
+            tokenizer = tokenizer or teacher.tokenizer
+        if isinstance(data, Parallel):
+            tokenizer = tokenizer or new_tokenizer(config, data.train.sources + data.train.targets)
+            descent = _on_responses(config, data, tokenizer)
+        else:
+            tokens = tokenize(config, data, tokenizer)
+            if not is_neural(config):
+                return Prepared(tokens.tokenizer, {}, _count(config, data, tokens))
+            tokenizer, descent = tokens.tokenizer, _descent(config, data, tokens)
+        descent = descent._replace(params=start.origin and start.origin.params)
+        if teacher:
+            descent = distillation.taught_by(config, descent, teacher)
+        facts = start.facts | {"responses": isinstance(data, Parallel)}
+        return Prepared(tokenizer, facts, descent)
 
     def restore(self, stored: Stored) -> TextModel:
         assert stored.tokenizer is not None
@@ -68,22 +112,53 @@ class LanguageModelling:
 
             model = NeuralLM(stored.network(), stored.device_params(), streams=data["carry"])
             parameters = stored.parameters
-        reading = data["split"], data["text_field"]
-        return TextModel(model, stored.tokenizer, parameters, *reading, stored.name)
+        loaded = TextModel(model, stored.tokenizer, parameters, data["split"], name=stored.name)
+        if stored.facts.get("responses"):
+            return dataclasses.replace(
+                loaded, pair_fields=(data["text_field"], data["label_field"])
+            )
+        return dataclasses.replace(loaded, text_field=data["text_field"])
 
-    def summary(self, model: TextModel, data: Corpora) -> Summary:
+    def summary(self, model: TextModel, data: Corpora | Parallel) -> Summary:
         limit = VALID_BYTES
         if not isinstance(model.model, NGram):
             limit = min(limit, 10_000 * math.ceil(VALID_WORK / model.parameters / 10_000))
+        if isinstance(data, Parallel):
+            return _responses_summary(model, data.valid, limit)
         scores = dataclasses.asdict(evaluate(model, data.valid.head(limit)))
-        shown = ("parameters", "bytes", "tokens", "perplexity", "word_perplexity", "bits_per_byte")
         finite = math.isfinite(scores["nll"])
         return Summary(
             f"on the validation text (at most {limit:,} bytes of it)",
-            {name: scores[name] for name in shown},
+            {name: scores[name] for name in _SHOWN},
             'generate --prompt="The"',
             generate(model, max_tokens=SAMPLE_TOKENS, temperature=0.8) if finite else None,
         )
+
+
+def _has_pairs(data: ConfigDict) -> bool:
+    if data.train_targets or data.label_field:
+        return True
+    may_tell = data.train not in ("", PYTHON_DOCS) and not data.text_field
+    return may_tell and holds_responses(located(data.train))
+
+
+def _on_responses(config: ConfigDict, data: Parallel, tokenizer: Tokenizer) -> Descent:
+    shape = tokenizer, config.train.batch_size, config.data.context, config.seed
+    batches, valid = (response_batches(pairs, *shape) for pairs in data)
+    task = build(config.task, model=build_network(config, tokenizer.vocab_size), carry=False)
+    return Descent(task, batches, valid, len(batches))
+
+
+def _responses_summary(model: TextModel, valid: Pairs, limit: int) -> Summary:
+    before = np.cumsum([0, *(len(row.source + row.target) for row in valid.rows[:-1])])
+    sample = valid.select(before < limit)
+    scores = dataclasses.asdict(evaluate(model, sample))
+    chat = " --chat" if model.tokenizer.chat_template else ""
+    return Summary(
+        f"on the responses of {len(sample):,} validation pairs",
+        {name: scores[name] for name in _SHOWN},
+        f"generate{chat} --prompt=TEXT",
+    )
 
 
 def _count(config: ConfigDict, corpora: Corpora, tokens: Tokens) -> Fit:

@@ -15,10 +15,12 @@ from lm.data.labels import unify
 from lm.data.passages import LabelBatch, Passages, cut_passages
 from lm.errors import require
 from lm.experiment.bodies import start_body
+from lm.experiment.distillation import distilled, soft_labels
 from lm.experiment.problems.protocol import Descent, Prepared, Start
 from lm.experiment.stored import Stored
 from lm.inference.neural_classifier import NeuralClassifier
 from lm.models import Headed, SentenceHead
+from lm.tasks.distil import Taught
 from lm.text import Tokenizer
 
 FEWEST_EPOCHS, MOST_EPOCHS = 2, 30
@@ -44,12 +46,18 @@ def head_for(origin: Stored) -> ConfigDict:
 
 
 def prepare_network(
-    config: ConfigDict, train: Labelled, valid: Labelled, start: Start, aim_steps: int
+    config: ConfigDict,
+    train: Labelled,
+    valid: Labelled,
+    start: Start,
+    aim_steps: int,
+    unlabelled: Sequence[str] = (),
 ) -> Prepared:
     # An earlier model's labels keep their order if they are the same, so that its head still fits.
     earlier = start.facts.get("labels", [])
     same = sorted(map(str.casefold, earlier)) == sorted(map(str.casefold, train.classes))
     labels = unify(earlier, train.classes, "the first model") if same else train.classes
+    train = train.with_unlabelled(unlabelled)
     tokenizer, body, weights = start_body(config, start, train.texts)
     network = _headed(body, config.head, labels)
     require(
@@ -59,13 +67,17 @@ def prepare_network(
     params = weights and {"body": weights}
     if start.origin:
         params = _inherited(start.origin, network.head, keep_output=same)
-    batches, valid_batches = (_batches(config, part, tokenizer, labels) for part in (train, valid))
+    soft = soft_labels(config, train.texts, labels) if config.distil.teacher else None
+    batches = _batches(config, train, tokenizer, labels, soft)
+    valid_batches = _batches(config, valid, tokenizer, labels)
     if not config.train.epochs:
         epochs = round(aim_steps / len(batches))
         config.train.epochs = float(np.clip(epochs, FEWEST_EPOCHS, MOST_EPOCHS))
     task = build(config.task, model=network)
     descent = Descent(task, batches, valid_batches, len(batches), params)
-    return Prepared(tokenizer, {"labels": labels}, descent)
+    return Prepared(
+        tokenizer, {"labels": labels}, descent if soft is None else distilled(config, descent)
+    )
 
 
 def restore_network(stored: Stored) -> NeuralClassifier:
@@ -99,15 +111,22 @@ def _inherited(origin: Stored, head: Any, keep_output: bool) -> dict[str, Any]:
 
 
 def _batches(
-    config: ConfigDict, data: Labelled, tokenizer: Tokenizer, labels: Sequence[str]
+    config: ConfigDict,
+    data: Labelled,
+    tokenizer: Tokenizer,
+    labels: Sequence[str],
+    soft: np.ndarray | None = None,
 ) -> ExampleBatches:
-    """Each passage of a long text is an example, with the text's label."""
+    """Each passage of a long text is an example, with the text's label and any `soft` one."""
     passages: Passages = cut_passages(data.texts, tokenizer, config.data.context)
     targets = data.targets(labels)[passages.owners]
 
-    def collate(indices: np.ndarray, length: int, seed: tuple[int, ...]) -> LabelBatch:
+    def collate(indices: np.ndarray, length: int, seed: tuple[int, ...]) -> LabelBatch | Taught:
         rows = padded_rows(passages.tokens, indices, length)
-        return LabelBatch(rows.tokens, rows.positions, np.where(indices >= 0, targets[indices], -1))
+        batch = LabelBatch(
+            rows.tokens, rows.positions, np.where(indices >= 0, targets[indices], -1)
+        )
+        return batch if soft is None else Taught(batch, soft[passages.owners[indices]])
 
     shapes = int(np.clip(len(targets) // ROWS_PER_SHAPE, 1, 4))
     size = config.train.batch_size

@@ -2,16 +2,17 @@
 
 import dataclasses
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from lm.config import build
+from lm.data.parallel import Pairs
 from lm.data.parallel_batches import PairFormat, parallel_batches
-from lm.data.parallel import Pairs, read_pairs
 from lm.errors import require, require_choice
-from lm.experiment.corpora import located, new_tokenizer
+from lm.experiment.corpora import new_tokenizer
+from lm.experiment.parallel import Parallel, open_parallel
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored, build_network
 from lm.inference.translator import Translator
@@ -23,15 +24,6 @@ SUMMARY_PAIRS = 200
 SUMMARY_WORK = 2e9  # The most pairs times parameters, which bounds them for a large model.
 
 _log = logging.getLogger(__name__)
-
-
-class Parallel(NamedTuple):
-    train: Pairs
-    valid: Pairs
-
-    @property
-    def digests(self) -> dict[str, str]:
-        return {"train": self.train.digest, "valid": self.valid.digest}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,25 +42,8 @@ class Translation:
         config.problem.prefix = self.prefix or origin.config["problem"].get("prefix", "")
 
     def open(self, config: ConfigDict) -> Parallel:
-        data = config.data
         require_choice("vocabulary", self.vocabulary, ("shared", "separate"))
-        require(
-            data.train,
-            "There are no pairs to train on. Add --config.data.train=FILE, and for line-aligned "
-            "files --config.data.train_targets=FILE.",
-        )
-        require(data.valid or not data.valid_targets, "data.valid_targets needs data.valid too.")
-        require(not config.tokenizer.sampling, "Pairs are tokenized once. Leave sampling at 0.")
-
-        def read(sources: str, targets: str) -> Pairs:
-            return read_pairs(located(sources), located(targets), data.text_field, data.label_field)
-
-        train = read(data.train, data.train_targets)
-        if any(train.fields):
-            data.text_field, data.label_field = train.fields
-        if data.valid:
-            return Parallel(train, read(data.valid, data.valid_targets))
-        return Parallel(*train.hold_out())
+        return open_parallel(config)
 
     def prepare(self, config: ConfigDict, data: Parallel, start: Start) -> Prepared:
         tokenizer = start.tokenizer or self._new_tokenizer(config, data.train)

@@ -1,0 +1,41 @@
+"""From a config's `data` to pairs of texts: sources and targets, or prompts and responses."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from lm.data.parallel import Pairs, read_pairs
+from lm.errors import require
+from lm.experiment.corpora import located
+
+
+class Parallel(NamedTuple):
+    train: Pairs
+    valid: Pairs
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {"train": self.train.digest, "valid": self.valid.digest}
+
+
+def open_parallel(config: ConfigDict, reader: Callable[..., Pairs] = read_pairs) -> Parallel:
+    """It settles the names of the two fields."""
+    data = config.data
+    require(
+        data.train,
+        "There are no pairs to train on. Add --config.data.train=FILE, and for line-aligned "
+        "files --config.data.train_targets=FILE.",
+    )
+    require(data.valid or not data.valid_targets, "data.valid_targets needs data.valid too.")
+    require(not config.tokenizer.sampling, "Pairs are tokenized once. Leave sampling at 0.")
+
+    def read(sources: str, targets: str) -> Pairs:
+        return reader(located(sources), located(targets), data.text_field, data.label_field)
+
+    train = read(data.train, data.train_targets)
+    if any(train.fields):
+        data.text_field, data.label_field = train.fields
+    if data.valid:
+        return Parallel(train, read(data.valid, data.valid_targets))
+    return Parallel(*train.hold_out())

@@ -15,11 +15,13 @@ from lm.experiment.compare import Comparison, Standing, compare
 from lm.metrics import Interval
 
 TAKES_ARGUMENTS = True
+_BESIDE = {"accuracy": ["f1", "ece"]}  # The figures that are shown with a measure.
 
 
 def define(flags: FlagValues) -> None:
     define_model_list(flags)
     absl_flags.DEFINE_integer("stride", 0, "As for lm eval.", lower_bound=0, flag_values=flags)
+    absl_flags.DEFINE_string("label_field", None, "As for lm eval.", flag_values=flags)
     absl_flags.DEFINE_integer("seed", 0, "Of the bootstrap.", flag_values=flags)
 
 
@@ -33,6 +35,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
         stride=flags.stride,
         seed=flags.seed,
         trust_code=flags.trust_code,
+        label_field=flags.label_field,
     )
     if flags.json:
         result = dataclasses.asdict(comparison)
@@ -57,7 +60,10 @@ def _row(standing: Standing, comparison: Comparison) -> dict[str, Any]:
         "rank": standing.rank,
         "model": standing.model,
         "parameters": standing.evaluation.parameters,
-        "oov": standing.evaluation.oov,
+        **{
+            name: getattr(standing.evaluation, name)
+            for name in _BESIDE.get(comparison.measure, ["oov"])
+        },
         comparison.measure: _bracketed(standing.value, standing.interval, f".{digits}f"),
         "behind the best": _bracketed(
             standing.difference, standing.difference_interval, f"+.{digits}f"

@@ -37,7 +37,7 @@ class Columns:
         self._header = Record(records[0].line, fields)
 
     def find(self, asked: Fields, usual: Fields) -> Fields:
-        """Those of `usual`, a model's own, count as asked for if they are there. Empty: in doubt."""
+        """A model's `usual` ones count as asked for if they are there. One in doubt is empty."""
         text_field, label_field = (
             name or find_field(self._header, other) or ""
             for name, other in zip(asked, usual, strict=True)

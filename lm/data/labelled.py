@@ -115,7 +115,7 @@ def read_labelled(
     label_field: str = "",
     targets: Source | None = None,
     known: Sequence[str] = (),
-    usual: Fields = Fields(),
+    usual: Fields | None = None,
 ) -> Labelled:
     """Reads texts and their labels. Rows with no label are left out, counted and reported.
 
@@ -128,7 +128,7 @@ def read_labelled(
       usual: A model's fields, which are taken if they are there and no others are set.
     """
     name = ", ".join(source_names(source))
-    files = _read_files(source, Fields(text_field, label_field), usual, labelled=not targets)
+    files = _read_files(source, Fields(text_field, label_field), usual or Fields(), not targets)
     rows = [row for file in files for row in file.rows]
     labels = list(map(clean_label, read_inputs(targets))) if targets else [r.label for r in rows]
     whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *files[0].fields)

@@ -5,11 +5,11 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from lm import storage
-from lm.data import Corpus, Source
+from lm.data import Corpus
 from lm.errors import require
 from lm.experiment.loading import load
 from lm.experiment.omissions import Omissions, find_omissions
@@ -39,12 +39,12 @@ class Standing:
     difference: float | None  # From the best of its group.
     difference_interval: Interval | None  # Paired.
     verdict: str  # "best", "worse", "cannot tell" or "not comparable".
-    evaluation: Evaluation
+    evaluation: Any  # As `lm.evaluate` gives for its kind.
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    measure: str  # "perplexity" if all share a vocabulary, or else "bits_per_byte".
+    measure: str  # "perplexity" if all share a vocabulary, or "bits_per_byte"; or "accuracy".
     split: str
     confidence: float
     units: int
@@ -77,13 +77,14 @@ class _Entry:
 
 
 def compare(
-    models: Sequence[TextModel | storage.PathLike],
-    data: Corpus | Source,
+    models: Sequence[Any],
+    data: Any,
     split: str | None = None,
     text_field: str | None = None,
     stride: int = 0,
     seed: int = 0,
     trust_code: bool = False,
+    label_field: str | None = None,
 ) -> Comparison:
     """Scores all `models` on one reading of `data`, with paired bootstrap intervals.
 
@@ -94,7 +95,13 @@ def compare(
         "A comparison needs at least two models: lm compare M1 M2 --data=FILE.",
     )
     require(seed >= 0, f"The seed must be 0 or more, not {seed}.")
-    loaded = [m if isinstance(m, TextModel) else load(m, trust_code=trust_code) for m in models]
+    loaded = [m if hasattr(m, "kind") else load(m, trust_code=trust_code) for m in models]
+    kinds = sorted({model.kind.replace("_", " ") for model in loaded})
+    require(len(kinds) == 1, f"Compare models of one kind, not a {' with a '.join(kinds)}.")
+    if kinds == ["classifier"]:
+        from lm.experiment.compare_labels import compare_classifiers
+
+        return compare_classifiers(loaded, data, text_field, label_field, seed)
     corpus = common_corpus(loaded, data, split, text_field)
     entries = [_score(model, corpus, stride) for model in loaded]
     if all(map(entries[0].shares_vocabulary, entries)):
@@ -151,7 +158,7 @@ def _rank(
     values = [getattr(entry.evaluation, measure) for entry in group]
     for index, (entry, value) in enumerate(zip(group, values, strict=True)):
         difference = value - values[0] if index else None
-        paired = _interval(gaps[index], len(sizes)) if index else None
+        paired = interval_of(gaps[index], len(sizes)) if index else None
         if len(group) == 1:
             verdict = "not comparable"
         elif index == 0 and math.isfinite(value):
@@ -164,7 +171,7 @@ def _rank(
             number,
             values.index(value) + 1 if len(group) > 1 else None,
             value,
-            _interval(resampled[index], len(sizes)),
+            interval_of(resampled[index], len(sizes)),
             difference,
             paired,
             verdict,
@@ -172,7 +179,7 @@ def _rank(
         )
 
 
-def _interval(resampled: np.ndarray, units: int) -> Interval | None:
+def interval_of(resampled: np.ndarray, units: int) -> Interval | None:
     if units < FEWEST_UNITS or not np.isfinite(resampled).all():
         return None
     return bootstrap_interval(resampled, units, CONFIDENCE)

@@ -30,6 +30,12 @@ class LabelModel(Protocol):
         """`[N, K]`, in the order of `labels`."""
 
 
+@dataclasses.dataclass(frozen=True)
+class ClassifierEvaluation(ClassificationScores):
+    parameters: int
+    unlabelled: int  # The rows that were left out.
+
+
 class Prediction(NamedTuple):
     label: str
     probabilities: dict[str, float]
@@ -86,11 +92,11 @@ class Classifier:
         targets: Source | None = None,
         text_field: str | None = None,
         label_field: str | None = None,
-    ) -> ClassificationScores:
+    ) -> ClassifierEvaluation:
         examples = self.read(data, targets, text_field, label_field)
         return self.measure(examples, self.logprobs(examples.texts))
 
-    def measure(self, examples: Labelled, logprobs: np.ndarray) -> ClassificationScores:
+    def measure(self, examples: Labelled, logprobs: np.ndarray) -> ClassifierEvaluation:
         labels = self.labels
         predicted = [labels[index] for index in logprobs.argmax(1)]
         scores = score_labels(examples.labels, predicted, np.exp(logprobs.max(1)), labels)
@@ -102,7 +108,8 @@ class Classifier:
                 examples.name,
                 ", ".join(repr(label[:40]) for label in list(scores.unseen)[:10]),
             )
-        return scores
+        more = {"parameters": self.parameters, "unlabelled": examples.unlabelled}
+        return ClassifierEvaluation(**vars(scores), **more)
 
     def _predict(self, texts: Sequence[str], words: int) -> Iterator[Prediction]:
         labels, probabilities = self.labels, np.exp(self.logprobs(texts))

@@ -33,10 +33,8 @@ def define_predict(flags: FlagValues) -> None:
 
 
 def run_eval(model: "Classifier", flags: FlagValues) -> None:
-    examples = model.read(flags.data, flags.targets, flags.text_field, flags.label_field)
-    scores = model.evaluate(examples)
-    figures = {"parameters": model.parameters, **dataclasses.asdict(scores)}
-    figures["unlabelled"] = examples.unlabelled
+    scores = model.evaluate(flags.data, flags.targets, flags.text_field, flags.label_field)
+    figures = dataclasses.asdict(scores)
     if flags.json:
         print_json(figures)
         return

@@ -60,10 +60,6 @@ def prepare_network(
     train = train.with_unlabelled(unlabelled)
     tokenizer, body, weights = start_body(config, start, train.texts)
     network = _headed(body, config.head, labels)
-    require(
-        config.data.context <= body.context,
-        f"data.context is {config.data.context}, and this model reads at most {body.context} tokens.",
-    )
     params = weights and {"body": weights}
     if start.origin:
         params = _inherited(start.origin, network.head, keep_output=same)

@@ -12,9 +12,10 @@ def get_config(recipe: str = "transformer") -> ConfigDict:
         train_targets="data:multi30k/train.en.gz",
         valid="data:multi30k/val.de.gz",
         valid_targets="data:multi30k/val.en.gz",
+        context=64,
     )
     config.tokenizer.vocab_size = 6000
-    config.train.update(epochs=8.0, max_flops=0.0, batch_size=16, eval_every=250)
+    config.train.update(epochs=8.0, max_flops=0.0, batch_size=32, eval_every=250)
     config.model.width = 192
     if recipe == "transformer":
         config.model.update(layers=3)

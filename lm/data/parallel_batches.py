@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lm.data.buckets import Padded
-from lm.data.examples import ExampleBatches, padded_rows
+from lm.data.buckets import SHORTEST_BUCKET, Padded
+from lm.data.examples import ExampleBatches, padded_rows, tightest
 from lm.text import Tokenizer
 from lm.text.two_sided import sides
+
+_BATCHES_PER_SHAPE = 16  # Compiling a search takes about as long as running it on so many.
+_MOST_SHAPES = 6
 
 
 class ParallelBatch(NamedTuple):
@@ -74,3 +77,29 @@ def parallel_batches(
         )
 
     return ExampleBatches(lengths, collate, batch_size, tokens, seed, shapes)
+
+
+def few_shapes(
+    lengths: Mapping[int, int], budget: int, longest: int
+) -> Iterator[tuple[list[int], int, int]]:
+    """The keys of each batch, and the rows and width to pad it to, of about `budget` tokens.
+
+    Neighbours in length go together. A shape is added only if it saves more than it costs.
+    """
+    if not lengths:
+        return
+    keys = np.array(sorted(lengths, key=lengths.__getitem__))
+    sizes = np.array([lengths[key] for key in keys])
+    sizes = np.minimum(-(-sizes // SHORTEST_BUCKET) * SHORTEST_BUCKET, longest)
+
+    def padded(count: int) -> np.ndarray:
+        edges = np.array(tightest(sizes, count))
+        return edges[np.searchsorted(edges, sizes)]
+
+    choices = map(padded, range(1, _MOST_SHAPES + 1))
+    widths = min(choices, key=lambda w: w.sum() + len(set(w)) * _BATCHES_PER_SHAPE * budget)
+    for width in np.unique(widths).tolist():
+        members = keys[widths == width].tolist()
+        rows = min(max(budget // width, 1), 1 << (len(members) - 1).bit_length())
+        for first in range(0, len(members), rows):
+            yield members[first : first + rows], rows, width

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from lm.data import Padded, Source, buckets, pad
+from lm.data import Padded, Source, pad
 from lm.data.parallel import Pairs, read_pairs
-from lm.data.parallel_batches import PairFormat
+from lm.data.parallel_batches import PairFormat, few_shapes
 from lm.errors import require
 from lm.inference.decoding.beams import beam_search
 from lm.inference.decoding.search import Hypothesis
@@ -80,7 +80,7 @@ class Translator:
         """The `n` best translations of each source, in order. A blank one has one, which is empty.
 
         One beam is greedy. With no `max_tokens`, the limit is the model's context, or twice the
-        length of a source that is near or beyond it.
+        source's length if that is more.
         """
         decoding = Decoding(max_tokens, 0, beams=beams, length_penalty=length_penalty, n=n)
         pairs = _as_pairs(sources)
@@ -100,10 +100,9 @@ class Translator:
         """Each target's tokens, with the end token, and their log-probabilities."""
         sources, targets = self._sources(pairs), list(map(self.format.target, pairs.targets))
         self._require_room(pairs, [len(target) - 1 for target in targets], "target")
-        longer = {i: max(sources[i], target[1:], key=len) for i, target in enumerate(targets)}
+        longer = {i: max(len(sources[i]), len(target) - 1) for i, target in enumerate(targets)}
         results = {}
-        for indices, batch in self._batches(longer, BATCH_TOKENS // 2):
-            rows, width = batch.tokens.shape
+        for indices, rows, width in few_shapes(longer, BATCH_TOKENS // 2, self._roomy.context):
             model = self.bind(pad([sources[i] for i in indices], rows, width))
             scores = model.score(*pad([targets[i] for i in indices], rows, width + 1))
             for index, row in zip(indices, np.asarray(scores, np.float64), strict=False):
@@ -138,8 +137,8 @@ class Translator:
 
     def given(self, source: str) -> tuple[TextModel, np.ndarray]:
         """The language model of one source's targets, and the prompt that they all begin with."""
-        [(_, batch)] = self._batches(dict(enumerate(self._sources(Pairs.of([source])))), 1)
-        model = TextModel(self.bind(batch), self.format.sides[1], self.parameters, "lines")
+        bound = self.bind(pad(self._sources(Pairs.of([source]))))
+        model = TextModel(bound, self.format.sides[1], self.parameters, "lines", name=self.name)
         return model, np.array(self.format.decoder_prompt, np.int32)
 
     def bind(self, sources: Padded) -> NeuralLM:
@@ -148,37 +147,29 @@ class Translator:
         return NeuralLM(self._decoder, self.params["decoder"], memory=memory, memory_mask=mask)
 
     def _search(
-        self, sources: dict[int, np.ndarray], decoding: Decoding
+        self, sources: dict[int, np.ndarray], decoding: Decoding, stretch: int = 1
     ) -> Iterator[tuple[int, list[Hypothesis]]]:
-        """Each step pays for all the room in the cache. So a search is first given little, and is
-        repeated with more only if it ran out. The limits depend on a source's own length alone.
+        """Each step pays for all the room in the cache. So a search first gets about as much as its
+        source took, and is repeated with more if it runs out. The result is the same.
         """
         prompt, ends = np.array(self.format.decoder_prompt), self.format.tokenizer.stop_ids
-        stretch = 1.5
-        while sources:
-            again = {}
-            for indices, batch in self._batches(sources, BATCH_TOKENS // decoding.beams):
-                rows, width = batch.tokens.shape
-                most = decoding.max_tokens or max(self.network.context, 2 * width)
-                most = min(most, self._roomy.context - len(prompt) + 1)
-                limit = min(int(stretch * max(width, 32)), most)
-                prompts = [prompt] * len(indices) + [prompt[:0]] * (rows - len(indices))
-                results = beam_search(self.bind(batch), prompts, decoding, ends, (), [limit] * rows)
-                for index, found in zip(indices, results, strict=False):
-                    if limit == most or all(hypothesis.ended for hypothesis in found):
-                        yield index, found
-                    else:
-                        again[index] = sources[index]
-            sources, stretch = again, 4 * stretch
-
-    def _batches(
-        self, sequences: dict[int, np.ndarray], budget: int
-    ) -> Iterator[tuple[list[int], Padded]]:
-        """Neighbours in length go together, so that they end together."""
-        order = sorted(sequences, key=lambda index: len(sequences[index]))
-        for places, batch in buckets([sequences[i] for i in order], budget, self._roomy.context):
-            rows = 1 << (len(order) - 1).bit_length()
-            yield [order[place] for place in places], Padded(*(part[:rows] for part in batch))
+        lengths, longest = {i: len(ids) for i, ids in sources.items()}, self._roomy.context
+        budget, again = BATCH_TOKENS // (decoding.beams * stretch), {}
+        for indices, rows, width in few_shapes(lengths, budget, longest):
+            twice = np.resize([2 * lengths[i] for i in indices], rows)
+            most = np.broadcast_to(decoding.max_tokens or twice.clip(self.network.context), rows)
+            most = most.clip(max=longest - len(prompt) + 1)
+            limits = most.clip(max=stretch * (max(width, 32) + 16))
+            model = self.bind(pad([sources[i] for i in indices], rows, width))
+            prompts = [prompt] * len(indices) + [prompt[:0]] * (rows - len(indices))
+            results = beam_search(model, prompts, decoding, ends, limits=limits)
+            for index, found, is_final in zip(indices, results, limits == most, strict=False):
+                if is_final or all(hypothesis.ended for hypothesis in found):
+                    yield index, found
+                else:
+                    again[index] = sources[index]
+        if again:
+            yield from self._search(again, decoding, 4 * stretch)
 
     def _sources(self, pairs: Pairs) -> list[np.ndarray]:
         ids = list(map(self.format.source, pairs.sources))

@@ -14,13 +14,13 @@ from lm.errors import require, require_choice
 from lm.experiment.corpora import new_tokenizer
 from lm.experiment.parallel import Parallel, open_parallel
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
-from lm.experiment.stored import Stored, build_network
+from lm.experiment.stored import Stored, trainable_network
 from lm.inference.translator import Translator
 from lm.models import EncoderDecoder
 from lm.text import Tokenizer
 from lm.text.two_sided import TwoSided
 
-SUMMARY_PAIRS = 200
+SUMMARY_PAIRS = 100
 SUMMARY_WORK = 2e9  # The most pairs times parameters, which bounds them for a large model.
 
 _log = logging.getLogger(__name__)
@@ -114,11 +114,7 @@ def for_tokenizer(network: EncoderDecoder, tokenizer: Tokenizer) -> EncoderDecod
 
 
 def translation_task(config: ConfigDict, tokenizer: Tokenizer) -> Any:
-    network, context = build_network(config, tokenizer.vocab_size), config.data.context
-    require(
-        1 <= context <= network.context,
-        f"data.context is {context}, and this model reads from 1 to {network.context} tokens.",
-    )
+    network = trainable_network(config, tokenizer.vocab_size)
     return build(config.task, model=for_tokenizer(network, tokenizer))
 
 

@@ -1,6 +1,6 @@
 """What a mixer is given, and what it must do."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flax import struct
 from jax import Array
@@ -11,6 +11,15 @@ from lm.layers.positions import Positions
 State = Any
 
 
+class Shared(NamedTuple):
+    """A part of a state that all beams of a prompt have in common, and that no step changes.
+
+    Beam search leaves it alone. So each of its B rows must serve K consecutive rows of the batch.
+    """
+
+    value: State
+
+
 class Context(struct.PyTreeNode):
     """Everything about a batch except its activations."""
 
@@ -19,6 +28,7 @@ class Context(struct.PyTreeNode):
     memory_mask: Array | None = None  # [B, S]
     encoding: Positions = struct.field(default_factory=Positions)
     causal: bool = struct.field(pytree_node=False, default=True)
+    packed: bool = struct.field(pytree_node=False, default=True)  # False: one document a row.
     train: bool = struct.field(pytree_node=False, default=False)
 
     @property

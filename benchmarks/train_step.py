@@ -4,50 +4,21 @@ Both start from the same weights and must give the same losses. They are then ti
 """
 
 import argparse
-import itertools
 import json
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from ml_collections import ConfigDict
 from torch.nn import functional
+from turns import Steps, in_turns, random_batch, ratio, trainer_steps
 
 import lm
 from lm.data import TokenBatch
 from lm.experiment.assembly import abstract_stepper
 from lm.training import cpu
-from lm.training.loop import LAG
-from lm.training.sharding import by_rows
-from lm.training.step import Controls
-from lm.training.trees import named
 
 VOCABULARY, CHECKED_STEPS = 68, 5
-
-Steps = Callable[[int], float]  # Trains for that many steps, and gives the last loss.
-
-
-def ours(config: ConfigDict, batch: TokenBatch) -> tuple[Steps, dict[str, np.ndarray]]:
-    stepper = abstract_stepper(config, VOCABULARY, config.train.steps)
-    jax.set_mesh(stepper.mesh)
-    state, counter, signals = stepper.init(), itertools.count(), stepper.signals(0)
-
-    def steps(count: int) -> float:
-        nonlocal state
-        reports = []
-        for step in itertools.islice(counter, count):
-            placed = jax.device_put(batch, by_rows(stepper.mesh))
-            state, report = stepper.train(state, placed, Controls(np.int32(step)), signals)
-            reports.append(report)
-            jax.device_get(reports[-LAG - 1 : -LAG])  # As the trainer does.
-        jax.block_until_ready(state)
-        return float(reports[-1].metrics["loss"].value)
-
-    return steps, {name: np.array(x) for name, x in named(state.params).items()}
 
 
 def peer(config: ConfigDict, batch: TokenBatch, weights: dict[str, np.ndarray]) -> Steps:
@@ -102,13 +73,6 @@ def peer(config: ConfigDict, batch: TokenBatch, weights: dict[str, np.ndarray]) 
     return steps
 
 
-def seconds(steps: Steps, count: int) -> float:
-    time.sleep(0.3)  # The other side's threads spin for a while after their work.
-    start = time.perf_counter()
-    steps(count)
-    return time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
@@ -119,23 +83,16 @@ def main() -> None:
     config = lm.load_config("shakespeare", constant | {"optimizer.learning_rate": 1e-4})
     rows, length = config.train.batch_size, config.data.context
     cpu.keep_freed_memory()  # As `lm train` does. PyTorch shares the allocator.
-    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(rows, length + 1), dtype=np.int32)
-    batch = TokenBatch(tokens[:, :-1], tokens[:, 1:], np.indices((rows, length), np.int32)[1])
-    jax_steps, weights = ours(config, batch)
-    sides = jax_steps, peer(config, batch, weights)
+    batch = random_batch(rows, length, VOCABULARY)
+    ours, weights = trainer_steps(abstract_stepper(config, VOCABULARY, config.train.steps), batch)
+    sides = ours, peer(config, batch, weights)
     losses = [[side(1) for _ in range(CHECKED_STEPS)] for side in sides]
     np.testing.assert_allclose(losses[0], losses[1], rtol=1e-4)
 
-    turns = [[seconds(side, arguments.steps) for side in sides] for _ in range(arguments.rounds)]
-    ratios = [theirs / mine for mine, theirs in turns]
+    turns = in_turns([lambda s=side: s(arguments.steps) for side in sides], arguments.rounds)
     speeds = rows * length * arguments.steps / np.median(turns, 0)
-    result = {
-        "lm_tokens_per_second": round(speeds[0]),
-        "torch_tokens_per_second": round(speeds[1]),
-        "median_ratio": round(statistics.median(ratios), 3),
-        "ratio_range": [round(min(ratios), 3), round(max(ratios), 3)],
-    }
-    print(json.dumps(result))
+    result = {"lm_tokens_per_second": round(speeds[0]), "torch_tokens_per_second": round(speeds[1])}
+    print(json.dumps(result | ratio(*turns.T)))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from lm.errors import UserError, require
+from lm.layers import fused
 from lm.layers.context import Context, State
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
@@ -46,6 +47,7 @@ class Attention(nn.Module):
     dropout: float = 0.0  # Of the attention weights.
     bias: bool = False
     zero_init: bool = False  # Start the output projection at zero, so the block is the identity.
+    kernel: str = "auto"  # Or "plain", "cudnn", "flash" or "splash": see `fused.py`.
 
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> Cache:
         shape = (batch, capacity, *self._kv_shape(width))
@@ -64,6 +66,8 @@ class Attention(nn.Module):
 
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
         """Queries `[B, T, H, d]` and this chunk's keys -> `[B, T, H, d]` and the next cache."""
+        if (kernel := self._kernel(query, cache, ctx)) != "plain":
+            return fused.attend(kernel, query, new.keys, new.values, ctx, window=0), cache
         documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
         if cache.positions.shape[1] == 0:
             seen, key_documents = new, documents
@@ -104,6 +108,13 @@ class Attention(nn.Module):
             for view, part in zip(views, parts, strict=True)
         ]
         return sum(reads[1:], reads[0]).astype(query.dtype)
+
+    @nn.nowrap
+    def _kernel(self, query: Array, cache: Cache, ctx: Context) -> str:
+        if cache.positions.size or self.is_mutable_collection("intermediates"):
+            return "plain"  # Decoding needs the cache, and a heat map the weights.
+        obstacle = "dropout of the attention weights" if self.dropout and ctx.train else ""
+        return fused.choose(self.kernel, query, ctx, obstacle)
 
     @nn.nowrap
     def _project(self, x: Array, part: str, width: int) -> Array:

@@ -20,6 +20,12 @@ class Positions(struct.PyTreeNode):
 
     absolute: ClassVar[bool] = False
 
+    @property
+    def biases(self) -> bool:
+        """Whether it adds to the scores or the output, which a fused kernel cannot do."""
+        hooks = ("score_bias", "value_bias")
+        return any(getattr(type(self), hook) is not getattr(Positions, hook) for hook in hooks)
+
     def enter(
         self, stack: nn.Module, x: Array, positions: Array, length: int, heads: int
     ) -> tuple[Array, Self]:

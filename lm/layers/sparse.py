@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from lm.errors import require
-from lm.layers import timeline
+from lm.layers import fused, timeline
 from lm.layers.attention import Attention, Cache, View
 from lm.layers.context import Context
 
@@ -38,6 +38,13 @@ class LocalAttention(_SparseAttention):
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> Cache:
         require(self.window > 0, f"The window must be at least 1, not {self.window}.")
         return super().init_state(batch, width, min(capacity, self.window - 1), dtype)
+
+    def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
+        if (kernel := self._kernel(query, cache, ctx)) == "plain":
+            return super().mix(query, new, cache, ctx)
+        (query, new), restore = timeline.close_gaps((query, new), ctx.real)
+        ctx = ctx.replace(positions=new.positions)
+        return restore(fused.attend(kernel, query, new.keys, new.values, ctx, self.window)), cache
 
     def views(self, query: Array, line: Cache, causal: bool) -> Sequence[View]:
         return [_band(query, line, self.window, causal)]

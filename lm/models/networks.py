@@ -187,6 +187,7 @@ class Decoder(_Network):
     """The next token's logits, given the tokens so far and, with `cross`, an encoder's output."""
 
     causal: ClassVar[bool] = True
+    OUTPUT_WEIGHTS: ClassVar = ("embedding", "unembedding", "output_bias")  # What `logits` reads.
 
     cross: nn.Module | None = None  # In each block, a mixer that reads the memory.
     tied: bool = True  # Whether the embedding table is also the output layer.
@@ -217,9 +218,10 @@ class Decoder(_Network):
         extra: Array | None = None,
         memory: Array | None = None,
         memory_mask: Array | None = None,
+        packed: bool = True,
     ) -> Vectors:
         """As `Encoder.read`. `memory` is an encoder's output, `[B, S, D]`."""
-        ctx = Context(positions, memory, memory_mask, train=train)
+        ctx = Context(positions, memory, memory_mask, packed=packed, train=train)
         return self._read(tokens, state, ctx, table, extra)
 
     @nn.compact

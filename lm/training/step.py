@@ -85,7 +85,8 @@ class Stepper:
             return jax.make_array_from_callback(x.shape, shardings[name], lambda i: np.array(x[i]))
 
         given = {name: place(name, x) for name, x in named(params).items()}
-        return jax.jit(self._init, out_shardings=self._shardings, donate_argnums=0)(given)
+        init = jax.jit(self._init, out_shardings=self._shardings, donate_argnums=0)
+        return init(given, self._seed)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -100,7 +101,7 @@ class Stepper:
         self, state: TrainState, batch: Tree, controls: Controls, signals: Array
     ) -> tuple[TrainState, Report]:
         """One step. It consumes the old state."""
-        return self.compiled(batch)(state, batch, controls, signals)
+        return self.compiled(batch)(state, batch, controls, signals, self._seed)
 
     def compiled(self, batch: Tree) -> jax.stages.Compiled:
         shapes = tuple(x.shape for x in jax.tree.leaves(batch))
@@ -112,11 +113,17 @@ class Stepper:
         signals = jax.ShapeDtypeStruct((self.mesh.size, len(STOP_SIGNALS)), np.float32)
         step = jax.jit(
             self._train,
-            in_shardings=(self._shardings, by_rows(self.mesh), self._whole, self._per_device),
+            in_shardings=(
+                self._shardings,
+                by_rows(self.mesh),
+                self._whole,
+                self._per_device,
+                self._whole,
+            ),
             out_shardings=(self._shardings, self._whole),
             donate_argnums=0,
         )
-        return step.trace(self.abstract_state, batch, Controls(), signals)
+        return step.trace(self.abstract_state, batch, Controls(), signals, self._seed)
 
     @functools.cached_property
     def validate(self) -> Callable[[Tree, Tree, Tree], tuple[dict[str, Mean], Tree]]:
@@ -129,7 +136,7 @@ class Stepper:
 
     @functools.cached_property
     def first_carry(self) -> Tree:
-        return jax.jit(lambda: self._init({}).carry, out_shardings=by_rows(self.mesh))()
+        return jax.jit(lambda: self._init({}, 0).carry, out_shardings=by_rows(self.mesh))()
 
     def signals(self, signal: int) -> Array:
         """This process's `signal` on its own devices, for the step to share."""
@@ -138,9 +145,9 @@ class Stepper:
         shape = (self.mesh.size, len(STOP_SIGNALS))
         return jax.make_array_from_callback(shape, self._per_device, lambda _: own)
 
-    def _init(self, given: dict[str, Array]) -> TrainState:
+    def _init(self, given: dict[str, Array], seed: Any) -> TrainState:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch)
-        params, carry = self.task.init(self._key(0), batch)
+        params, carry = self.task.init(_key(seed, 0), batch)
         params = jax.tree.map_with_path(
             lambda path, x: given.get(name_of(path), x).astype(x.dtype), params
         )
@@ -150,14 +157,14 @@ class Stepper:
         )
 
     def _train(
-        self, state: TrainState, batch: Tree, controls: Controls, signals: Array
+        self, state: TrainState, batch: Tree, controls: Controls, signals: Array, seed: Array
     ) -> tuple[TrainState, Report]:
         scale = None if state.loss_scale is None else state.loss_scale.scale
         # The loss is a sum, so a scale of 1 should first bring it near a mean.
         factor = 1.0 if scale is None else scale / jax.tree.leaves(batch)[0].size
 
         def objective(params: Tree, carry: Tree, batch: Tree, part: Array | int) -> Any:
-            key = self._key(1, controls.shuffle, controls.cursor, part)
+            key = _key(seed, 1, controls.shuffle, controls.cursor, part)
             metrics, carry = self.task.loss(self._freeze(params), carry, batch, key)
             return metrics["loss"].total * factor, (metrics, carry)
 
@@ -205,8 +212,10 @@ class Stepper:
             lambda new, old: new.swapaxes(0, 1).reshape(old.shape), carries, carry
         )
 
-    def _key(self, *path: Any) -> Array:
-        return functools.reduce(jax.random.fold_in, path, jax.random.key(self.options.seed))
+    @property
+    def _seed(self) -> np.uint32:
+        """An argument and not a constant, so that one cached program serves every seed."""
+        return np.uint32(self.options.seed)
 
     def _learns(self, params: Tree) -> Tree:
         learns = self.trainable or (lambda name: True)
@@ -227,7 +236,7 @@ class Stepper:
 
     @functools.cached_property
     def _shapes(self) -> TrainState:
-        return jax.eval_shape(self._init, {})
+        return jax.eval_shape(self._init, {}, self._seed)
 
     @functools.cached_property
     def _shardings(self) -> TrainState:
@@ -241,3 +250,7 @@ class Stepper:
     @property
     def _per_device(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(AXES))
+
+
+def _key(seed: Any, *path: Any) -> Array:
+    return functools.reduce(jax.random.fold_in, path, jax.random.key(seed))

@@ -66,7 +66,7 @@ def test_validation_counts_each_token_once(rows, context, carry):
     data = ValidationWindows(store("lines"), BOS, rows, context, carry)
     batches = [data.batch(cursor, 0, np.arange(rows)) for cursor in range(len(data))]
     inputs, targets, positions = np.concatenate(batches, -1)
-    tokens = data.store.read(0, 1000)
+    tokens = store("lines").read(0, 1000)
     np.testing.assert_array_equal(targets[positions >= 0], tokens)
     previous = np.roll(tokens, 1)
     np.testing.assert_array_equal(inputs[positions >= 0], np.where(previous == EOS, BOS, previous))
@@ -82,7 +82,7 @@ def test_an_epoch_of_buckets_predicts_each_token_once_within_the_budget(rows, co
         assert inputs.size <= rows * context
         pairs += zip(inputs[positions >= 0], targets[positions >= 0], strict=True)
         shapes.add(inputs.shape)
-    tokens = data.store.read(0, 1000)
+    tokens = store("lines").read(0, 1000)
     previous = np.roll(tokens, 1)
     assert sorted(pairs) == sorted(
         zip(np.where(previous == EOS, BOS, previous), tokens, strict=True)

@@ -1,0 +1,62 @@
+"""What the benchmarks share: the trainer's own step, and timing two sides in turns."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Steps = Callable[[int], float]  # Trains for that many steps, and gives the last loss.
+
+
+def random_batch(rows: int, length: int, vocab_size: int) -> Any:
+    from lm.data import TokenBatch
+
+    tokens = np.random.default_rng(0).integers(vocab_size, size=(rows, length + 1), dtype=np.int32)
+    return TokenBatch(tokens[:, :-1], tokens[:, 1:], np.indices((rows, length), np.int32)[1])
+
+
+def trainer_steps(stepper: Any, batch: Any) -> tuple[Steps, dict[str, np.ndarray]]:
+    """The step that `lm train` takes, fed as it feeds it, and its first weights."""
+    import jax
+
+    from lm.training.loop import LAG
+    from lm.training.sharding import by_rows
+    from lm.training.step import Controls
+    from lm.training.trees import named
+
+    jax.set_mesh(stepper.mesh)
+    state, counter, signals = stepper.init(), itertools.count(), stepper.signals(0)
+
+    def steps(count: int) -> float:
+        nonlocal state
+        reports = []
+        for step in itertools.islice(counter, count):
+            placed = jax.device_put(batch, by_rows(stepper.mesh))
+            state, report = stepper.train(state, placed, Controls(np.int32(step)), signals)
+            reports.append(report)
+            jax.device_get(reports[-LAG - 1 : -LAG])
+        jax.block_until_ready(state)
+        return float(reports[-1].metrics["loss"].value)
+
+    return steps, {name: np.array(x) for name, x in named(state.params).items()}
+
+
+def seconds(work: Callable[[], object]) -> float:
+    time.sleep(0.3)  # The other side's threads spin for a while after their work.
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def in_turns(sides: Sequence[Callable[[], object]], rounds: int) -> np.ndarray:
+    """Seconds, `[rounds, sides]`. Each side must wait for its own results."""
+    return np.array([[seconds(side) for side in sides] for _ in range(rounds)])
+
+
+def ratio(ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
+    """The peer's time over ours, so that higher is better."""
+    ratios = (theirs / ours).round(3).tolist()
+    return {"median_ratio": statistics.median(ratios), "ratio_range": [min(ratios), max(ratios)]}

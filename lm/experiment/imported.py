@@ -42,7 +42,7 @@ def open_imported(model: storage.PathLike) -> Stored:
     }
     facts: dict[str, Any] = {"labels": found.labels, "decoder_prompt": found.decoder_prompt}
     facts = {name: list(value) for name, value in facts.items() if value}
-    return Stored(found.name, config, found.tokenizer, facts, lambda: found.params)
+    return Stored(found.name, config, found.tokenizer, facts, found.read_params)
 
 
 def export_network(stored: Stored, output: storage.PathLike) -> None:
@@ -54,7 +54,7 @@ def export_network(stored: Stored, output: storage.PathLike) -> None:
     network = {"vocab_size": tokenizer.vocab_size, "context": length} | config["model"]
     length = length if task == "embed" else network["context"]
     labels, prompt = (tuple(stored.facts.get(key, ())) for key in ("labels", "decoder_prompt"))
-    parts = network, config["head"], tokenizer, stored.params
+    parts = network, config["head"], tokenizer, lambda: stored.params
     write_pretrained(Pretrained(stored.name, task, *parts, length, labels, prompt), output)
 
 

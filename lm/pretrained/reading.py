@@ -25,7 +25,7 @@ from lm.pretrained.vocabularies import read_tokenizer
 
 
 def read_pretrained(model: storage.PathLike) -> Pretrained:
-    """A folder, or `hf:ORG/NAME`. Its weights are checked now, and read when they are indexed."""
+    """A folder, or `hf:ORG/NAME`. This starts no device, as a run has yet to choose its own."""
     folder = open_folder(model)
     given, generation = folder.json(CONFIG_FILE), folder.json(GENERATION_FILE)
     family = _family(folder, given)
@@ -47,19 +47,30 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
         network["tied"] = False  # As in transformers, whatever the config says.
     if sentences:  # Some were made from a masked model, and still hold its head.
         family = dataclasses.replace(family, spare=rf"{family.spare}|(cls\.|lm_head\.|vocab_).*")
-    with _blaming(folder, "has impossible settings. "):
-        shapes = _shapes(network, head, len(labels))
-    try:
-        params = read_weights(tensors, shapes, family, architecture)
-    except UserError as error:
-        raise UserError(
-            f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights and "
-            "the config of one model."
-        ) from None
+
+    def read_params() -> Tree:
+        with _blaming(folder, "has impossible settings. "):
+            shapes = _shapes(network, head, len(labels))
+        try:
+            return read_weights(tensors, shapes, family, architecture)
+        except UserError as error:
+            raise UserError(
+                f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights and "
+                "the config of one model."
+            ) from None
+
     mention_decoding(folder.name, given | generation)
     length = min(network["context"], (sentences and sentences.length) or network["context"])
     return Pretrained(
-        folder.name, architecture.task, network, head, tokenizer, params, length, labels, prompt
+        folder.name,
+        architecture.task,
+        network,
+        head,
+        tokenizer,
+        read_params,
+        length,
+        labels,
+        prompt,
     )
 
 

@@ -47,8 +47,9 @@ def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
     if model.task == "embed" and model.head:
         files |= sentence_files(build(model.head), model.network["width"], model.length)
 
+    params = unpacked(model.read_params())
     with _removed_on_failure(folder):
-        _write_weights(folder, named_weights(unpacked(model.params), family, architecture))
+        _write_weights(folder, named_weights(params, family, architecture))
         _write(folder / TOKENIZER_FILE, tokenizer.definition.encode())
         if tokenizer.chat_template:
             _write(folder / TEMPLATE_FILE, tokenizer.chat_template.encode())

@@ -1,0 +1,109 @@
+"""Writes `references.json` with `transformers`: PYTHONPATH=scripts python THIS_FILE"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import safetensors.numpy
+import transformers
+from check_pretrained import their_model, their_outputs
+from tiny_models import IDS, REFERENCES, TARGET, VOCAB_SIZE, sample, weight
+
+GPT2 = {"n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 40}
+SIZES = {
+    "hidden_size": 8,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 12,
+}
+SIZES |= {"max_position_embeddings": 40}
+LLAMA = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+# Of its four frequencies one is spared, one is blended and two are stretched.
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
+BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+LABELS = {"id2label": {0: "O", 1: "B-PER", 2: "I-PER"}}
+DISTILBERT = {
+    "dim": 8,
+    "n_layers": 2,
+    "n_heads": 2,
+    "hidden_dim": 12,
+    "max_position_embeddings": 40,
+}
+T5 = {
+    "d_model": 8,
+    "d_kv": 6,
+    "d_ff": 12,
+    "num_layers": 2,
+    "num_heads": 2,
+    "decoder_start_token_id": 1,
+}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+FLAN = T5 | {
+    "feed_forward_proj": "gated-gelu",
+    "tie_word_embeddings": False,
+    "num_decoder_layers": 1,
+}
+BART = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 40}
+BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+BART |= {"encoder_ffn_dim": 12, "decoder_ffn_dim": 12}
+
+MODELS = {
+    "gpt2": ("GPT2LMHeadModel", GPT2),
+    "gpt2_untied": (
+        "GPT2LMHeadModel",
+        GPT2 | {"tie_word_embeddings": False, "n_inner": 10, "scale_attn_weights": False},
+    ),
+    "llama": ("LlamaForCausalLM", LLAMA | {"rope_parameters": LLAMA3}),
+    "llama_tied": ("LlamaForCausalLM", LLAMA | BIASED | {"rope_parameters": LINEAR}),
+    "mistral": ("MistralForCausalLM", LLAMA | {"sliding_window": None}),
+    "bert": ("BertModel", SIZES),
+    "bert_masked": ("BertForMaskedLM", SIZES | {"hidden_act": "relu", "layer_norm_eps": 0.01}),
+    "bert_classifier": ("BertForSequenceClassification", SIZES | LABELS),
+    "bert_tagger": ("BertForTokenClassification", SIZES | LABELS),
+    "roberta_masked": ("RobertaForMaskedLM", SIZES | {"type_vocab_size": 1}),
+    "xlm_classifier": ("XLMRobertaForSequenceClassification", SIZES | LABELS),
+    "distilbert_masked": ("DistilBertForMaskedLM", DISTILBERT),
+    "distilbert_classifier": ("DistilBertForSequenceClassification", DISTILBERT | LABELS),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "flan": ("T5ForConditionalGeneration", FLAN),
+    "bart": ("BartForConditionalGeneration", BART),
+}
+PROBLEMS = {
+    "LMHeadModel": "LanguageModelling",
+    "CausalLM": "LanguageModelling",
+    "MaskedLM": "MaskedLM",
+    "SequenceClassification": "Classification",
+    "TokenClassification": "Tagging",
+    "ConditionalGeneration": "Translation",
+    "Model": "Contrast",
+}
+
+
+def reference(name, folder):
+    architecture, settings = MODELS[name]
+    kind = getattr(transformers, architecture)
+    ends = {"bos_token_id": 0, "eos_token_id": 2}
+    kind(kind.config_class(vocab_size=VOCAB_SIZE, **ends, **settings)).save_pretrained(folder)
+    file = folder / "model.safetensors"
+    shapes = {key: x.shape for key, x in safetensors.numpy.load_file(file).items()}
+    if name == "flan":  # transformers 5 unties T5's output only when it finds one that differs.
+        shapes["lm_head.weight"] = shapes["shared.weight"]
+    safetensors.numpy.save_file({key: weight(key, shape) for key, shape in shapes.items()}, file)
+    problem = next(PROBLEMS[end] for end in PROBLEMS if architecture.endswith(end))
+    outputs = their_outputs(their_model(str(folder), problem), IDS, TARGET)
+    return {
+        "problem": problem,
+        "config": json.loads((folder / "config.json").read_text()),
+        "tensors": dict(sorted(shapes.items())),
+        "outputs": {
+            key: [round(float(x), 6) for x in sample(values)] for key, values in outputs.items()
+        },
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        lines = [f'"{name}": {json.dumps(reference(name, Path(scratch, name)))}' for name in MODELS]
+    REFERENCES.write_text("{\n" + ",\n".join(lines) + "\n}\n")

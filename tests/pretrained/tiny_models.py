@@ -1,0 +1,70 @@
+"""Tiny models in Hugging Face's layout, written without `transformers`.
+
+`references.json` holds each one's config, the names and shapes of its tensors, and what
+`transformers` computes from them. The weights themselves follow from their names.
+"""
+
+import functools
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+REFERENCES = Path(__file__).with_name("references.json")
+SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+ROLES = dict(zip(("bos", "pad", "eos", "unk", "mask"), SPECIALS, strict=True))
+PIECES = [*SPECIALS, *"▁abcdefghijklmnopqrstuvwxyz.\n"]
+VOCAB_SIZE = len(PIECES) + 2  # Real tables have spare rows too.
+IDS = [0, *np.random.RandomState(0).randint(5, len(PIECES), 18).tolist(), 2]
+TARGET = [2, 9, 30, 6, 6, 21, 12]
+
+
+@functools.cache
+def references():
+    return json.loads(REFERENCES.read_text())
+
+
+def sample(values):
+    """A few dozen numbers from all over an output, each of which depends on every weight."""
+    return values.ravel()[np.linspace(0, values.size - 1, min(values.size, 40)).astype(int)]
+
+
+def weight(name, shape):
+    # Unlike NumPy's newer generators, RandomState promises the same numbers for ever.
+    noise = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.3, shape)
+    return (noise + (len(shape) == 1 and name.endswith("weight"))).astype(np.float32)
+
+
+def weights(name):
+    return {key: weight(key, shape) for key, shape in references()[name]["tensors"].items()}
+
+
+def write_tokenizer(folder, framed=True, **settings):
+    backend = tokenizers.Tokenizer(
+        models.BPE({p: i for i, p in enumerate(PIECES)}, [], unk_token="<unk>")
+    )
+    backend.add_special_tokens(SPECIALS)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    if framed:
+        backend.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 0))
+    backend.save(str(folder / "tokenizer.json"))
+    roles = {f"{role}_token": token for role, token in ROLES.items()}
+    write_json(folder / "tokenizer_config.json", roles | settings)
+
+
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def write_model(folder, name, tensors=None, **changes):
+    """The reference model `name`, with other `tensors` or with `changes` to its config."""
+    reference = references()[name]
+    write_json(folder / "config.json", reference["config"] | changes)
+    safetensors.numpy.save_file(tensors or weights(name), folder / "model.safetensors")
+    write_tokenizer(folder, framed=reference["problem"] != "LanguageModelling")
+    return folder

@@ -10,7 +10,7 @@ EWT: one from that encoder, and one from the same encoder and tokenizer untraine
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 import lm
 from lm.cli.output import print_table
@@ -83,6 +83,7 @@ def accuracy(encoder: Path, treebank: Tagged, seed: int) -> float:
 def main(argv: list[str]) -> None:
     if len(argv) != 2:
         raise app.UsageError("Name one folder to work in.")
+    logging.set_verbosity(logging.WARNING)  # orbax tells of every file.
     cpu.keep_freed_memory()
     treebank, rows = read_tagged(data_path(EWT.format("train"))), []
     for seed in map(int, SEEDS.value):

@@ -15,7 +15,7 @@ def get_config(method: str = "skipgram") -> ConfigDict:
     config = base_config()
     config.problem, config.model = spec(WordEmbedding), spec(Word2Vec, method=method)
     config.task = None  # The model is its own loss.
-    config.tokenizer.update(kind="words", min_count=5, lowercase=True)
+    config.tokenizer.update(kind="terms", min_count=5)
     with config.data.unlocked():
         config.data.update(context=32, window=5, subsample=1e-3, noise=16)
     config.train.update(steps=0, epochs=5.0, batch_size=0, eval_batches=10, best_by="")

@@ -45,11 +45,11 @@ def files_under(folder: epath.Path) -> Iterator[epath.Path]:
         yield from files_under(child) if child.is_dir() else [child]
 
 
-def new_folder(path: PathLike) -> epath.Path:
+def new_folder(path: PathLike, flag: str = "--output") -> epath.Path:
     """`as_path`, for a folder to fill. It may exist, but must be empty."""
     folder = as_path(path)
     if folder.exists() and (not folder.is_dir() or children(folder)):
-        raise UserError(f"{path} exists and is not an empty directory. Choose a new --output.")
+        raise UserError(f"{path} exists and is not an empty directory. Choose a new {flag}.")
     return folder
 
 

@@ -18,13 +18,18 @@ def save_arrays(path: epath.Path, arrays: Mapping[str, Any], description: dict[s
     storage.write_json(path.with_suffix(".json"), description | {"sha256": _checksum(path)})
 
 
-def load_arrays(path: epath.Path, newest: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def load_arrays(
+    path: epath.Path,
+    newest: int,
+    kind: str = "model",
+    remedy: str = "Restore it from a copy, or train again in a new directory.",
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     described = path.with_suffix(".json")
     description = storage.read_versioned(described, newest)
     require(
         path.exists() and _checksum(path) == description.get("sha256"),
-        f"The model is damaged: {path} is missing or does not match the checksum in "
-        f"{described.name}. Restore it from a copy, or train again in a new directory.",
+        f"The {kind} is damaged: {path} is missing or does not match the checksum in "
+        f"{described.name}. {remedy}",
     )
     with path.open("rb") as file, np.load(file) as arrays:
         return dict(arrays), description

@@ -16,7 +16,7 @@ from lm.data import read_inputs
 from lm.errors import require
 from lm.experiment.loading import HUB
 from lm.experiment.vectors import load_embedder
-from lm.inference.search import Index, require_room
+from lm.inference.search import Index
 from lm.inference.similarity import Embedder
 
 _log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
 def _build(flags: FlagValues) -> tuple[Index, Embedder]:
     require(flags.model, "Indexing needs a model. Add --model=M.")
     if flags.index:
-        require_room(flags.index)
+        storage.new_folder(flags.index, "--index, or leave out --corpus to search this one")
     texts = list(read_inputs(flags.corpus, flags.text_field or ""))
     model = load_embedder(flags.model, flags.trust_code)
     _log.info("Embedding %s texts.", f"{len(texts):,}")

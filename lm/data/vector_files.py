@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from etils import epath
 
 from lm import storage
 from lm.data.compression import plain_name
@@ -21,6 +22,13 @@ FORMATS = ("word2vec", "glove")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
+def holds_vectors(file: storage.PathLike) -> bool:
+    """Whether it begins as such a file does."""
+    with contextlib.suppress(UserError):
+        return _sizes(next(_lines(storage.as_path(file)), (1, b""))[1])[1] > 1
+    return False
+
+
 def read_vectors(file: storage.PathLike) -> tuple[list[str], np.ndarray]:
     """The words and their float32 vectors `[N, D]`. Of a repeated word, the first counts."""
     path = storage.as_path(file)
@@ -29,15 +37,10 @@ def read_vectors(file: storage.PathLike) -> tuple[list[str], np.ndarray]:
         f"{file} is named as binary vectors are, and lm reads them as text. Convert it with "
         "gensim's save_word2vec_format(binary=False), or rename it if it is text.",
     )
-    numbered = enumerate(split_lines(read_text(path), str(file)), 1)
-    # As bytes, which split at ASCII white space alone: a no-break space may be a word.
-    lines: Iterator[tuple[int, bytes]] = ((n, s.encode()) for n, s in numbered if s.strip())
+    lines = _lines(path)
     first = next(lines, (1, b""))
-    fields, promised = first[1].split(), None
-    if len(fields) == 2 and all(map(bytes.isdigit, fields)):
-        promised, width = map(int, fields)
-    else:
-        width = len(list(itertools.takewhile(_is_number, reversed(fields[1:]))))
+    promised, width = _sizes(first[1])
+    if promised is None:
         lines = itertools.chain([first], lines)
     require(
         width,
@@ -79,6 +82,20 @@ def write_vectors(
             write(b"%d %d\n" % vectors.shape)
         for word, vector in zip(words, vectors, strict=True):
             write((line % (word, *vector.tolist())).encode())
+
+
+def _lines(path: epath.Path) -> Iterator[tuple[int, bytes]]:
+    """As bytes, which split at ASCII white space alone: a no-break space may be a word."""
+    numbered = enumerate(split_lines(read_text(path), str(path)), 1)
+    return ((number, line.encode()) for number, line in numbered if line.strip())
+
+
+def _sizes(first: bytes) -> tuple[int | None, int]:
+    """The count of vectors, if the first line gives it, and their width."""
+    fields = first.split()
+    if len(fields) == 2 and all(map(bytes.isdigit, fields)):
+        return int(fields[0]), int(fields[1])
+    return None, len(list(itertools.takewhile(_is_number, reversed(fields[1:]))))
 
 
 def _entry(line: bytes, width: int, place: str) -> tuple[str, np.ndarray]:

@@ -2,5 +2,14 @@
 
 from lm.experiment.configs import base_config, builtin_configs, if_pretrained, load_config
 from lm.experiment.loading import load
+from lm.experiment.vectors import load_embedder, load_word_vectors
 
-__all__ = ["base_config", "builtin_configs", "if_pretrained", "load", "load_config"]
+__all__ = [
+    "base_config",
+    "builtin_configs",
+    "if_pretrained",
+    "load",
+    "load_config",
+    "load_embedder",
+    "load_word_vectors",
+]

@@ -6,19 +6,28 @@ from typing import Any
 
 from lm import storage
 from lm.classical import NGram, write_arpa
+from lm.data.vector_files import write_vectors
 from lm.errors import require
 from lm.experiment.loading import load, open_stored
-from lm.inference import TextModel
+from lm.experiment.vectors import load_word_vectors
+from lm.inference import TextModel, WordVectors
 
 _log = logging.getLogger(__name__)
 
 
-def export(model: Any, output: storage.PathLike, trust_code: bool = False) -> str:
+def export(model: Any, output: storage.PathLike, trust_code: bool = False, format: str = "") -> str:
     """Writes a model, or what `lm.load` made of one, whole or not at all. Returns the format.
 
     An n-gram model becomes an `arpa` file, which `.gz` compresses. A network becomes a folder of
-    `safetensors` that `transformers` loads.
+    `safetensors` that `transformers` loads. Word vectors become `word2vec` text. With a `format`
+    of "word2vec" or "glove", so does the embedding table of any network.
     """
+    if format or isinstance(model, WordVectors):
+        if not isinstance(model, WordVectors):
+            named = isinstance(model, str | os.PathLike)
+            model = load_word_vectors(model if named else model.name, trust_code)
+        write_vectors(model.words, model.vectors, output, format or "word2vec")
+        return format or "word2vec"
     if isinstance(model, TextModel) and isinstance(model.model, NGram):
         _export_ngram(model, model.model, output)
         return "arpa"
@@ -27,7 +36,7 @@ def export(model: Any, output: storage.PathLike, trust_code: bool = False) -> st
     path = storage.as_path(name)
     if not (path.exists() and (not path.is_dir() or (path / "mixture.json").exists())):
         stored = open_stored(name, trust_code)
-        if stored.fitted is None:
+        if stored.fitted is None and not stored.made_by("WordEmbedding"):
             from lm.experiment.imported import export_network  # Imports jax.
 
             export_network(stored, output)

@@ -6,17 +6,18 @@ from typing import Any
 from lm import storage
 from lm.classical import read_arpa
 from lm.config import build
+from lm.data.vector_files import holds_vectors, read_vectors
 from lm.errors import require
 from lm.experiment.directory import RunDirectory
 from lm.experiment.quantized_folder import is_quantized, open_quantized
 from lm.experiment.stored import Stored, Tree
-from lm.inference import TextModel
+from lm.inference import TextModel, WordVectors
 
 HUB = "hf:"
 
 
 def load(model: storage.PathLike, trust_code: bool = False, kinds: Collection[str] = ()) -> Any:
-    """A run at its best checkpoint, a mixture, an ARPA file, or a Hugging Face model.
+    """A run at its best checkpoint, a mixture, an ARPA or word2vec file, or a Hugging Face model.
 
     A run whose config names code from outside lm runs that code, and so needs `trust_code`. Given
     `kinds`, such as `["language_model"]`, a model of another kind is refused.
@@ -55,6 +56,8 @@ def _load(model: storage.PathLike, trust_code: bool) -> Any:
     if not str(model).startswith(HUB):
         path = storage.as_path(model)
         if path.exists() and not path.is_dir():
+            if holds_vectors(path):
+                return WordVectors(*read_vectors(path), name=str(model))
             ngram, tokenizer = read_arpa(path)
             return TextModel(ngram, tokenizer, ngram.parameters, "lines", name=str(model))
         if (path / "mixture.json").exists():

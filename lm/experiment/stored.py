@@ -54,6 +54,10 @@ class Stored:
         full = (jax.eval_shape(type(x).full, x) if isinstance(x, Weight) else x for x in leaves)
         return sum(math.prod(x.shape) for x in full)
 
+    def made_by(self, problem: str) -> bool:
+        """Whether its problem is the one of that name in `lm.experiment.problems`."""
+        return bool(self.config["problem"]["call"] == f"lm.experiment.problems.{problem}")
+
     def device_params(self) -> Tree:
         import jax
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lm import storage
 from lm.config import build
-from lm.data.vector_files import read_vectors, write_vectors
+from lm.data.vector_files import read_vectors
 from lm.errors import require
 from lm.experiment.loading import open_stored
 from lm.experiment.stored import Stored, Tree
@@ -31,20 +31,7 @@ def load_embedder(source: storage.PathLike, trust_code: bool = False) -> Embedde
     if _is_file(source):
         return load_word_vectors(source)
     stored = open_stored(source, trust_code)
-    if stored.config["problem"]["call"].endswith(".WordEmbedding"):
-        return embedding_table(stored)
-    return sentence_encoder(stored)
-
-
-def export_vectors(
-    source: storage.PathLike,
-    output: storage.PathLike,
-    format: str = "word2vec",
-    trust_code: bool = False,
-) -> None:
-    """Writes what `load_word_vectors` finds as a `word2vec` or a `glove` text file."""
-    vectors = load_word_vectors(source, trust_code)
-    write_vectors(vectors.words, vectors.vectors, output, format)
+    return embedding_table(stored) if stored.made_by("WordEmbedding") else sentence_encoder(stored)
 
 
 def embedding_table(stored: Stored) -> WordVectors:
@@ -55,10 +42,6 @@ def embedding_table(stored: Stored) -> WordVectors:
     assert stored.tokenizer is not None, "a network has a tokenizer"
     table = full(_part(stored, table).device_params())
     return WordVectors.of_tokens(stored.tokenizer, np.asarray(table), stored.name)
-
-
-def is_sentence_encoder(stored: Stored) -> bool:
-    return str(stored.config["problem"]["call"]).endswith(".Contrast")
 
 
 def text_reader(stored: Stored) -> Any:
@@ -81,7 +64,7 @@ def sentence_encoder(stored: Stored, body_params: Tree = None) -> Any:
     from lm.models import Headed, SentenceHead
 
     body = text_reader(stored)
-    if is_sentence_encoder(stored):
+    if stored.made_by("Contrast"):
         head, params = build(stored.config["head"], stored.code), stored.device_params()
     else:
         stored = _part(stored, stored.body_params)

@@ -15,9 +15,11 @@ from lm.inference.mixture import Mixture, fit_mixture_weights, mixture_of
 from lm.inference.prompting import Reasoning, choose_by_vote, with_examples
 from lm.inference.protocol import LanguageModel
 from lm.inference.scoring import Evaluation, Scored, evaluate, score, score_documents
+from lm.inference.search import Index
 from lm.inference.sliding import Sliding, score_sequences, unlimited
 from lm.inference.surprisal import Word, score_words
 from lm.inference.text_model import TextModel
+from lm.inference.word_vectors import WordVectors
 
 __all__ = [
     "Ablation",
@@ -30,6 +32,7 @@ __all__ = [
     "Decoding",
     "Evaluation",
     "Hypothesis",
+    "Index",
     "LanguageModel",
     "Mixture",
     "Reasoning",
@@ -38,6 +41,7 @@ __all__ = [
     "Tempered",
     "TextModel",
     "Word",
+    "WordVectors",
     "ablate_context",
     "beam_search",
     "calibrate",

@@ -1,26 +1,24 @@
 """A stored index of texts, searched exactly by cosine.
 
-An index is a folder of `vectors.npy`, `texts.json` and `index.json`. The last is written last, and
-holds the format, the model's name and digest, and a checksum of each of the others.
+An index is a folder of `index.npz`, with the vectors and the texts, and `index.json`, with the
+format, the model's place and digest, and a checksum of the other file.
 """
 
 import dataclasses
-import hashlib
-import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 
 from lm import storage
+from lm.classical.archive import load_arrays, save_arrays
 from lm.errors import require
 from lm.inference.similarity import Embedder, unit_length
 
 FORMAT = 1
 
-_MANIFEST, _VECTORS, _TEXTS = "index.json", "vectors.npy", "texts.json"
+_FILE, _REMEDY = "index.npz", "Build the index again."
 
 
 class Hit(NamedTuple):
@@ -61,48 +59,26 @@ class Index:
             yield hits if query.strip() and vector.any() else []
 
     def save(self, directory: storage.PathLike) -> None:
-        folder = require_room(directory)
-        vectors = io.BytesIO()
-        np.save(vectors, self.vectors)
-        files = {_VECTORS: vectors.getvalue(), _TEXTS: json.dumps(list(self.texts)).encode()}
-        for name, content in files.items():
-            with storage.atomic_writer(folder / name) as file:
-                file.write(content)
-        sums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-        about = {"format": FORMAT, "model": self.model, "model_digest": self.digest, "sha256": sums}
-        storage.write_json(folder / _MANIFEST, about)
+        """Into a folder that is new or empty."""
+        texts = np.frombuffer(json.dumps(list(self.texts)).encode(), np.uint8)
+        save_arrays(
+            storage.new_folder(directory, "--index") / _FILE,
+            {"vectors": self.vectors, "texts": texts},
+            {"format": FORMAT, "model": self.model, "model_digest": self.digest},
+        )
 
     @classmethod
     def load(cls, directory: storage.PathLike) -> "Index":
-        folder = storage.as_path(directory)
+        path = storage.as_path(directory) / _FILE
         require(
-            (folder / _MANIFEST).exists(),
+            path.with_suffix(".json").exists(),
             f"There is no index at {directory}. Build one with: lm search --model=M --corpus=FILE "
             f"--index={directory}",
         )
-        about = storage.read_versioned(folder / _MANIFEST, FORMAT)
-        kinds = {"model": str, "model_digest": str, "sha256": dict}
-        whole = all(isinstance(about.get(key), kind) for key, kind in kinds.items())
-        require(whole, f"{folder / _MANIFEST} is damaged. Build the index again.")
-
-        def checked(name: str) -> bytes:
-            content = (folder / name).read_bytes() if (folder / name).exists() else b""
-            require(
-                hashlib.sha256(content).hexdigest() == about["sha256"].get(name),
-                f"{folder / name} is missing or damaged. Build the index again.",
-            )
-            return content
-
-        vectors = np.load(io.BytesIO(checked(_VECTORS)), allow_pickle=False)
-        return cls(json.loads(checked(_TEXTS)), vectors, about["model"], about["model_digest"])
-
-
-def require_room(directory: storage.PathLike) -> epath.Path:
-    """Refuses a place where a new index would replace something."""
-    folder = storage.as_path(directory)
-    require(
-        not folder.exists() or (folder.is_dir() and not storage.children(folder)),
-        f"{directory} exists. To search it, leave out --corpus; to build an index, choose a new "
-        "folder or remove this one.",
-    )
-    return folder
+        arrays, about = load_arrays(path, FORMAT, "index", _REMEDY)
+        require(
+            all(isinstance(about.get(key), str) for key in ("model", "model_digest")),
+            f"{path.with_suffix('.json')} is damaged. {_REMEDY}",
+        )
+        texts = json.loads(arrays["texts"].tobytes())
+        return cls(texts, arrays["vectors"], about["model"], about["model_digest"])

@@ -1,11 +1,25 @@
 """Losses for the trainer."""
 
 from lm.tasks.classify import Classify
+from lm.tasks.contrast import InBatchNegatives
 from lm.tasks.distil import Distil
 from lm.tasks.elmo import BothWays
 from lm.tasks.lora import LoRA
+from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import NextToken
 from lm.tasks.tag import Tag
 from lm.tasks.translate import Translate
+from lm.tasks.word2vec import Word2Vec
 
-__all__ = ["BothWays", "Classify", "Distil", "LoRA", "NextToken", "Tag", "Translate"]
+__all__ = [
+    "BothWays",
+    "Classify",
+    "Distil",
+    "InBatchNegatives",
+    "LoRA",
+    "MaskedTokens",
+    "NextToken",
+    "Tag",
+    "Translate",
+    "Word2Vec",
+]

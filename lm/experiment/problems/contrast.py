@@ -16,7 +16,7 @@ from lm.errors import require
 from lm.experiment.corpora import located, new_tokenizer
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored, trainable_network
-from lm.experiment.vectors import is_sentence_encoder, sentence_encoder, text_reader
+from lm.experiment.vectors import sentence_encoder, text_reader
 from lm.inference.sentence_encoder import SentenceEncoder
 from lm.inference.similarity import unit_length
 from lm.models import Headed
@@ -38,7 +38,7 @@ class PairSets(NamedTuple):
 class Contrast:
     def adopt(self, config: ConfigDict, origin: Stored) -> None:
         text_reader(origin)
-        if is_sentence_encoder(origin):
+        if origin.made_by("Contrast"):
             config.head = from_plain(origin.config["head"])
             config.data.context = origin.config["data"]["context"]
         config.data.context = min(config.data.context, origin.config["data"]["context"])
@@ -70,7 +70,7 @@ class Contrast:
         task = build(config.task, model=Headed(body, build(config.head, unit_length=True)))
         params = None
         if origin := start.origin:
-            params = origin.params if is_sentence_encoder(origin) else {"body": origin.body_params}
+            params = origin.params if origin.made_by("Contrast") else {"body": origin.body_params}
         return Prepared(tokenizer, start.facts, Descent(task, train, valid, len(train), params))
 
     def restore(self, stored: Stored) -> SentenceEncoder:

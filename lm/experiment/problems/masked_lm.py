@@ -27,7 +27,7 @@ class MaskedLM:
             f"{origin.name} has no mask token, so a masked language model cannot start from it. "
             "Give a masked_lm run, or a model such as BERT.",
         )
-        if _is_masked(origin):
+        if origin.made_by("MaskedLM"):
             config.head = from_plain(origin.config["head"])
         config.data.context = min(config.data.context, origin.config["data"]["context"])
 
@@ -56,7 +56,7 @@ class MaskedLM:
         task = build(config.task, model=Headed(body, build(config.head)))
         params = None
         if origin := start.origin:
-            params = origin.params if _is_masked(origin) else {"body": origin.body_params}
+            params = origin.params if origin.made_by("MaskedLM") else {"body": origin.body_params}
         per_epoch = len(train) * tokens.per_epoch / len(tokens.train)
         descent = Descent(task, train, valid, per_epoch, params)
         return Prepared(tokenizer, start.facts, descent)
@@ -72,7 +72,3 @@ class MaskedLM:
         scores = dataclasses.asdict(model.evaluate(data.valid.head(VALID_BYTES)))
         caption = f"on hidden tokens of the validation text (at most {VALID_BYTES:,} bytes of it)"
         return Summary(caption, scores, 'predict --input=- <<< "It was a [MASK] day."')
-
-
-def _is_masked(origin: Stored) -> bool:
-    return str(origin.config["problem"]["call"]).endswith(".MaskedLM")

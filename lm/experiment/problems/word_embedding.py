@@ -24,7 +24,7 @@ SMALLEST_BATCH, LARGEST_BATCH = 8, 4096
 class WordEmbedding:
     def adopt(self, config: ConfigDict, origin: Stored) -> None:
         require(
-            origin.config["problem"]["call"] == config.problem.call,
+            origin.made_by("WordEmbedding"),
             f"{origin.name} is not a word2vec run, so word2vec cannot start from it.",
         )
 

@@ -1,6 +1,6 @@
 """Rank models on one text, with paired bootstrap intervals.
 
-usage: lm compare M1 M2 ... --data=FILE [--split=file|lines]
+usage: lm compare M1 M2 ... --data=FILE [--split=file|lines] [--targets=FILE]
 """
 
 import dataclasses
@@ -9,19 +9,21 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
+from lm.cli.kinds import translator
 from lm.cli.model_list import define_model_list, model_list
 from lm.cli.output import print_json, print_table, print_text
 from lm.experiment.compare import Comparison, Standing, compare
 from lm.metrics import Interval
 
 TAKES_ARGUMENTS = True
-_BESIDE = {"accuracy": ["f1", "ece"]}  # The figures that are shown with a measure.
+_BESIDE = {"accuracy": ["f1", "ece"], "bleu": ["chrf"]}  # Shown with each measure.
+_TRANSLATING = ("targets", "prefix", "beams", "length_penalty", "max_tokens", "bleu_tokenizer")
 
 
 def define(flags: FlagValues) -> None:
     define_model_list(flags)
     absl_flags.DEFINE_integer("stride", 0, "As for lm eval.", lower_bound=0, flag_values=flags)
-    absl_flags.DEFINE_string("label_field", None, "As for lm eval.", flag_values=flags)
+    translator.define_eval(flags)
     absl_flags.DEFINE_integer("seed", 0, "Of the bootstrap.", flag_values=flags)
 
 
@@ -36,6 +38,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
         seed=flags.seed,
         trust_code=flags.trust_code,
         label_field=flags.label_field,
+        **{name: flags[name].value for name in _TRANSLATING if flags[name].present},
     )
     if flags.json:
         result = dataclasses.asdict(comparison)
@@ -54,7 +57,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
 
 
 def _row(standing: Standing, comparison: Comparison) -> dict[str, Any]:
-    digits = 2 if comparison.measure == "perplexity" else 4
+    digits = 2 if comparison.measure in ("perplexity", "bleu") else 4
     return {
         **({"group": standing.group} if comparison.models[-1].group > 1 else {}),
         "rank": standing.rank,

@@ -10,18 +10,21 @@ import io
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.cli.decoding_flags import decoding_from, define_decoding
 from lm.cli.flags import define_json, define_model, define_text_field
+from lm.cli.kinds.translator import refuse_flags
 from lm.cli.output import print_json, print_text, visible
 from lm.data import read_inputs
+from lm.data.parallel import read_sources
 from lm.data.texts import clean
 from lm.errors import require
 from lm.experiment.loading import load
-from lm.inference import Chat, Completion, complete, stream
+from lm.inference import Chat, Completion, Decoding, complete, stream
 from lm.inference.decoding.generation import BATCH_SIZE
 
 
@@ -46,7 +49,9 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
     require(None in (flags.prompt, flags.input), "Give --prompt or --input, not both.")
     require(flags.chat or not flags.system, "--system is a message in a chat. Add --chat.")
     require(decoding.n == 1 or not converses, "A conversation has one reply a turn. Leave out --n.")
-    model = load(flags.model, trust_code=flags.trust_code, kinds=["language_model"])
+    model = load(flags.model, trust_code=flags.trust_code, kinds=["language_model", "translator"])
+    if model.kind == "translator":
+        return _translate(model, flags, decoding)
     chat = Chat(model, decoding, flags.system) if flags.chat else None
     if chat and converses:
         return _converse(chat, flags.json)
@@ -62,6 +67,17 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
     for results in complete(model, prompts, decoding, flags.batch_size):
         _print_results(next(shown), results, decoding.n, flags.json)
     return None
+
+
+def _translate(model: Any, flags: FlagValues, decoding: Decoding) -> None:
+    """The prompt is a source, and each text is a target for it."""
+    refuse_flags(model, flags, ["chat", "batch_size"])
+    require(flags.prompt or flags.input, f"{model.name} needs a source. Add --prompt=TEXT.")
+    field = model.fields[0] if flags.text_field is None else flags.text_field
+    for source in [flags.prompt] if flags.prompt else read_sources(flags.input, field).sources:
+        bound, start = model.given(source)
+        [results] = complete(bound, [start], decoding)
+        _print_results("", results, decoding.n, flags.json)
 
 
 def _converse(chat: Chat, as_json: bool) -> None:

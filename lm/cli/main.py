@@ -23,6 +23,7 @@ COMMANDS = {
     "choose": "Pick among candidates by their likelihood.",
     "correct": "Mark unlikely words, and propose replacements.",
     "generate": "Continue a prompt.",
+    "attention": "Draw where each head of a network looks.",
     "embed": "Explore word vectors, or give sentence vectors.",
     "search": "Index a corpus, and find the texts nearest to a query.",
     "compare": "Rank models on one text, with confidence intervals.",

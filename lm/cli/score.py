@@ -2,22 +2,25 @@
 
 usage: lm score --model=M --input=FILE [--tokens] [--words]
 
+A translator scores each target given its source: give it records, or add --targets=FILE.
 On a terminal, --tokens and --words draw a table of each word's and token's surprisal, in bits.
 """
 
 import itertools
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.cli.flags import define_json, define_model, define_text_field
+from lm.cli.kinds import translator
 from lm.cli.output import print_json, print_text, visible
 from lm.data import read_inputs
 from lm.experiment.loading import load
-from lm.inference import Word, score, score_words
+from lm.inference import Scored, Word, score, score_words
 from lm.text import Tokenizer
 
 _STYLES = ((4, "green"), (8, ""), (14, "yellow"), (math.inf, "bold red"))  # Up to so many bits.
@@ -28,6 +31,7 @@ def define(flags: FlagValues) -> None:
     text = "A file, folder or glob of lines or records, or - for standard input."
     absl_flags.DEFINE_string("input", None, text, required=True, flag_values=flags)
     define_text_field(flags)
+    translator.define_pairs(flags)
     text = "Give each token's too and, on a terminal or in JSON, each word's."
     absl_flags.DEFINE_bool("tokens", False, text, flag_values=flags)
     text = "As --tokens, but a plain line lists the words."
@@ -38,10 +42,8 @@ def define(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    model = load(flags.model, flags.trust_code, kinds=["language_model"])
-    field = model.text_field if flags.text_field is None else flags.text_field
-    texts, inputs = itertools.tee(read_inputs(flags.input, field))
-    for scored, text in zip(score(model, inputs, flags.stride), texts, strict=True):
+    model = load(flags.model, flags.trust_code, kinds=["language_model", "translator"])
+    for scored, text in _scored(model, flags):
         row: dict[str, Any] = {"logprob": scored.logprob, "tokens": len(scored.tokens)}
         columns, words = [text], []
         if flags.tokens or flags.words:
@@ -58,6 +60,17 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
             _draw(model.tokenizer, scored.logprob, words)
         else:
             print_text("\t".join([f"{scored.logprob:.4f}", *map(visible, columns)]))
+
+
+def _scored(model: Any, flags: FlagValues) -> Iterator[tuple[Scored, str]]:
+    if model.kind == "translator":
+        translator.refuse_flags(model, flags, ["stride"])
+        pairs = model.read(flags.input, flags.targets, flags.text_field, flags.label_field)
+        return zip(translator.prefixed(model, flags).score(pairs), pairs.targets, strict=True)
+    translator.refuse_flags(model, flags, ["targets", "label_field", "prefix"])
+    field = model.text_field if flags.text_field is None else flags.text_field
+    texts, inputs = itertools.tee(read_inputs(flags.input, field))
+    return zip(score(model, inputs, flags.stride), texts, strict=True)
 
 
 def _draw(tokenizer: Tokenizer, logprob: float, words: list[Word]) -> None:

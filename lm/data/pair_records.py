@@ -44,8 +44,8 @@ def read_pair_records(
             found = list(map(_flattened, records.parse_json_lines(lines, name)))
         elif label_field is None:
             return [(line, "", number) for number, line in enumerate(lines, 1)], ("", "")
-        elif path is not None and 2 * sum("\t" in line for line in lines) > len(lines):
-            found = _table(path, "\t", asked)  # Excel saves a table with tabs as .txt.
+        elif 2 * sum("\t" in line for line in lines) > len(lines):  # As Excel saves a .txt.
+            found = _table(path, "\t", asked) if path else _piped_table(lines)
         else:
             raise UserError(
                 f"{name} holds no targets. Give a file of them (--targets, or in a config "
@@ -71,6 +71,15 @@ def _table(path: epath.Path, delimiter: str, asked: Fields) -> list[Record]:
     if any(len(_names(row) & set(usual)) > 1 for row in rows[:5]):  # Perhaps below a title.
         return read(usual)
     return read([]) if rows and _is_header(rows[0], rows[1:50]) else rows
+
+
+def _piped_table(lines: list[str]) -> list[Record]:
+    found = []
+    for number, line in enumerate(lines, 1):
+        source, _, target = line.partition("\t")
+        require("\t" not in target, f"{STDIN}, line {number}: a pair has one tab. Remove the rest.")
+        found.append(Record(number, {"1": source, "2": target}))
+    return found
 
 
 def _names(row: Record) -> set[str]:

@@ -44,7 +44,7 @@ class Standing:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    measure: str  # "perplexity" if all share a vocabulary, or "bits_per_byte"; or "accuracy".
+    measure: str  # "perplexity" if all share a vocabulary, "bits_per_byte", "accuracy", "bleu".
     split: str
     confidence: float
     units: int
@@ -85,10 +85,12 @@ def compare(
     seed: int = 0,
     trust_code: bool = False,
     label_field: str | None = None,
+    **translating: Any,
 ) -> Comparison:
     """Scores all `models` on one reading of `data`, with paired bootstrap intervals.
 
     The intervals say how much the figures owe to the choice of text, not to a training seed.
+    Translators also take the settings of `compare_translators`, such as `targets` and `beams`.
     """
     require(
         not isinstance(models, str | os.PathLike) and len(models) >= 2,
@@ -98,6 +100,11 @@ def compare(
     loaded = [m if hasattr(m, "kind") else load(m, trust_code=trust_code) for m in models]
     kinds = sorted({model.kind.replace("_", " ") for model in loaded})
     require(len(kinds) == 1, f"Compare models of one kind, not a {' with a '.join(kinds)}.")
+    if kinds == ["translator"]:
+        from lm.experiment.compare_translations import compare_translators
+
+        return compare_translators(loaded, data, text_field, label_field, seed, **translating)
+    require(not translating, f"Only translators take {', '.join(translating)}. Leave that out.")
     if kinds == ["classifier"]:
         from lm.experiment.compare_labels import compare_classifiers
 
@@ -177,6 +184,31 @@ def _rank(
             verdict,
             entry.evaluation,
         )
+
+
+def highest_first(
+    models: Sequence[Any], scores: Sequence[Any], measure: str, resampled: np.ndarray, units: int
+) -> tuple[Standing, ...]:
+    """One group, by a `measure` of their `scores` of which more is better, resampled `[M, R]`."""
+    values = [getattr(each, measure) for each in scores]
+    order = sorted(range(len(values)), key=lambda index: -values[index])
+
+    def standing(index: int) -> Standing:
+        value, is_best = values[index], index == order[0]
+        paired = None if is_best else interval_of(resampled[index] - resampled[order[0]], units)
+        return Standing(
+            model=models[index].name,
+            group=1,
+            rank=1 + sum(other > value for other in values),
+            value=value,
+            interval=interval_of(resampled[index], units),
+            difference=None if is_best else value - max(values),
+            difference_interval=paired,
+            verdict="best" if is_best else "worse" if paired and paired.high < 0 else "cannot tell",
+            evaluation=scores[index],
+        )
+
+    return tuple(map(standing, order))
 
 
 def interval_of(resampled: np.ndarray, units: int) -> Interval | None:

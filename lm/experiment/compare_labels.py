@@ -6,7 +6,7 @@ import numpy as np
 
 from lm.data import Labelled, Source
 from lm.errors import require
-from lm.experiment.compare import CONFIDENCE, Comparison, Standing, interval_of
+from lm.experiment.compare import CONFIDENCE, Comparison, highest_first
 from lm.inference.classifier import Classifier
 from lm.metrics import resample_ratios
 
@@ -28,30 +28,13 @@ def compare_classifiers(
     )
     size = len(readings[0])
     units = np.random.default_rng(seed).permutation(size) % MOST_UNITS
-    entries = []
+    scores, hits = [], []
     for model, examples in zip(models, readings, strict=True):
         logprobs = model.logprobs(examples.texts)
-        right = logprobs.argmax(1) == examples.targets(model.labels)
-        entries.append((model.name, model.measure(examples, logprobs), np.bincount(units, right)))
-    entries.sort(key=lambda entry: -entry[1].accuracy)
-    sizes, values = np.bincount(units), [scores.accuracy for _, scores, _ in entries]
-    resampled = resample_ratios(np.stack([entry[2] for entry in entries]), sizes, seed=seed)
-    standings = []
-    for index, (name, scores, _) in enumerate(entries):
-        paired = interval_of(resampled[index] - resampled[0], len(sizes)) if index else None
-        verdict = "worse" if paired and paired.high < 0 else "cannot tell"
-        standings.append(
-            Standing(
-                model=name,
-                group=1,
-                rank=values.index(scores.accuracy) + 1,
-                value=scores.accuracy,
-                interval=interval_of(resampled[index], len(sizes)),
-                difference=scores.accuracy - values[0] if index else None,
-                difference_interval=paired,
-                verdict=verdict if index else "best",
-                evaluation=scores,
-            )
-        )
+        scores.append(model.measure(examples, logprobs))
+        hits.append(np.bincount(units, logprobs.argmax(1) == examples.targets(model.labels)))
+    sizes = np.bincount(units)
+    resampled = resample_ratios(np.stack(hits), sizes, seed=seed)
+    standings = highest_first(models, scores, "accuracy", resampled, len(sizes))
     unit = "examples" if size <= MOST_UNITS else f"groups of the {size:,} examples"
-    return Comparison("accuracy", "lines", CONFIDENCE, len(sizes), unit, tuple(standings), ())
+    return Comparison("accuracy", "lines", CONFIDENCE, len(sizes), unit, standings, ())

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from lm.data import Padded, Source, pad
+from lm.data.buckets import bucket_length
 from lm.data.parallel import Pairs, read_pairs
 from lm.data.parallel_batches import PairFormat, few_shapes
 from lm.errors import require
@@ -20,6 +21,7 @@ from lm.inference.scoring import Scored
 from lm.inference.text_model import TextModel
 from lm.metrics import TranslationScores, score_translations
 from lm.models import EncoderDecoder, NeuralLM
+from lm.text import Tokenizer
 
 BEAMS = 5
 BATCH_TOKENS = 4096  # Source tokens times beams.
@@ -41,11 +43,6 @@ class TranslatorEvaluation(TranslationScores):
     nll: float  # Of the references, given their sources: in nats, summed.
     tokens: int
     perplexity: float
-    translations: Sequence[str] = dataclasses.field(repr=False)
-
-    @property
-    def figures(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "translations"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,6 +57,11 @@ class Translator:
     parameters: int
     fields: tuple[str, str] = ("", "")  # Those of the records that it was trained on.
     name: str = "model"
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """That of the targets."""
+        return self.format.sides[1]
 
     def with_prefix(self, prefix: str) -> "Translator":
         """The same model, reading `prefix` before each source, as T5 needs to know its task."""
@@ -89,7 +91,7 @@ class Translator:
         waiting = {i: ids[i] for i, source in enumerate(pairs.sources) if source.strip()}
         for index, found in self._search(waiting, decoding):
             results[index] = [
-                Translation(self.format.sides[1].decode(h.tokens), h.logprob, h.score, h.ended)
+                Translation(self.tokenizer.decode(h.tokens), h.logprob, h.score, h.ended)
                 for h in found[:n]
             ]
         stopped = pairs.select(not found[0].ended for found in results)
@@ -117,28 +119,36 @@ class Translator:
         **settings: Any,
     ) -> TranslatorEvaluation:
         """Every pair counts, blank or long. The settings are those of `translate`."""
-        pairs = data if isinstance(data, Pairs) else self.read(data, targets)
-        scored, texts = self.score(pairs), self.predict(pairs, **settings)
+        pairs = self.read(data, targets)
+        return self.measure(pairs, self.predict(pairs, **settings), bleu_tokenizer)
+
+    def measure(
+        self, pairs: Pairs, translations: Sequence[str], bleu_tokenizer: str = "13a"
+    ) -> TranslatorEvaluation:
+        scores = score_translations(translations, pairs.targets, bleu_tokenizer)
+        scored = self.score(pairs)
         nll, tokens = -sum(s.logprob for s in scored), sum(len(s.tokens) for s in scored)
-        scores = dataclasses.astuple(score_translations(texts, pairs.targets, bleu_tokenizer))
-        likelihood = nll, tokens, float(np.exp(nll / tokens))
-        return TranslatorEvaluation(*scores, self.parameters, len(pairs), *likelihood, texts)
+        counts = self.parameters, len(pairs), nll, tokens, float(np.exp(nll / tokens))
+        return TranslatorEvaluation(*dataclasses.astuple(scores), *counts)
 
     def read(
         self,
-        data: Source,
+        data: Pairs | Source,
         targets: Source | None = None,
         text_field: str | None = None,
         label_field: str | None = None,
     ) -> Pairs:
         """`read_pairs`, with the fields that the model was trained on unless told otherwise."""
+        if isinstance(data, Pairs):
+            return data
         source, target = ("", "") if text_field or label_field else self.fields
         return read_pairs(data, targets, text_field or source, label_field or target)
 
     def given(self, source: str) -> tuple[TextModel, np.ndarray]:
         """The language model of one source's targets, and the prompt that they all begin with."""
-        bound = self.bind(pad(self._sources(Pairs.of([source]))))
-        model = TextModel(bound, self.format.sides[1], self.parameters, "lines", name=self.name)
+        [ids] = self._sources(Pairs.of([source]))
+        bound = self.bind(pad([ids], length=bucket_length(len(ids), self._roomy.context)))
+        model = TextModel(bound, self.tokenizer, self.parameters, "lines", name=self.name)
         return model, np.array(self.format.decoder_prompt, np.int32)
 
     def bind(self, sources: Padded) -> NeuralLM:

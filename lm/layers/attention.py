@@ -90,7 +90,7 @@ class Attention(nn.Module):
     def attend(self, query: Array, views: Sequence[View], ctx: Context) -> Array:
         """One float32 softmax over the keys of all `views`. `[B, H, T, d]` in and out.
 
-        The weights are sown as the intermediate `attention`.
+        The weights are sown as the intermediate `attention`, beside each key's `distance`.
         """
         hidden = jnp.finfo(jnp.float32).min  # Not -inf: padding sees nothing, and would be NaN.
         encoding = ctx.encoding
@@ -99,8 +99,10 @@ class Attention(nn.Module):
             for view in views
         ]
         weights = nn.softmax(jnp.concatenate(scores, -1))
-        if not self.is_initializing():
+        if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "attention", weights)
+            distances = [jnp.broadcast_to(view.distance, view.scores.shape) for view in views]
+            self.sow("intermediates", "distance", jnp.concatenate(distances, -1))
         cuts = np.cumsum([part.shape[-1] for part in scores])[:-1]
         parts = jnp.split(drop(weights, self.dropout, ctx.train), cuts, -1)
         reads = [

@@ -83,8 +83,7 @@ class AttentiveLSTM(nn.Module):
 
         inputs = drive, ctx.starts.T[..., None], ctx.real.T[..., None]
         cells, (y, weights) = jax.lax.scan(step, cells, inputs)
-        if not self.is_initializing():
-            self.sow("intermediates", "cross_attention", weights.swapaxes(0, 1)[:, None])
+        self.sow("intermediates", "glimpses", weights.swapaxes(0, 1)[:, None])
         return y.swapaxes(0, 1).astype(x.dtype), (cells, source)
 
     @nn.nowrap

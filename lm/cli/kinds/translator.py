@@ -1,5 +1,6 @@
 """`lm eval` and `lm predict` for a model from text to text."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from absl import flags as absl_flags
@@ -7,6 +8,7 @@ from absl.flags import FlagValues
 
 from lm.cli.output import print_json, print_table, print_text
 from lm.data.parallel import read_sources
+from lm.errors import require
 from lm.metrics.bleu import BLEU_TOKENIZERS
 
 if TYPE_CHECKING:
@@ -24,9 +26,9 @@ def run_eval(model: "Translator", flags: FlagValues) -> None:
     pairs = model.read(flags.data, flags.targets, flags.text_field, flags.label_field)
     scores = prefixed(model, flags).evaluate(pairs, None, flags.bleu_tokenizer, **search(flags))
     if flags.json:
-        print_json(scores.figures)
+        print_json(vars(scores))
     else:
-        print_table(scores.figures.items())
+        print_table(vars(scores).items())
 
 
 def define_predict(flags: FlagValues) -> None:
@@ -72,6 +74,13 @@ def define_search(flags: FlagValues) -> None:
     absl_flags.DEFINE_float("length_penalty", 1.0, text, flag_values=flags)
     text = "The most tokens in a translation. 0: the model's context, or more for a long source."
     absl_flags.DEFINE_integer("max_tokens", 0, text, flag_values=flags)
+
+
+def refuse_flags(model: Any, flags: FlagValues, names: Iterable[str]) -> None:
+    """For a command that serves translators and other kinds, each with flags of their own."""
+    for name in names:
+        kind = model.kind.replace("_", " ")
+        require(not flags[name].present, f"{model.name} is a {kind}. Leave out --{name}.")
 
 
 def search(flags: FlagValues) -> dict[str, Any]:

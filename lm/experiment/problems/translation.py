@@ -78,13 +78,14 @@ class Translation:
         count = max(min(SUMMARY_PAIRS, int(SUMMARY_WORK / model.parameters)), 1)
         faults = _encode(data.valid, model.format, model.network.context)[2]
         pairs = data.valid.select((faults == "") & (np.cumsum(faults == "") <= count))
-        scores = model.evaluate(pairs, beams=1)
+        translations = model.predict(pairs, beams=1)
+        scores = model.measure(pairs, translations)
         shown = ("parameters", "examples", "perplexity", "bleu", "chrf")
         return Summary(
             f"translating the first {len(pairs):,} validation pairs greedily",
             {name: getattr(scores, name) for name in shown},
             "predict --input=FILE",
-            f"{pairs.sources[0]}\n{scores.translations[0]}",
+            f"{pairs.sources[0]}\n{translations[0]}",
         )
 
     def _new_tokenizer(self, config: ConfigDict, pairs: Pairs) -> Tokenizer:

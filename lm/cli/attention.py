@@ -1,0 +1,59 @@
+"""Draw where each head looks, as heat maps. Layers and heads count from 0.
+
+usage: lm attention --model=M --text=TEXT --output=FILE.png [--kind=K] [--layers=0,5] [--heads=mean]
+"""
+
+from collections.abc import Collection
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.cli.flags import define_json, define_model
+from lm.cli.output import print_json, print_text
+from lm.errors import require, require_choice
+from lm.experiment.plots import check_plot
+
+
+def define(flags: FlagValues) -> None:
+    define_model(flags)
+    text = "The sentence. For a translator, the source."
+    absl_flags.DEFINE_string("text", None, text, required=True, flag_values=flags)
+    text = "A translator's target. Default: its own greedy translation."
+    absl_flags.DEFINE_string("target", None, text, flag_values=flags)
+    text = "cross, or the self-attention of the encoder or decoder. Default: the first that it has."
+    absl_flags.DEFINE_enum("kind", None, ["cross", "encoder", "decoder"], text, flag_values=flags)
+    absl_flags.DEFINE_list("layers", [], "As in 0,5. Default: all.", flag_values=flags)
+    absl_flags.DEFINE_list("heads", [], "As in 0,1, or mean. Default: all.", flag_values=flags)
+    absl_flags.DEFINE_string("output", None, "A .png, .svg or .pdf file.", flag_values=flags)
+    define_json(flags)
+
+
+def run(flags: FlagValues, arguments: list[str]) -> None:
+    from lm.experiment.attention import attention_maps, plot_attention
+
+    require(flags.output or flags.json, "Add --output=FILE.png for a picture, or --json.")
+    if flags.output:
+        check_plot(flags.output)
+    maps = attention_maps(flags.model, flags.text, flags.target, flags.trust_code)
+    kind = flags.kind or maps[0].kind
+    require_choice(f"kind of attention in {flags.model}", kind, {each.kind for each in maps})
+    by_layer = {each.layer: each for each in maps if each.kind == kind}
+    maps = [by_layer[layer] for layer in _chosen("layers", flags.layers, by_layer)]
+    every_head = range(min(len(each.weights) for each in maps))
+    heads = [] if flags.heads == ["mean"] else _chosen("heads", flags.heads, every_head)
+    if flags.output:
+        plot_attention(maps, flags.output, heads)
+    if not flags.json:
+        return print_text(f"Wrote {flags.output}.")
+    shown = (m.weights[heads] if heads else m.weights.mean(0, keepdims=True) for m in maps)
+    rows = [m._asdict() | {"weights": w.tolist()} for m, w in zip(maps, shown, strict=True)]
+    return print_json({"heads": heads or ["mean"], "maps": rows})
+
+
+def _chosen(flag: str, asked: list[str], present: Collection[int]) -> list[int]:
+    names = list(map(str, present))
+    require(
+        set(asked) <= set(names),
+        f"--{flag}={','.join(asked)} does not fit this model. Choose from: {', '.join(names)}.",
+    )
+    return list(map(int, dict.fromkeys(asked or names)))

@@ -15,7 +15,8 @@ class LanguageModel(Protocol):
     The law: `score` equals the values gathered from `start` and `step`.
 
     A model that sets `traceable = True` is a pytree whose `step` jax can trace. Decoding then runs
-    in a compiled loop, to which the model's arrays are arguments.
+    in a compiled loop, to which the model's arrays are arguments. If it has `for_steps(rows)`,
+    the loop steps the model that this gives.
     """
 
     @property

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from lm.data.buckets import bucket_length
 from lm.errors import require
 from lm.layers import State
+from lm.models.few_rows import FEW_ROWS, for_few_rows
 from lm.models.likelihood import target_logprobs
 from lm.models.networks import UNLIMITED, Decoder
 
@@ -42,7 +43,7 @@ class NeuralLM:
     decoder: Decoder
     params: Any
     streams: bool = False
-    memory: Array | None = None  # [B, S, D] an encoder's output for each row, or one for all.
+    memory: Array | None = None  # [B, S, D] an encoder's output for each row, or each equal group.
     memory_mask: Array | None = None  # [B, S]
 
     def __post_init__(self) -> None:
@@ -104,6 +105,14 @@ class NeuralLM:
         logprobs, mixers = self._next(token[:, None], state.position[:, None], state.mixers, 0)
         return logprobs, Reading(mixers, state.position + 1)
 
+    def for_steps(self, rows: int) -> "NeuralLM":
+        """The same model, as it is quickest to `step` through a batch of that size."""
+        return self._for_few_rows if rows in FEW_ROWS and jax.default_backend() == "cpu" else self
+
+    @functools.cached_property
+    def _for_few_rows(self) -> "NeuralLM":
+        return dataclasses.replace(self, params=for_few_rows(self.params))
+
     @functools.partial(jax.jit, static_argnames="capacity")
     def _read(
         self, tokens: Array, positions: Array, state: State, capacity: int
@@ -112,7 +121,7 @@ class NeuralLM:
         if state is None:
             state = self.decoder.init_state(len(tokens), UNLIMITED if self.streams else capacity)
         memory, mask = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (len(tokens), *x.shape[1:])) if len(x) == 1 else x,
+            lambda x: x.repeat(len(tokens) // len(x), axis=0),
             (self.memory, self.memory_mask),
         )
         read = self._bound().read(tokens, positions, state=state, memory=memory, memory_mask=mask)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lm.inference.protocol import State
+from lm.layers.context import Shared
 
 xp = jnp
 loop = jax.lax.while_loop
@@ -34,8 +35,28 @@ def repeat(state: State, times: int) -> State:
 
 
 def follow(state: State, parents: Array) -> State:
-    return map_rows(lambda leaf: leaf[parents], state)
+    if jax.default_backend() != "cpu":  # One large copy, and not many small ones.
+        return map_rows(lambda leaf: leaf[parents], state)
+    stays = parents == jnp.arange(len(parents))
+    moving = jnp.argsort(stays)
+
+    def move(index: Array, state: State) -> State:
+        row = moving[index]
+
+        def copied(leaf: Array) -> Array:
+            # The barrier parts the read from the write, which can then be made in place.
+            source = jax.lax.optimization_barrier(leaf[parents[row]])
+            return jax.lax.dynamic_update_index_in_dim(leaf, source, row, 0)
+
+        return map_rows(copied, state)
+
+    return jax.lax.fori_loop(0, (~stays).sum(), move, state)
 
 
 def map_rows(function: Callable[[Array], Array], state: State) -> State:
-    return jax.tree.map(function, state)
+    """Applies `function` to each array of `state` that has a row for every beam."""
+
+    def is_shared(part: State) -> bool:
+        return isinstance(part, Shared)
+
+    return jax.tree.map(lambda x: x if is_shared(x) else function(x), state, is_leaf=is_shared)

@@ -114,6 +114,7 @@ def explore(model: LanguageModel, prompts: Sequence[np.ndarray], search: S) -> I
     advance, extend = backend.compiled(_advance), backend.compiled(_extend, donated="state")
     prompts = [prompt if len(prompt) else np.zeros(1, np.int32) for prompt in prompts]
     width, most = len(search.tokens) // len(prompts), int(search.limits.lengths.max())
+    stepper = model.for_steps(len(search.tokens)) if hasattr(model, "for_steps") else model
     yield search
     while not np.asarray(search.done).all():
         steps, rows = int(search.steps), prompts
@@ -127,7 +128,7 @@ def explore(model: LanguageModel, prompts: Sequence[np.ndarray], search: S) -> I
         yield search
         while not np.asarray(search.done).all() and (now := int(search.steps)) < steps + room:
             until = np.int32(min(now + _BURST, steps + room))
-            search, state = extend(model, search, state, until, backend)
+            search, state = extend(stepper, search, state, until, backend)
             yield search
 
 

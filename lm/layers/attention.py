@@ -12,16 +12,25 @@ from jax.typing import DTypeLike
 
 from lm.errors import UserError, require
 from lm.layers import fused
-from lm.layers.context import Context, State
+from lm.layers.context import Context, Shared, State
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
 from lm.layers.sharding import shard
 
 
 class Cache(NamedTuple):
-    keys: Array  # [B, C, G, d] for G groups of heads.
-    values: Array  # [B, C, G, d]
+    """A chunk's keys and values are `[B, C, G, d]`, for G groups of heads.
+
+    `Attention` keeps them `swapped`, as its products read them, so that a step copies none.
+    """
+
+    keys: Array
+    values: Array
     positions: Array  # [B, C], -1 in an empty slot.
+
+    def swapped(self) -> "Cache":
+        """`[B, C, G, d]` to `[B, G, C, d]`, or back."""
+        return Cache(self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2), self.positions)
 
 
 class View(NamedTuple):
@@ -52,7 +61,7 @@ class Attention(nn.Module):
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> Cache:
         shape = (batch, capacity, *self._kv_shape(width))
         empty = jnp.full(shape[:2], -1, jnp.int32)
-        return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), empty)
+        return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), empty).swapped()
 
     @nn.compact
     def __call__(self, x: Array, state: Cache, ctx: Context) -> tuple[Array, Cache]:
@@ -69,21 +78,22 @@ class Attention(nn.Module):
         if (kernel := self._kernel(query, cache, ctx)) != "plain":
             return fused.attend(kernel, query, new.keys, new.values, ctx, window=0), cache
         documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
+        new = new.swapped()
         if cache.positions.shape[1] == 0:
             seen, key_documents = new, documents
         elif query.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
             seen = cache = _write(cache, new, documents)
             key_documents = documents
         else:
-            seen = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), cache, new)
+            seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.
             key_documents = jnp.concatenate([jnp.zeros_like(cache.positions), documents], 1)
             cache = _write(cache, new, documents)
         distance = ctx.positions[:, :, None] - seen.positions[:, None]
         visible = (documents[:, :, None] == key_documents[:, None]) & (seen.positions[:, None] >= 0)
         if ctx.causal:
             visible &= distance >= 0
-        query, keys, values = (a.swapaxes(1, 2) for a in (query, seen.keys, seen.values))
-        view = _whole_view(query, keys, values, distance, visible)
+        query = query.swapaxes(1, 2)
+        view = _whole_view(query, seen.keys, seen.values, distance, visible)
         return self.attend(query, [view], ctx).swapaxes(1, 2), cache
 
     @nn.nowrap
@@ -164,12 +174,13 @@ class CrossAttention(Attention):
                 raise UserError("Cross-attention needs an encoder's output as `memory`.")
             memory = ctx.memory.astype(x.dtype)
             heads = (self._project(memory, part, width).swapaxes(1, 2) for part in ("key", "value"))
-            state = (*heads, ctx.memory_mask)
-        keys, values, mask = state
-        query = self._scale(self._project(x, "query", width)).swapaxes(1, 2)
+            state = Shared((*heads, ctx.memory_mask))
+        keys, values, mask = state.value
+        beams = x.reshape(len(keys), -1, width)  # All the beams of a source read its keys at once.
+        query = self._scale(self._project(beams, "query", width)).swapaxes(1, 2)
         view = _whole_view(query, keys, values, jnp.zeros((1, 1, 1), int), mask[:, None])
         y = self.attend(query, [view], ctx.replace(encoding=Positions()))
-        return self._out(y.swapaxes(1, 2), width), state
+        return self._out(y.swapaxes(1, 2), width).reshape(x.shape), state
 
 
 def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visible: Array) -> View:
@@ -191,10 +202,18 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
 
 def _write(cache: Cache, new: Cache, documents: Array) -> Cache:
     """Keeps the last document's tokens, each in the slot of its position. A full cache wraps."""
-    batch, capacity = cache.positions.shape
+    capacity = cache.positions.shape[1]
     current = jnp.where(documents == documents[:, -1:], new.positions, -1)
     kept = (current >= 0) & (current > current.max(1, keepdims=True) - capacity)
     slots = jnp.where(kept, current % capacity, capacity)
-    cache = cache._replace(positions=jnp.where(documents[:, -1:] > 0, -1, cache.positions))
-    rows = jnp.arange(batch)[:, None]
-    return jax.tree.map(lambda old, part: old.at[rows, slots].set(part, mode="drop"), cache, new)
+    positions = jnp.where(documents[:, -1:] > 0, -1, cache.positions)
+
+    def put(old: Array, slots: Array, part: Array) -> Array:
+        return old.at[slots].set(part, mode="drop")
+
+    in_rows, in_heads = jax.vmap(put), jax.vmap(jax.vmap(put, (0, None, 0)))
+    return Cache(
+        in_heads(cache.keys, slots, new.keys),
+        in_heads(cache.values, slots, new.values),
+        in_rows(positions, slots, new.positions),
+    )

@@ -17,6 +17,9 @@ from lm.layers.context import Context
 class _SparseAttention(Attention):
     """Keeps its cache in order, so that a subclass can pick keys by their offset."""
 
+    def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> Cache:
+        return super().init_state(batch, width, capacity, dtype).swapped()  # Time comes first.
+
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
         (query, new), restore = timeline.close_gaps((query, new), ctx.real)
         line, cache = timeline.extend(cache, new, ctx.real)

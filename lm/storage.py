@@ -5,11 +5,12 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from etils import epath
 
-from lm.errors import UserError, import_extra
+from lm.errors import UserError, import_extra, require
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
@@ -31,6 +32,13 @@ def as_path(path: PathLike) -> epath.Path:
         # what orbax writes through tensorstore.
         fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(path)
+
+
+def cache_dir() -> Path:
+    """`$LM_CACHE_DIR`, or else `~/.cache/lm`. All that it holds can be made again."""
+    name = os.environ.get("LM_CACHE_DIR") or "~/.cache/lm"
+    require(not is_remote(name), f"LM_CACHE_DIR is {name}. Set it to a local folder.")
+    return Path(as_path(name))
 
 
 def children(folder: epath.Path) -> list[epath.Path]:

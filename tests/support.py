@@ -19,8 +19,8 @@ LM = [sys.executable, "-m", "lm"]
 
 def user_environment(**extra):
     """The environment of a user's shell: without the tests' four virtual devices."""
-    inherited = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
-    return inherited | {k: str(v) for k, v in extra.items()}
+    merged = {**os.environ, "JAX_NUM_CPU_DEVICES": None, **extra}
+    return {name: str(value) for name, value in merged.items() if value is not None}
 
 
 def run_lm(*arguments, status=0, cwd=None, input=None, **environment):

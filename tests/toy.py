@@ -72,7 +72,8 @@ def fit(workdir, steps=40, data=None, stop_at=None, optimizer=None, hooks=(), **
 def metrics(workdir):
     """The rows of a run, less their timings."""
     rows = training.read_rows(workdir / "metrics.jsonl")
-    return [{k: v for k, v in row.items() if k != "tokens_per_second"} for row in rows]
+    timed = ("tokens_per_second", "share_of_peak")
+    return [{k: v for k, v in row.items() if k not in timed} for row in rows]
 
 
 def bits(tree):

@@ -102,6 +102,10 @@ def _dispatch(argv: list[str]) -> int:
 
     from absl import flags as absl_flags
 
+    if "jax" not in sys.modules:
+        from lm.cli.compilation import use_cache
+
+        use_cache()
     command = importlib.import_module(f"lm.cli.{argv[0]}")
     flags = absl_flags.FlagValues()
     command.define(flags)

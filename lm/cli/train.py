@@ -34,6 +34,12 @@ def define(flags: FlagValues) -> None:
         ("string", "workdir", None, "The run's directory. Default: under runs/, by the config."),
         ("bool", "dry_run", False, "Only compile, and show the size, cost and sharding."),
         ("integer", "devices", 1, "How many devices --dry_run compiles for."),
+        (
+            "string",
+            "profile",
+            None,
+            "Write a profiler's trace of one logged interval in this folder.",
+        ),
         ("string", "coordinator", None, "HOST:PORT of process 0."),
         ("integer", "num_processes", None, "How many processes train together."),
         ("integer", "process_id", None, "Which of them this is, from 0."),
@@ -57,6 +63,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     )
 
     from lm.training import MeshShape, cpu, processes
+    from lm.training.profiling import profile
 
     cpu.keep_freed_memory()
     if flags.cluster is None and (flags.num_processes or 1) == 1:
@@ -67,7 +74,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     if not leader:
         logging.getLogger("lm").setLevel(logging.ERROR)
     try:
-        result = lm.train(config, workdir)
+        with profile(flags.profile) as hooks:
+            result = lm.train(config, workdir, hooks)
     except (processes.SharedError, errors.Diverged):
         processes.leave()
         raise

@@ -1,7 +1,7 @@
 """Reading text, storing its tokens, and cutting them into batches."""
 
 from lm.data.buckets import Padded, buckets, pad
-from lm.data.cache import cache_dir, tokenize_corpus
+from lm.data.cache import tokenize_corpus
 from lm.data.catalogue import DATA_SETS, DataSet
 from lm.data.corpus import Chunk, Corpus, Summary
 from lm.data.documents import document_batches
@@ -17,6 +17,7 @@ from lm.data.store import TokenStore
 from lm.data.tagged import Tagged, read_tagged
 from lm.data.texts import read_inputs
 from lm.data.windows import TokenBatch, TrainingWindows, ValidationWindows
+from lm.storage import cache_dir
 
 __all__ = [
     "DATA_SETS",

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,19 +15,12 @@ from lm.data.chunking import CHUNK_CHARACTERS
 from lm.data.corpus import Corpus
 from lm.data.store import TokenStore
 from lm.errors import UserError, require
-from lm.storage import PARTIAL_SUFFIX, as_path, is_remote
+from lm.storage import PARTIAL_SUFFIX, cache_dir
 from lm.text import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _ANNOUNCED_BYTES = 10_000_000
-
-
-def cache_dir() -> Path:
-    """`$LM_CACHE_DIR`, or else `~/.cache/lm`. All that it holds can be made again."""
-    name = os.environ.get("LM_CACHE_DIR") or "~/.cache/lm"
-    require(not is_remote(name), f"LM_CACHE_DIR is {name}. Set it to a local folder.")
-    return Path(as_path(name))
 
 
 def tokenize_corpus(

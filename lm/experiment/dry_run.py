@@ -1,10 +1,8 @@
 """What a run would cost, from its compiled step, with no data read and no weight allocated."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.extend import core
 from ml_collections import ConfigDict
 
 from lm.config import build
@@ -15,6 +13,7 @@ from lm.experiment.stored import is_neural
 from lm.models.networks import compute_dtype
 from lm.text import ByteTokenizer
 from lm.training import trees
+from lm.training.speed import matmul_flops
 
 ASSUMED_VOCABULARY = 4000
 
@@ -82,16 +81,3 @@ def dry_run(config: ConfigDict) -> Plan:
         state + scratch,
         arrays,
     )
-
-
-def matmul_flops(jaxpr: Any) -> int:
-    """XLA's own count takes a loop's body once, and would miss most of an LSTM."""
-    total = 0
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "dot_general":
-            (summed, _), _ = equation.params["dimension_numbers"]
-            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            total += 2 * depth * equation.outvars[0].aval.size
-        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-        total += repeats * sum(map(matmul_flops, core.jaxprs_in_params(equation.params)))
-    return total

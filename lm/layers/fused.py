@@ -39,7 +39,8 @@ def attend(
     """Scaled queries `[B, T, H, d]` and `[B, T, G, d]` twice. A `window` of 0 is no limit."""
     call = {"cudnn": _cudnn, "flash": _flash, "splash": _splash}[kernel]
     local = functools.partial(call, causal=ctx.causal, window=window)
-    return on_each_device(local, query, keys, values, ctx.positions)
+    with jax.named_scope("fused_attention"):  # For profiles, and for the count of FLOPs.
+        return on_each_device(local, query, keys, values, ctx.positions)
 
 
 def _obstacle(kernel: str, query: Array, ctx: Context) -> str:

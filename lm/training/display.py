@@ -35,7 +35,7 @@ def show_progress(steps: int) -> Iterator[Callable[[Row], None]]:
         nonlocal first, last_line
         step, now = row["step"], time.monotonic()
         text = f"step {step}/{steps}  loss {row['loss']:.4f}"
-        text += f"  {row['tokens_per_second']:,.0f} tokens/s"
+        text += f"  {row['tokens_per_second']:,.0f} tokens/s, {row['share_of_peak']:.0%} of peak"
         if first is None or step <= first[0]:
             first = step, now
         else:

@@ -25,6 +25,7 @@ from lm.training.progress import Progress
 from lm.training.protocols import Batches, FiniteBatches, Task, Tree
 from lm.training.sharding import make_mesh
 from lm.training.signals import StopRequest
+from lm.training.speed import total_peak_flops
 from lm.training.step import Report, Stepper, TrainState
 
 LAG = 2  # The host reads a report this many steps late, so the device never waits for it.
@@ -68,6 +69,7 @@ def train(
     journal = Journal(workdir, processes.is_leader())
     history = History(workdir, options, journal)
     sinks = [journal.write, *hooks] if processes.is_leader() else []
+    total_peak_flops()  # Measured now, while the device is idle.
     with run_lock(workdir), jax.set_mesh(mesh), StopRequest() as stop:
         try:
             while True:
@@ -112,7 +114,7 @@ class _Attempt:
         self.history, self.journal, self.sinks = history, journal, sinks
         self.stop, self.progress = stop, progress
         self.signal = 0  # As shared by the step, so that all processes stop at the same one.
-        self.tokens = self.seconds = 0.0
+        self.tokens = self.flops = self.seconds = 0.0
 
     def run(self, state: TrainState) -> Outcome | None:
         """Returns None if the run must roll back."""
@@ -120,7 +122,6 @@ class _Attempt:
         cursors = map(progress.cursor, range(progress.step, options.steps))
         batches = feed(self.data, cursors, progress.recovery.shuffle, self.stepper.mesh)
         while progress.step < options.steps and not self.signal:
-            self.stepper.compiled(self.stepper.batch)  # Before the clock starts.
             intervals = (options.eval_every, options.checkpoint_every)
             pause = min(options.steps, *((progress.step // n + 1) * n for n in intervals))
             state, report = self._advance(state, batches, pause)
@@ -141,18 +142,20 @@ class _Attempt:
     ) -> tuple[TrainState, Report]:
         """Runs steps up to `until`, or to a signal or a spike, and gives the last report."""
         train_step, signals = self.stepper.train, functools.cache(self.stepper.signals)
-        unread: collections.deque[Report] = collections.deque()
+        unread: collections.deque[tuple[Report, int]] = collections.deque()
         clock = time.perf_counter()
         while True:
             while len(unread) <= LAG and not self.signal:
                 if (step := self.progress.step + len(unread)) == until:
                     break
-                controls = self.progress.controls(step)
-                state, report = train_step(
-                    state, next(batches), controls, signals(self.stop.signal)
-                )
-                unread.append(report)
-            report = jax.device_get(unread.popleft())
+                batch, controls = next(batches), self.progress.controls(step)
+                before = time.perf_counter()
+                flops = self.stepper.program(batch).flops
+                clock += time.perf_counter() - before  # Compiling is no part of the speed.
+                state, report = train_step(state, batch, controls, signals(self.stop.signal))
+                unread.append((report, flops))
+            report, flops = jax.device_get(unread.popleft())
+            self.flops += flops
             now = time.perf_counter()
             self.seconds, clock = self.seconds + now - clock, now
             self._take_in(report)
@@ -189,8 +192,11 @@ class _Attempt:
         return scores[f"valid_{self.options.best_by}"]
 
     def _log_row(self, report: Report, scores: dict[str, float]) -> None:
-        speed = {"tokens_per_second": self.tokens / self.seconds}
-        self.tokens = self.seconds = 0.0
+        speed = {
+            "tokens_per_second": self.tokens / self.seconds,
+            "share_of_peak": self.flops / self.seconds / total_peak_flops(),
+        }
+        self.tokens = self.flops = self.seconds = 0.0
         row = self.progress.take_row(report) | speed | scores
         for sink in self.sinks:
             sink(row)

@@ -18,6 +18,7 @@ from lm.training.options import Options
 from lm.training.protocols import Task, Tree
 from lm.training.sharding import AXES, by_rows, weight_shardings
 from lm.training.signals import STOP_SIGNALS
+from lm.training.speed import matmul_flops
 from lm.training.trees import name_of, named
 
 FIRST_SCALE, LARGEST_SCALE, STEPS_PER_DOUBLING = 2.0**15, 2.0**24, 1000
@@ -65,6 +66,11 @@ class Report(NamedTuple):
         return next((int(s) for s, n in zip(STOP_SIGNALS, self.signals, strict=True) if n), 0)
 
 
+class Program(NamedTuple):
+    run: jax.stages.Compiled
+    flops: int  # Of the matrix products on all devices, recomputation included.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stepper:
     """Call it under `jax.set_mesh(mesh)`."""
@@ -75,7 +81,7 @@ class Stepper:
     mesh: Mesh
     batch: Tree  # A `jax.ShapeDtypeStruct` for each array of a global batch.
     trainable: Callable[[str], bool] | None = None
-    _programs: dict[Any, jax.stages.Compiled] = dataclasses.field(default_factory=dict, init=False)
+    _programs: dict[Any, Program] = dataclasses.field(default_factory=dict, init=False)
 
     def init(self, params: Tree = None) -> TrainState:
         """The first state, made straight in its shards. Given `params` replace the task's own."""
@@ -101,12 +107,14 @@ class Stepper:
         self, state: TrainState, batch: Tree, controls: Controls, signals: Array
     ) -> tuple[TrainState, Report]:
         """One step. It consumes the old state."""
-        return self.compiled(batch)(state, batch, controls, signals, self._seed)
+        return self.program(batch).run(state, batch, controls, signals, self._seed)
 
-    def compiled(self, batch: Tree) -> jax.stages.Compiled:
+    def program(self, batch: Tree) -> Program:
         shapes = tuple(x.shape for x in jax.tree.leaves(batch))
         if shapes not in self._programs:
-            self._programs[shapes] = self.traced(batch).lower().compile()
+            traced = self.traced(batch)
+            flops = matmul_flops(traced.jaxpr.jaxpr)
+            self._programs[shapes] = Program(traced.lower().compile(), flops)
         return self._programs[shapes]
 
     def traced(self, batch: Tree) -> jax.stages.Traced:

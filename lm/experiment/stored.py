@@ -41,8 +41,8 @@ class Stored:
 
     @property
     def body_params(self) -> Tree:
-        """Those of `config["model"]`, without any head."""
-        return self.params.get("body", self.params)
+        """Those of `config["model"]`, without any head or a language model's output layer."""
+        return _without(self.params.get("body", self.params), ("unembedding", "output_bias"))
 
     @property
     def parameters(self) -> int:
@@ -90,3 +90,9 @@ def trainable_network(config: ConfigDict, vocab_size: int) -> Any:
 def is_neural(config: ConfigDict | Mapping[str, Any]) -> bool:
     """Otherwise `model` names a function that counts or fits, such as `fit_ngram`."""
     return hasattr(resolve(config["model"]["call"]), "init_with_output")
+
+
+def _without(params: Tree, names: tuple[str, ...]) -> Tree:
+    if not isinstance(params, Mapping):
+        return params
+    return {name: _without(x, names) for name, x in params.items() if name not in names}

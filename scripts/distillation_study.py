@@ -1,6 +1,6 @@
 """With few of SST-3's labels: a student that has a teacher, against the same student alone.
 
-usage: python scripts/distillation_study.py WORKDIR [--on=dev] [--seeds=N] [--labels=N]
+usage: python scripts/distillation_study.py WORKDIR [--on=dev] [--seeds N ...] [--labels=N]
 
 The teacher is plain `classify`, a linear model. It knows either the student's few labels or all
 of them. Each seed draws its own few, and a tenth of those choose each model's checkpoint.
@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workdir", type=Path)
     parser.add_argument("--on", default="test", choices=["dev", "test"])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--labels", type=int, default=1000)
     parser.add_argument("--student", default="classify:cbow")
     parser.add_argument("--steps", type=int, default=1000)
@@ -41,7 +41,7 @@ def main() -> None:
         return workdir
 
     strong = run("teacher with all labels", 0, "classify", {"data.train": str(whole)})
-    for seed in range(options.seeds):
+    for seed in options.seeds:
         few = home / f"few_{seed}.txt"
         few.write_text("\n".join(random.Random(seed).sample(lines, options.labels)))
         weak = run("teacher with few labels", seed, "classify", {"data.train": str(few)})

@@ -31,7 +31,7 @@ def holds_responses(source: Source, text_field: str = "", label_field: str = "")
     if not holds_records(path, text_field):
         return False
     prompt, responses = text_field or "prompt", [label_field] if label_field else _RESPONSES
-    if prompt.isdecimal():  # A table with no header has no names to go by.
+    if label_field.isdecimal():  # A table with no header has no names to go by.
         return True
     first = next(read_records(path, [prompt, *responses]), Record(0, {}))
     if not label_field and find_field(first, "text"):

@@ -1,9 +1,10 @@
 """Makes a smaller copy of a network, and measures what that costs."""
 
 import dataclasses
+import inspect
 from typing import Any
 
-from lm import storage
+from lm import inference, storage
 from lm.config import build
 from lm.data import Corpus, Source
 from lm.errors import require
@@ -60,6 +61,12 @@ def quantize(
     params = quantized(stored.params, bits)
 
     original = build(stored.config["problem"], stored.code).restore(stored)
+    measure = getattr(original, "evaluate", inference.evaluate)
+    for name in reading:
+        require(
+            name in inspect.signature(measure).parameters,
+            f"{name} does not apply to {model}. Leave it out.",
+        )
     if data is None and isinstance(original, TextModel):
         data = _own_text(original)
     before = _figures(original, data, reading)  # First, so that bad data leaves nothing behind.

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from lm.data import Corpus, Source
+from lm.data.decoding import warn_once
 from lm.data.pair_records import Fields
 from lm.data.parallel import Pairs
 from lm.data.responses import holds_responses, read_responses
@@ -27,7 +28,7 @@ class TextModel:
     split: str = "file"  # As trained. With "lines", a document has an end token.
     text_field: str = ""
     name: str = "model"
-    pair_fields: Fields = ("", "")  # Those of the prompt and the response, if it learned from such.
+    pair_fields: Fields | None = None  # If it learned from prompts and responses: their fields.
 
     def corpus(
         self, data: Corpus | Source, split: str | None = None, text_field: str | None = None
@@ -49,10 +50,15 @@ class TextModel:
             return read_responses(data, targets, text_field or "", label_field or "")
         if not label_field and (text_field or self.text_field):
             return None
-        fields = text_field or self.pair_fields[0], label_field or self.pair_fields[1]
+        usual = self.pair_fields or ("", "")
+        fields = text_field or usual[0], label_field or usual[1]
         if label_field or (fields[1] and holds_responses(data, *fields)):
             return read_responses(data, None, *fields)
-        return read_responses(data) if holds_responses(data) else None
+        if holds_responses(data):
+            return read_responses(data)
+        if self.pair_fields:
+            warn_once(f"Scoring all of {data}. For responses alone, give targets or label_field.")
+        return None
 
     def documents(self, corpus: Corpus) -> Iterator[np.ndarray]:
         """Each document's ids, after the start token. Under "lines" the end token follows."""

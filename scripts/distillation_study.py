@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import lm
-from lm.data import data_path
+from lm.data import data_path, read_inputs
 from lm.metrics.intervals import paired_interval
 
 
@@ -29,7 +29,7 @@ def main() -> None:
     options = parser.parse_args()
 
     whole, measured = (data_path(f"sst3/{part}.txt") for part in ("train", options.on))
-    lines, home = whole.read_text().splitlines(), options.workdir
+    lines, home = list(read_inputs(whole)), options.workdir
     home.mkdir(parents=True, exist_ok=True)
     accuracies: dict[str, list[float]] = {}
 
@@ -40,12 +40,12 @@ def main() -> None:
         print(f"{arm}, seed {seed}: {accuracies[arm][-1]:.4f}", flush=True)
         return workdir
 
-    strong = run("teacher with all labels", 0, "classify", {"data.train": str(whole)})
+    strong = run("teacher with all labels", 0, "classify", {"data.train": whole})
     for seed in options.seeds:
         few = home / f"few_{seed}.txt"
         few.write_text("\n".join(random.Random(seed).sample(lines, options.labels)))
         weak = run("teacher with few labels", seed, "classify", {"data.train": str(few)})
-        more = {"data.unlabelled": str(whole)}  # Its labels are not read.
+        more = {"data.unlabelled": whole}  # Its labels are not read.
         arms = {
             "alone": {},
             "taught by few and unlabelled text": {"distil.teacher": weak, **more},

@@ -13,12 +13,14 @@ from lm.data.decoding import STDIN, read_text, split_lines
 from lm.data.labels import clean_label
 from lm.data.records import Record
 from lm.data.tables import read_table
-from lm.data.texts import clean, empty, peek_for_json
+from lm.data.texts import LIKE_A_NAME, clean, empty, list_fields, peek_for_json
 from lm.errors import UserError, require
 
 _BARS, _MARK = "|||", "__label__"
 _MARKED = re.compile(rf"(?<!\S){_MARK}(\S*)")
 _SAMPLE_LINES = 100
+
+Read = Callable[[Collection[str]], Iterable[tuple[int, Mapping[str, Any]]]]
 
 _clean_label = functools.lru_cache(4096, typed=True)(clean_label)
 
@@ -51,7 +53,7 @@ def read_rows(path: epath.Path | None, asked: Fields, usual: Fields, labelled: b
     if not any(map(str.strip, lines)):
         raise empty(name)
     if is_json:
-        parsed = records.parse_json_lines(lines, name)
+        parsed = list(records.parse_json_lines(lines, name))
         return _from_records(lambda _: parsed, "jsonl", name, asked, usual, labelled)
     for sign, split in ((_MARK, _split_marks), (_BARS, _split_bars)):
         if 2 * sum(sign in line for line in sample) > len(sample):
@@ -95,38 +97,47 @@ def _from_lines(
 
 
 def _from_records(
-    read: Callable[[Collection[str]], Iterable[tuple[int, Mapping[str, Any]]]],
-    kind: str,
-    name: str,
-    asked: Fields,
-    usual: Fields,
-    labelled: bool,
+    read: Read, kind: str, name: str, asked: Fields, usual: Fields, labelled: bool
 ) -> Rows:
+    found, columns, (text, label) = _find_columns(read, kind, name, asked, usual)
+    columns.require(text, "text", asked.text or usual.text)
+    if labelled:
+        columns.require(label, "label", asked.label or usual.label)
+        require(text != label, f"{name}: the text and the label cannot both be the field {text!r}.")
+    label = label if labelled else ""
+    rows = [
+        Row(record.line, _text(record, text, name), _label(record, label, name), record.fields)
+        for record in found
+        # Files that were joined repeat their header.
+        if not (record.fields and all(key == value for key, value in record.fields.items()))
+    ]
+    return Rows(rows, Fields(text, label))
+
+
+def _find_columns(
+    read: Read, kind: str, name: str, asked: Fields, usual: Fields
+) -> tuple[list[Record], Columns, Fields]:
+    """Numbers for fields mean that a table has no header, and then it is read again as such."""
+    named = Fields() if usual.text.isdecimal() else usual
     wanted = list(filter(None, asked))
     if kind == "parquet":
         wanted = wanted if all(asked) else []  # Any other column would be left unread.
     elif not wanted:
-        wanted = [*TEXT_NAMES, *LABEL_NAMES, *filter(None, usual)]
+        wanted = [*TEXT_NAMES, *LABEL_NAMES, *filter(None, named)]
     found = list(map(Record._make, read(wanted)))
     if not found:
         raise empty(name)
     columns = Columns(found, name)
-    text, label = columns.find(asked, usual)
-    if kind in ("csv", "tsv") and not any(asked) and text and _header_is_a_row(found, label):
-        numbers = [str(list(found[0].fields).index(field) + 1) for field in (text, label)]
-        found, (text, label) = list(map(Record._make, read(numbers))), numbers
-    columns.require(text, "text", asked.text or usual.text)
-    if not labelled:
-        label = ""
-    else:
-        columns.require(label, "label", asked.label or usual.label)
-        require(text != label, f"{name}: the text and the label cannot both be the field {text!r}.")
-    rows = [
-        Row(line, _text(fields.get(text), name, line), _label(fields, label, name, line), fields)
-        for line, fields in found
-        if not all(key == value for key, value in fields.items())  # Joined files repeat a header.
-    ]
-    return Rows(rows, Fields(text, label))
+    text, label = fields = columns.find(asked, named)
+    if kind not in ("csv", "tsv") or any(asked) or text.casefold() in map(str.casefold, wanted):
+        return found, columns, fields
+    if text and _header_is_a_row(found, label):
+        numbers = (str(list(found[0].fields).index(field) + 1) for field in fields)
+        return _find_columns(read, kind, name, Fields(*numbers), named)
+    if not label and named != usual:
+        return _find_columns(read, kind, name, Fields(usual.text), named)
+    # With no labels to tell by, a sentence in place of a name may be the first row.
+    return found, columns, fields if label or LIKE_A_NAME.fullmatch(text) else Fields()
 
 
 def _header_is_a_row(found: list[Record], label: str) -> bool:
@@ -136,18 +147,19 @@ def _header_is_a_row(found: list[Record], label: str) -> bool:
     return bool(label) and not is_usual and clean_label(label) in values
 
 
-def _text(value: Any, name: str, line: int) -> str:
-    if isinstance(value, list | dict | bytes):
+def _text(record: Record, field: str, name: str) -> str:
+    value = record.fields.get(field)
+    if field not in record.fields or isinstance(value, list | dict | bytes):
         raise UserError(
-            f"{name}, line {line}: the text is a {type(value).__name__}, and must be a string. "
-            "Set text_field to another field."
+            f"{name}, line {record.line}: there is no text in a field {field!r}. "
+            + list_fields(record)
         )
     return clean(value) if isinstance(value, str) else clean_label(value)
 
 
-def _label(fields: Mapping[str, Any], field: str, name: str, line: int) -> str:
-    value = fields.get(field) if field else None
-    return _one_label(value if isinstance(value, list) else [value], name, line)
+def _label(record: Record, field: str, name: str) -> str:
+    value = record.fields.get(field) if field else None
+    return _one_label(value if isinstance(value, list) else [value], name, record.line)
 
 
 def _one_label(values: list[Any], name: str, line: int) -> str:

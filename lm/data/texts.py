@@ -17,7 +17,7 @@ USUAL_FIELDS = ("text", "content", "sentence", "body", "document")
 
 _SHOWN_FIELDS, _SHOWN_CHARACTERS = 30, 40
 _LETTER = re.compile(r"[^\W\d_]")
-_LIKE_A_NAME = re.compile(r"[^\W\d][\w.-]{0,30}(?<!\.)( \w{1,20})?")
+LIKE_A_NAME = re.compile(r"[^\W\d][\w.-]{0,30}(?<!\.)( \w{1,20})?")
 
 
 def read_inputs(source: Source, text_field: str = "") -> Iterator[str]:
@@ -108,7 +108,7 @@ def _is_like_text(record: Record, field: str) -> bool:
     """Not so for a label, nor where a table has no header and a sentence stands for a name."""
     value = record.fields[field].strip()
     is_prose = " " in value or not value.isascii() or len(record.fields) == 1
-    return is_prose and bool(_LIKE_A_NAME.fullmatch(field))
+    return is_prose and bool(LIKE_A_NAME.fullmatch(field))
 
 
 def list_fields(record: Record, setting: str = "text_field") -> str:

@@ -11,9 +11,10 @@ from lm.errors import require
 def fit_perceptron(
     train: Labelled,
     valid: Labelled | None = None,
-    seed: int = 0,
+    *,
+    seed: int,
     words: int = 1,
-    epochs: int = 5,
+    epochs: int = 3,
     averaged: bool = True,
 ) -> Linear:
     """On a bag of n-grams of up to `words` words, each of which is there or not."""

@@ -1,6 +1,7 @@
 """Giving each text a label, with a network or with a model that is fitted in one go."""
 
 import dataclasses
+import inspect
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 
 from lm.classical import classifiers
 from lm.config import build
+from lm.config.names import resolve
 from lm.data import Labelled, read_labelled, read_unlabelled
 from lm.errors import require
 from lm.experiment.corpora import located, new_tokenizer
@@ -109,7 +111,7 @@ class Classification:
 
     def _fit(self, config: ConfigDict, data: Examples) -> Prepared:
         train, valid, whole, _ = data
-        counts = config.model.call.endswith("fit_generative")
+        counts = "tokenizer" in _arguments(config)
         tokenizer = new_tokenizer(config, train.texts) if counts else None
         first = _fitted(config, train, valid, tokenizer)
         trials = [
@@ -147,10 +149,13 @@ def _fitted(
     tokenizer: Tokenizer | None,
     chosen: dict[str, float] | None = None,
 ) -> Any:
-    more: dict[str, Any] = {"tokenizer": tokenizer} if tokenizer else {}
-    if config.model.call.endswith("fit_perceptron"):
-        more["seed"] = config.seed
-    return build(config.model, train=train, valid=valid, **more, **(chosen or {}))
+    offered = {"train": train, "valid": valid, "tokenizer": tokenizer, "seed": config.seed}
+    taken = {name: value for name, value in offered.items() if name in _arguments(config)}
+    return build(config.model, **taken, **(chosen or {}))
+
+
+def _arguments(config: ConfigDict) -> list[str]:
+    return list(inspect.signature(resolve(config.model.call)).parameters)
 
 
 def _figures(scores: ClassificationScores) -> dict[str, float]:

@@ -12,7 +12,7 @@ from lm.config.specs import from_plain
 from lm.data import ExampleBatches, Labelled
 from lm.data.examples import padded_rows
 from lm.data.labels import unify
-from lm.data.passages import LabelBatch, Passages, cut_passages
+from lm.data.passages import LabelBatch, cut_passages
 from lm.errors import require
 from lm.experiment.bodies import start_body
 from lm.experiment.distillation import distilled, soft_labels
@@ -59,6 +59,10 @@ def prepare_network(
     labels = unify(earlier, train.classes, "the first model") if same else train.classes
     train = train.with_unlabelled(unlabelled)
     tokenizer, body, weights = start_body(config, start, train.texts)
+    require(
+        config.data.context <= body.context,
+        f"This model reads at most {body.context} tokens. Lower data.context.",
+    )
     network = _headed(body, config.head, labels)
     params = weights and {"body": weights}
     if start.origin:
@@ -114,7 +118,7 @@ def _batches(
     soft: np.ndarray | None = None,
 ) -> ExampleBatches:
     """Each passage of a long text is an example, with the text's label and any `soft` one."""
-    passages: Passages = cut_passages(data.texts, tokenizer, config.data.context)
+    passages = cut_passages(data.texts, tokenizer, config.data.context)
     targets = data.targets(labels)[passages.owners]
 
     def collate(indices: np.ndarray, length: int, seed: tuple[int, ...]) -> LabelBatch | Taught:

@@ -143,16 +143,19 @@ def theirs(source: str, problem: str, target: list[int]) -> Reading:
     return Reading(ids, their_outputs(model, ids, target), greedy)
 
 
-def compare(model: str, folder: Path, original: str | None = None) -> Iterator[dict[str, Any]]:
+def compare(
+    model: str, original: str | None = None, folder: Path | None = None
+) -> Iterator[dict[str, Any]]:
     """`model` in lm, against the `original` and against its export to `folder`."""
     stored = open_stored(model)
     assert stored.tokenizer is not None
     target = [*stored.facts.get("decoder_prompt", []), *stored.tokenizer.encode(TARGET).tolist()]
     our = ours(stored, target)
-    export(model, folder)
-    for against, source in (("original", original), ("export", str(folder))):
+    if folder:
+        export(model, folder)
+    for against, source in (("original", original), ("export", folder)):
         if source:
-            their = theirs(source, problem_of(stored), target)
+            their = theirs(str(source), problem_of(stored), target)
             gaps = {
                 key: float(np.abs(x - their.outputs[key]).max()) for key, x in our.outputs.items()
             }
@@ -183,7 +186,7 @@ def tune(model: str, folder: Path, **overrides: Any) -> str:
     settings = {"init": model, "data.train": str(folder / name), "data.context": 32}
     settings |= {
         "train.steps": 3,
-        "train.batch_size": 2,
+        "train.batch_size": 4,
         "train.eval_batches": 1,
         "train.best_by": "",
     }
@@ -206,7 +209,7 @@ def main() -> int:
                 model, output = f"hf:{name}", Path(scratch, "export")
                 if way in ways:
                     model = tune(model, Path(scratch, "tuned"), **ways[way])
-                for row in compare(model, output, None if way in ways else name):
+                for row in compare(model, None if way in ways else name, output):
                     print(json.dumps({"model": name, "weights": way, **row}), flush=True)
                     passed &= row["passed"]
     return 0 if passed else 1

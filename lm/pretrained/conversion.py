@@ -61,6 +61,8 @@ def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[ \t\n\r\f\v]+"), "removed")
     elif isinstance(tokenizer, SubwordTokenizer):
         backend = tokenizers.Tokenizer(_subwords(tokenizer))
+        # So that the text "<0x41>" is not read as the name of a byte. No piece holds "<0".
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("<(?=0x)"), "merged_with_previous")
         backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     else:
         raise UserError(

@@ -55,8 +55,8 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
             return read_weights(tensors, shapes, family, architecture)
         except UserError as error:
             raise UserError(
-                f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights and "
-                "the config of one model."
+                f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights "
+                "and the config of one model."
             ) from None
 
     mention_decoding(folder.name, given | generation)

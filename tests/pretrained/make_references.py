@@ -9,10 +9,10 @@ import transformers
 from check_pretrained import their_model, their_outputs
 from tiny_models import IDS, REFERENCES, TARGET, VOCAB_SIZE, sample, weight
 
-GPT2 = {"n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 40}
+GPT2 = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 40}
 SIZES = {
     "hidden_size": 8,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "intermediate_size": 12,
 }
@@ -24,9 +24,10 @@ LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 LABELS = {"id2label": {0: "O", 1: "B-PER", 2: "I-PER"}}
+LABELS["label2id"] = {label: id for id, label in LABELS["id2label"].items()}
 DISTILBERT = {
     "dim": 8,
-    "n_layers": 2,
+    "n_layers": 1,
     "n_heads": 2,
     "hidden_dim": 12,
     "max_position_embeddings": 40,
@@ -35,7 +36,7 @@ T5 = {
     "d_model": 8,
     "d_kv": 6,
     "d_ff": 12,
-    "num_layers": 2,
+    "num_layers": 1,
     "num_heads": 2,
     "decoder_start_token_id": 1,
 }
@@ -43,14 +44,14 @@ T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 1
 FLAN = T5 | {
     "feed_forward_proj": "gated-gelu",
     "tie_word_embeddings": False,
-    "num_decoder_layers": 1,
+    "num_decoder_layers": 2,
 }
-BART = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 40}
+BART = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": 40}
 BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
 BART |= {"encoder_ffn_dim": 12, "decoder_ffn_dim": 12}
 
 MODELS = {
-    "gpt2": ("GPT2LMHeadModel", GPT2),
+    "gpt2": ("GPT2LMHeadModel", GPT2 | {"n_layer": 2}),
     "gpt2_untied": (
         "GPT2LMHeadModel",
         GPT2 | {"tie_word_embeddings": False, "n_inner": 10, "scale_attn_weights": False},

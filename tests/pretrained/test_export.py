@@ -1,0 +1,136 @@
+"""Exports of models that were trained here."""
+
+import json
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from check_pretrained import TEXT, compare, our_outputs, tune
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import IDS, TARGET, write_model
+
+import lm
+from lm.config import spec
+from lm.config.specs import plain
+from lm.errors import UserError
+from lm.experiment.imported import export_network
+from lm.experiment.loading import open_stored
+from lm.experiment.stored import Stored
+from lm.layers import LSTM, MLP, Attention
+from lm.models import Decoder
+from lm.pretrained import writing
+from lm.pretrained.conversion import portable
+from lm.text import ByteTokenizer, fit_tokenizer
+from lm.text.masking import WithMask
+from support import call_lm, made_up_prose, train_flags
+
+PROSE = made_up_prose(150)
+
+
+def logits(model):
+    return our_outputs(open_stored(model), IDS, TARGET)["logits"]
+
+
+def test_a_lora_run_is_exported_with_its_adapters_merged(tmp_path):
+    origin = write_model(tmp_path / "origin", "llama")
+    run = tune(str(origin), tmp_path / "tuned", **{"lora.rank": 2, "optimizer.learning_rate": 0.01})
+    done = call_lm("export", f"--model={run}", f"--output={tmp_path / 'out'}", "--json")
+    assert json.loads(done.stdout)["format"] == "safetensors"
+    tuned = logits(run)
+    np.testing.assert_allclose(logits(tmp_path / "out"), tuned, atol=1e-5)
+    assert np.abs(tuned - logits(origin)).max() > 0.01
+
+
+@pytest.mark.peer
+def test_transformers_reads_a_model_and_a_tokenizer_that_were_trained_from_scratch(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "text.txt").write_text(PROSE)
+    llama = {
+        "model__mixer__query_key_norm": False,
+        "model__mlp__gated": True,
+        "model__output_bias": False,
+    }
+    sizes = {
+        "tokenizer__kind": "bpe",
+        "data__context": len(TEXT) + 40,
+        "train__steps": 2,
+    }
+    call_lm("train", *train_flags(tmp_path / "run", tmp_path / "text.txt", **llama, **sizes))
+    [row] = compare(str(tmp_path / "run"), folder=tmp_path / "out")
+    assert row["logits"] < 1e-5
+
+
+def untrained(**settings):
+    config = {"model": plain(spec(Decoder, **settings)), "head": None, "data": {"context": 8}}
+    return Stored("run", config, ByteTokenizer(), {}, dict)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"mixer": spec(LSTM)}, "model.mixer is LSTM"),
+        ({"mlp": None}, "model.mlp is None"),
+        ({}, "llama, which needs model.mlp.gated=True, not False. "),
+        (
+            {
+                "mixer": spec(Attention, query_key_norm=True),
+                "mlp": spec(MLP, gated=True),
+                "output_bias": True,
+            },
+            "model.mixer.query_key_norm=False, not True; model.output_bias=False, not True. ",
+        ),
+        (
+            {
+                "mixer": spec(Attention, bias=True),
+                "mlp": spec(MLP, bias=True),
+                "norm": "layer",
+                "norm_bias": True,
+            },
+            "gpt2, which needs model.positions=Learned, not Rotary. ",
+        ),
+    ],
+)
+def test_the_settings_that_fit_no_family_are_named(tmp_path, settings, said):
+    with pytest.raises(UserError) as refusal:
+        export_network(untrained(**settings), tmp_path / "out")
+    assert said in str(refusal.value)
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_export_is_sharded_whole_or_absent_and_overwrites_nothing(tmp_path, monkeypatch):
+    origin, output = open_stored(write_model(tmp_path / "origin", "llama")), tmp_path / "out"
+    monkeypatch.setattr(writing, "SHARD_BYTES", 2000)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(lm.storage, "write_json", mock.Mock(side_effect=KeyboardInterrupt))
+        export_network(origin, output)
+    assert not list(output.iterdir())
+    export_network(origin, output)
+    assert len(list(output.glob("*.safetensors"))) > 1
+    jax.tree.map(np.testing.assert_array_equal, open_stored(output).params, origin.params)
+    with pytest.raises(UserError, match="not an empty directory"):
+        export_network(origin, output)
+
+
+@pytest.fixture(scope="module", params=["bytes", "chars", "words", "bpe", "unigram"])
+def pair(request):
+    text = PROSE + "a  b   c    d\n\n" * 20
+    ours = WithMask(
+        fit_tokenizer([text], len(text), request.param, lowercase=request.param == "words")
+    )
+    return ours, portable(ours, causal=False)
+
+
+@given(
+    st.lists(
+        st.sampled_from([*PROSE.split()[:20], *" \n\t\xa0é▁🙂", " ", "The", "<0x41>", "</s>"])
+    ).map("".join)
+)
+def test_our_tokenizers_keep_their_ids_in_the_other_library(pair, text):
+    ours, theirs = pair
+    ids = ours.framed(text)
+    assert theirs.framed(text).tolist() == ids.tolist()
+    assert theirs.mask_id == ours.mask_id
+    if ours.kind != "chars":  # The two show an unknown character differently.
+        assert theirs.decode(ids) == ours.decode(ids)

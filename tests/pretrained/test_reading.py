@@ -1,0 +1,228 @@
+"""The ways that a model may be stored, and those in which it may be wrong."""
+
+import json
+import re
+import subprocess
+import sys
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tiny_models import references, weights, write_json, write_model
+
+from lm.errors import UserError
+from lm.pretrained import read_pretrained
+from lm.training.trees import named
+from support import call_lm, user_environment
+
+
+def params_of(folder):
+    return {key: np.asarray(x) for key, x in named(read_pretrained(folder).read_params()).items()}
+
+
+def assert_equal(first, second):
+    assert first.keys() == second.keys()
+    for key in first:
+        np.testing.assert_array_equal(first[key], second[key], strict=True)
+
+
+def test_shards_of_bfloat16_are_read_as_float32(tmp_path):
+    halves = {key: x.astype(ml_dtypes.bfloat16) for key, x in weights("llama").items()}
+    rounded = {key: x.astype(np.float32) for key, x in halves.items()}
+    folder = write_model(tmp_path, "llama", rounded)
+    expected = params_of(folder)
+    (folder / "model.safetensors").unlink()
+    files = {key: f"part-{index % 2}.safetensors" for index, key in enumerate(halves)}
+    for file in set(files.values()):
+        safetensors.numpy.save_file(
+            {k: halves[k] for k in files if files[k] == file}, folder / file
+        )
+    write_json(folder / "model.safetensors.index.json", {"weight_map": files})
+    assert_equal(params_of(folder), expected)
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(UserError, match=r"is missing part-1\.safetensors"):
+        read_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "whole"),
+    [
+        ("gpt2_untied", "transformer.h.0.attn.c_attn.weight", lambda x: x[:, 8:16]),
+        ("llama", "model.layers.0.self_attn.k_proj.weight", np.transpose),
+    ],
+)
+def test_each_device_is_given_its_own_block(tmp_path, name, stored, whole):
+    params = read_pretrained(write_model(tmp_path, name)).read_params()
+    kernel = params["stack"]["layer_0"]["mixer"]["key"]["kernel"]
+    assert not isinstance(kernel, np.ndarray)
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("rows", "columns"))
+    sharding = NamedSharding(mesh, PartitionSpec("rows", "columns"))
+    placed = jax.make_array_from_callback(kernel.shape, sharding, kernel.__getitem__)
+    np.testing.assert_array_equal(placed, whole(weights(name)[stored]))
+
+
+def test_older_spellings_of_tensors_are_read(tmp_path):
+    expected, new = params_of(write_model(tmp_path / "new", "bert_masked")), weights("bert_masked")
+    old = {
+        key.replace("Norm.weight", "Norm.gamma")
+        .replace("Norm.bias", "Norm.beta")
+        .removeprefix("bert."): x
+        for key, x in new.items()
+    }
+    old["cls.predictions.decoder.weight"] = old.pop("embeddings.word_embeddings.weight")
+    old["cls.predictions.decoder.bias"] = old["cls.predictions.bias"].copy()
+    old |= {
+        "embeddings.position_ids": np.arange(40)[None],
+        "cls.seq_relationship.bias": np.zeros(2),
+    }
+    assert_equal(params_of(write_model(tmp_path / "old", "bert_masked", old)), expected)
+
+
+def test_an_output_layer_is_tied_unless_it_differs_from_the_table(tmp_path):
+    tensors = weights("gpt2")
+    for factor, tied in ((1, True), (2, False)):
+        tensors["lm_head.weight"] = tensors["transformer.wte.weight"] * factor
+        assert (
+            read_pretrained(write_model(tmp_path / str(factor), "gpt2", tensors)).network["tied"]
+            is tied
+        )
+
+
+def test_transformers_4_and_5_spell_one_model(tmp_path):
+    def network(folder, name, **changes):
+        return read_pretrained(write_model(tmp_path / folder, name, **changes)).network
+
+    for name, key in (("llama", "rope_type"), ("llama_tied", "type")):
+        scaling = dict(references()[name]["config"]["rope_parameters"])
+        scaling[key] = scaling.pop("rope_type")
+        old = {
+            "rope_theta": scaling.pop("rope_theta"),
+            "rope_scaling": scaling,
+            "rope_parameters": None,
+        }
+        assert network("old", name, **old) == network("new", name)
+    old = dict.fromkeys(("scale_decoder_outputs", "dense_act_fn", "is_gated_act"))
+    assert network("old", "flan", **old, tie_word_embeddings=False) == network("new", "flan")
+    assert network("old", "t5", **old) == network("new", "t5")
+
+
+def test_missing_extra_and_misshapen_tensors_are_named_together(tmp_path):
+    tensors = weights("gpt2_untied")
+    del tensors["transformer.ln_f.bias"]
+    tensors["transformer.h.7.ln_1.weight"] = np.ones(8, np.float32)
+    tensors["transformer.wpe.weight"] = np.ones((39, 8), np.float32)
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].astype(np.int8)
+    folder = write_model(tmp_path, "gpt2_untied", tensors)
+    message = call_lm("generate", f"--model={folder}", "--prompt=a", status=2).stderr
+    assert "Missing: transformer.ln_f.bias. Extra: transformer.h.7.ln_1.weight. " in message
+    assert "transformer.wpe.weight is [39, 8], not [40, 8]" in message
+    assert "lm_head.weight holds I8" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "said"),
+    [
+        ("gpt2", {"model_type": "mamba"}, "family 'mamba', which is not supported"),
+        ("gpt2", {"architectures": ["GPT2DoubleHeadsModel"]}, "GPT2DoubleHeadsModel"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function to 'mish'"),
+        ("gpt2", {"logit_softcapping": 30.0}, "logit_softcapping"),
+        ("gpt2", {"n_embd": "8"}, "n_embd is '8', not a whole number"),
+        ("gpt2", {"n_head": 0}, "n_head is 0"),
+        ("gpt2", {"n_head": 3}, "3 heads do not divide"),
+        ("gpt2", {"vocab_size": 20}, "has 34 tokens, and its model only 20"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn'"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ("mistral", {"sliding_window": 16}, "sliding_window to 16"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("bert", {"is_decoder": True}, "is_decoder"),
+        ("bert_classifier", {"problem_type": "multi_label_classification"}, "problem_type"),
+        ("bert_classifier", {"id2label": {"0": "score"}}, "id2label"),
+        ("bart", {"scale_embedding": True}, "scale_embedding"),
+        ("bart", {"encoder_ffn_dim": 4}, "encoder_ffn_dim"),
+        ("t5", {"decoder_start_token_id": 99}, "decoder_start_token_id"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, name, changes, said):
+    with pytest.raises(UserError, match=re.escape(said)):
+        read_pretrained(write_model(tmp_path, name, **changes)).read_params()
+
+
+def test_what_only_training_or_decoding_would_notice_is_mentioned(tmp_path, caplog):
+    folder = write_model(tmp_path, "bart", encoder_layerdrop=0.2)
+    write_json(folder / "generation_config.json", {"num_beams": 4, "forced_bos_token_id": 0})
+    with caplog.at_level("INFO", "lm"):
+        assert read_pretrained(folder).decoder_prompt == (2, 0)
+    assert "encoder_layerdrop is 0.2" in caplog.text and "suggests num_beams=4" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "said"),
+    [
+        ("config.json", b"{", "config.json of .* cannot be read"),
+        ("config.json", b"[]", "holds a list"),
+        ("config.json", b"{}", "no model_type"),
+        ("model.safetensors", b"", "model.safetensors of .* cannot be read"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("tokenizer.json", b"{}", "tokenizer of .* cannot be read"),
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("tokenizer_config.json", b"\xff", "tokenizer_config.json of .* cannot be read"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, file, content, said):
+    path = write_model(tmp_path, "gpt2") / file
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(UserError, match=said):
+        read_pretrained(tmp_path)
+
+
+def sentence_model(folder, pooling, modules=("Transformer", "Pooling", "Normalize")):
+    write_model(folder, "bert_masked")
+    listed = [
+        {"path": f"{i}_{m}" if i else "", "type": f"sentence_transformers.models.{m}"}
+        for i, m in enumerate(modules)
+    ]
+    write_json(folder / "modules.json", listed)
+    write_json(folder / "1_Pooling/config.json", pooling)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 24, "do_lower_case": True})
+    return folder
+
+
+@pytest.mark.parametrize(
+    "pooling",
+    [{"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, {"pooling_mode": "cls"}],
+)
+def test_a_sentence_model_keeps_its_pooling_length_and_case_through_an_export(tmp_path, pooling):
+    folder = sentence_model(tmp_path / "model", pooling)
+    call_lm("export", f"--model={folder}", f"--output={tmp_path / 'out'}")
+    for model in map(read_pretrained, (folder, tmp_path / "out")):
+        assert (model.task, model.length) == ("embed", 24)
+        assert (model.head["pooling"], model.head["unit_length"]) == ("first", True)
+        assert model.tokenizer.decode(model.tokenizer.encode("Ab")) == "ab"
+
+
+def test_other_sentence_modules_are_refused(tmp_path):
+    both = {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}
+    with pytest.raises(UserError, match="pooling_mode"):
+        read_pretrained(sentence_model(tmp_path, both))
+    with pytest.raises(UserError, match="Dense"):
+        read_pretrained(sentence_model(tmp_path, {}, ("Transformer", "Pooling", "Dense")))
+
+
+def test_a_config_from_a_pretrained_model_starts_no_device_and_imports_no_torch(tmp_path):
+    script = (
+        "import sys, jax, lm; lm.load_config('text', {'init': sys.argv[1]}); "
+        "jax.config.update('jax_num_cpu_devices', 3); "
+        "print([jax.device_count(), int('torch' in sys.modules or 'transformers' in sys.modules)])"
+    )
+    command = [sys.executable, "-c", script, write_model(tmp_path, "gpt2")]
+    assert json.loads(subprocess.check_output(command, env=user_environment())) == [3, 0]

@@ -6,12 +6,14 @@ usage: lm choose --model=M [--context=TEXT] --choice=A --choice=B ...
        lm choose ... --reason [--samples=N]
 """
 
+import dataclasses
 import logging
 from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
+from lm.cli.decoding_flags import decoding_from, define_decoding, unescaped
 from lm.cli.flags import define_json, define_model
 from lm.cli.output import print_json, print_table, print_text, visible
 from lm.data import Question, read_label_questions, read_questions
@@ -20,7 +22,6 @@ from lm.errors import require
 from lm.experiment.loading import load
 from lm.inference import (
     Choice,
-    Decoding,
     Reasoning,
     choice_accuracy,
     choose,
@@ -28,7 +29,6 @@ from lm.inference import (
     with_examples,
 )
 from lm.inference.choice import MEASURES
-from lm.inference.decoding.settings import LONG_PROMPT
 
 _TEXTS = {
     "context": "What the choices follow. Without it they are whole texts.",
@@ -40,13 +40,14 @@ _TEXTS = {
     "examples": "Answered questions, laid out as --input is, to put before each question.",
     "example_targets": "As --targets, for --examples.",
 }
+_SAMPLING = ("max_tokens", "temperature", "top_k", "top_p")
 # A flag that would do nothing without another.
 _NEEDS = {
     "context": "choice",
     "text_field": "labels",
     **dict.fromkeys(["template", "labels", "choice_fields", "answer_field", "targets"], "input"),
     **dict.fromkeys(["shots", "example_targets"], "examples"),
-    **dict.fromkeys(["samples", "max_tokens", "temperature", "opening", "closing"], "reason"),
+    **dict.fromkeys([*_SAMPLING, "samples", "opening", "closing"], "reason"),
 }
 
 _log = logging.getLogger(__name__)
@@ -68,15 +69,11 @@ def define(flags: FlagValues) -> None:
     absl_flags.DEFINE_enum("by", "logprob", MEASURES, text, **own)
     text = "Goes between a context and a choice, unless white space is there already."
     absl_flags.DEFINE_string("separator", " ", text, **own)
-    text = "Cut the start off a prompt that the model's context does not hold, or refuse it."
-    absl_flags.DEFINE_enum("long_prompt", Decoding.long_prompt, LONG_PROMPT, text, **own)
     absl_flags.DEFINE_integer("shots", 4, "How many of --examples to show.", lower_bound=0, **own)
-    absl_flags.DEFINE_integer("seed", 0, "Of the examples and the samples.", lower_bound=0, **own)
     absl_flags.DEFINE_bool("reason", False, "Sample chains of thought, which vote.", **own)
     drawn = Reasoning.decoding
     absl_flags.DEFINE_integer("samples", drawn.n, "Chains for each question.", lower_bound=1, **own)
-    absl_flags.DEFINE_integer("max_tokens", drawn.max_tokens, "The most in a chain.", **own)
-    absl_flags.DEFINE_float("temperature", drawn.temperature, "Of the chains.", **own)
+    define_decoding(flags, [*_SAMPLING, "seed", "long_prompt"], temperature=drawn.temperature)
     absl_flags.DEFINE_string("opening", Reasoning.opening, "Begins each chain.", **own)
     absl_flags.DEFINE_string("closing", Reasoning.closing, "Leads from it to the choice.", **own)
     absl_flags.DEFINE_bool("summary", False, "Print only the accuracy.", **own)
@@ -85,7 +82,7 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
     _check(flags)
-    reasoning, labels, separator = _reasoning(flags), _labels(flags), _unescaped(flags.separator)
+    reasoning, labels, separator = _reasoning(flags), _labels(flags), unescaped(flags.separator)
     if flags.input:
         questions = _read(flags, labels, flags.input, flags.targets)
     else:
@@ -136,23 +133,18 @@ def _labels(flags: FlagValues) -> dict[str, str]:
 def _reasoning(flags: FlagValues) -> Reasoning | None:
     if not flags.reason:
         return None
-    settings = {name: flags[name].value for name in ("max_tokens", "temperature", "long_prompt")}
-    decoding = Decoding(n=flags.samples, seed=flags.seed, **settings)
-    return Reasoning(decoding, _unescaped(flags.opening), _unescaped(flags.closing))
+    decoding = dataclasses.replace(decoding_from(flags), n=flags.samples)
+    return Reasoning(decoding, unescaped(flags.opening), unescaped(flags.closing))
 
 
 def _read(flags: FlagValues, labels: dict[str, str], source: str, targets: str) -> list[Question]:
-    template, answer = flags.template and _unescaped(flags.template), flags.answer_field or ""
+    template, answer = flags.template and unescaped(flags.template), flags.answer_field or ""
     if labels:
         return read_label_questions(
             source, labels, template, flags.text_field or "", answer, targets
         )
     how = flags.answers_are or ""
     return read_questions(source, template, flags.choice_fields, answer, targets, how)
-
-
-def _unescaped(text: str) -> str:
-    return text.replace(r"\n", "\n").replace(r"\t", "\t")  # A shell makes them hard to type.
 
 
 def _print_choice(flags: FlagValues, question: Question, choice: Choice, labels: list[str]) -> None:

@@ -24,7 +24,7 @@ def define(flags: FlagValues) -> None:
     define_text_field(flags)
     text = "A word list or any text. Its words join the tokenizer's as possible replacements."
     absl_flags.DEFINE_string("words", None, text, flag_values=flags)
-    text = "The nats that a replacement one edit away must gain. Lower marks more words."
+    text = "The nats that a replacement must gain for each edit. Lower marks more words."
     absl_flags.DEFINE_float("edit_cost", Correcting.edit_cost, text, flag_values=flags)
     text = "Replacements to score, for each word of a sentence. More is slower and finds more."
     absl_flags.DEFINE_float("tries", Correcting.tries, text, flag_values=flags)
@@ -59,7 +59,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
 
 def _annotated(result: Correction) -> str:
     text = result.text
-    for word, start, end, suggestions in reversed(result.marks):
+    for start, end, word, suggestions in reversed(result.marks):
         listed = ", ".join(f"{s.word} {s.gain:+.1f}" for s in suggestions)
         text = f"{text[:start]}[{word} -> {listed}]{text[end:]}"
     return text

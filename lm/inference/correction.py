@@ -1,7 +1,7 @@
-"""Marks unlikely words, and ranks replacements by the likelihood of the whole sentence.
+"""Marks unlikely words, and ranks their replacements by the likelihood of the whole sentence.
 
-This is a noisy channel (Mays, Damerau and Mercer, 1991): a replacement must gain more
-log-probability than the slip of the hand that it assumes would cost.
+This is a noisy channel: a replacement must gain more log-probability than the slip that it
+supposes would cost.
 """
 
 import dataclasses
@@ -11,36 +11,34 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from lm.errors import require
 from lm.inference.continuations import common_prefix
 from lm.inference.endings import Ending, score_endings
-from lm.inference.replacements import UNKNOWN_NATS, Proposer, Reading, Replacement
-from lm.inference.sliding import score_sequences
+from lm.inference.scoring import score
+from lm.inference.shortlist import Candidate, Sentence, shortlist
+from lm.inference.spellings import Speller
 from lm.inference.text_model import TextModel
 
-_LINES_AT_ONCE, _ROWS = 256, 32
-# Up to 40 words, so that the cost is linear in a line's length: all, or else up to a full stop.
+_LINES_AT_ONCE = 256
+_FLOOR = -100.0  # For a token of probability zero, so that gains stay finite and can be ranked.
+# At most 40 words, which keeps the cost linear: all that are left, or else up to a full stop.
 _SENTENCE = re.compile(
-    r"(?:\S++\s++){,39}(?:\S++(?=\s*\Z)|\S*[.!?][\"'”’)]*(?=\s))|(?:\S++\s++){,39}\S++"
+    r"""(?:\S++\s++){,39}(?:\S++(?=\s*+\Z)|\S*[.!?]["'”’)]*(?=\s))|(?:\S++\s++){,39}\S++"""
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Correcting:
-    edit_cost: float = 7.0  # The nats that a word one edit away must gain. Lower marks more.
+    edit_cost: float = 6.0  # The nats that a replacement must gain for each edit.
     tries: float = 1.5  # For each word of a sentence, how many other sentences are scored.
     suggestions: int = 3
 
     def __post_init__(self) -> None:
-        require(
-            0 <= self.edit_cost < math.inf, f"edit_cost must be 0 or more, not {self.edit_cost}."
-        )
-        require(0.1 <= self.tries < math.inf, f"tries must be 0.1 or more, not {self.tries}.")
-        require(self.suggestions >= 1, f"suggestions must be 1 or more, not {self.suggestions}.")
-
-    def cost(self, edits: int) -> float:
-        """Less than linear, since a wrong word that is far off is one mistake, and not many."""
-        return self.edit_cost * math.sqrt(edits)
+        for name, least in {"edit_cost": 0, "tries": 0, "suggestions": 1}.items():
+            value = getattr(self, name)
+            require(least <= value < math.inf, f"{name} must be {least} or more, not {value}.")
 
 
 class Suggestion(NamedTuple):
@@ -50,9 +48,9 @@ class Suggestion(NamedTuple):
 
 
 class Mark(NamedTuple):
-    word: str
     start: int  # `text[start:end]` is the word.
     end: int
+    word: str
     suggestions: list[Suggestion]  # The likeliest first.
 
 
@@ -63,100 +61,83 @@ class Correction(NamedTuple):
     @property
     def corrected(self) -> str:
         """The text with each mark's first suggestion."""
-        return _replaced(self.text, [_first(mark) for mark in self.marks])
+        text = self.text
+        for start, end, _, suggestions in sorted(self.marks, reverse=True):
+            text = text[:start] + suggestions[0].word + text[end:]
+        return text
 
 
 def correct(
     model: TextModel,
     texts: str | Iterable[str],
-    settings: Correcting = Correcting(),
+    settings: Correcting | None = None,
     words: Iterable[str] = (),
 ) -> Iterator[Correction]:
-    """One result for each text. `words` adds to those that the tokenizer knows, as replacements."""
-    proposer = Proposer(model, words, settings.cost)
+    """One result for each text. `words` join the tokenizer's own as possible replacements."""
+    settings, speller = settings or Correcting(), Speller(model.tokenizer, words)
     lines = iter([texts] if isinstance(texts, str) else texts)
     while group := list(itertools.islice(lines, _LINES_AT_ONCE)):
-        sentences = [list(_SENTENCE.finditer(text)) for text in group]
-        found = iter(_correct(model, proposer, [s[0] for own in sentences for s in own], settings))
-        for text, own in zip(group, sentences, strict=True):
+        parts = [list(_SENTENCE.finditer(text)) for text in group]
+        found = iter(_mend(model, speller, [part[0] for own in parts for part in own], settings))
+        for text, own in zip(group, parts, strict=True):
             marks = [
-                mark._replace(start=mark.start + sentence.start(), end=mark.end + sentence.start())
-                for sentence in own
-                for mark in next(found)
+                mark._replace(start=part.start() + mark.start, end=part.start() + mark.end)
+                for part in own
+                for mark in next(found).marks
             ]
-            yield Correction(text, sorted(marks, key=lambda mark: mark.start))
+            yield Correction(text, sorted(marks))
 
 
-def _correct(
-    model: TextModel, proposer: Proposer, texts: Sequence[str], settings: Correcting
-) -> list[list[Mark]]:
-    """Mends each sentence's worst word, and then judges the rest again: one error taints others."""
-    readings = _read(model, proposer, texts)
-    pending: dict[int, list[Replacement]] = {}
-    order = sorted(range(len(texts)), key=lambda index: len(readings[index].ids))
-    order = [index for index in order if readings[index].slots]
-    for first in range(0, len(order), _ROWS):
-        rows = order[first : first + _ROWS]
-        pending |= zip(
-            rows, proposer.shortlist([readings[i] for i in rows], settings.tries), strict=True
-        )
-    marks: list[list[Mark]] = [[] for _ in texts]
-    while pending := {index: own for index, own in pending.items() if own}:
-        done = {index: [_first(mark) for mark in marks[index]] for index in pending}
-        current = [_replaced(texts[index], own) for index, own in done.items()]
-        bases = _read(model, proposer, current) if any(marks) else [readings[i] for i in pending]
-        trials = [
-            (base, _replaced(texts[index], [*done[index], replacement]))
-            for base, (index, own) in zip(bases, pending.items(), strict=True)
-            for replacement in own
-        ]
-        gains = iter(_gains(model, proposer, trials))
-        for index, own in pending.items():
-            scored = {replacement: next(gains) for replacement in own}
-            margins = {r: gain - settings.cost(r.edits) for r, gain in scored.items()}
-            ranked = sorted(own, key=margins.__getitem__, reverse=True)
-            best, pending[index] = ranked[0], []
-            if margins[best] > 0:
-                rivals = [
-                    r for r in ranked if r.start == best.start and 0 < scored[r] <= scored[best]
-                ]
-                found = [
-                    Suggestion(r.word, scored[r], r.edits) for r in rivals[: settings.suggestions]
-                ]
-                found.sort(key=lambda suggestion: -suggestion.gain)
-                marks[index].append(
-                    Mark(texts[index][best.start : best.end], best.start, best.end, found)
-                )
-                open_words = {r.start for r in own if margins[r] > 0} - {best.start}
-                pending[index] = [r for r in own if r.start in open_words]
-    return marks
+def _mend(
+    model: TextModel, speller: Speller, texts: Sequence[str], settings: Correcting
+) -> list[Correction]:
+    """Mends each sentence's worst word, and judges the rest again: one error taints others."""
+    results, sentences = [Correction(text, []) for text in texts], _read(model, texts)
+    pending = shortlist(model, speller, sentences, settings.edit_cost, settings.tries)
+    rows = list(zip(results, sentences, pending, strict=True))
+    while rows:
+        trials = [(now, _tried(result, c)) for result, now, own in rows for c in own]
+        gains, unsettled = _gains(model, trials), []
+        for result, _, own in rows:
+            gained = {candidate: next(gains) + candidate.bonus for candidate in own}
+            if passing := [c for c in own if gained[c] > c.cost]:
+                mark = _strongest(gained, settings.suggestions)
+                result.marks.append(mark)
+                if others := {c.start for c in passing} - {mark.start}:
+                    unsettled.append((result, [c for c in own if c.start in others]))
+        again = _read(model, [result.corrected for result, _ in unsettled])
+        rows = [(result, now, own) for (result, own), now in zip(unsettled, again, strict=True)]
+    return results
 
 
-def _read(model: TextModel, proposer: Proposer, texts: Sequence[str]) -> list[Reading]:
-    ids = [model.framed(model.tokenizer.encode(text), model.split == "lines") for text in texts]
-    return list(map(proposer.read, texts, ids, score_sequences(model.model, ids)))
+def _strongest(gained: dict[Candidate, float], count: int) -> Mark:
+    """Leaves out a word that gains more than the best only by being further from what is there."""
+    ranked = sorted(gained, key=lambda candidate: candidate.cost - gained[candidate])
+    best = ranked[0]
+    kept = [c for c in ranked if c.start == best.start and 0 < gained[c] <= gained[best]][:count]
+    suggestions = [Suggestion(c.new, gained[c], c.edits) for c in kept]
+    suggestions.sort(key=lambda suggestion: -suggestion.gain)
+    return Mark(best.start, best.start + len(best.old), best.old, suggestions)
 
 
-def _gains(
-    model: TextModel, proposer: Proposer, trials: Sequence[tuple[Reading, str]]
-) -> list[float]:
-    endings, offsets = [], []
-    for base, text in trials:
-        ids = model.framed(model.tokenizer.encode(text), model.split == "lines")
-        same = common_prefix(base.ids, ids)
-        endings.append(Ending(ids, same))
-        offsets.append(
-            base.logprobs[same:].sum() + UNKNOWN_NATS * proposer.is_unknown(ids[same:]).sum()
-        )
+def _tried(result: Correction, candidate: Candidate) -> str:
+    start, old, new, edits, *_ = candidate
+    mark = Mark(start, start + len(old), old, [Suggestion(new, 0.0, edits)])
+    return Correction(result.text, [*result.marks, mark]).corrected
+
+
+def _read(model: TextModel, texts: Sequence[str]) -> list[Sentence]:
+    return [
+        Sentence(text, model.framed(ids, end=False), np.append(0, logprobs.clip(_FLOOR)))
+        for text, (ids, logprobs) in zip(texts, score(model, texts), strict=True)
+    ]
+
+
+def _gains(model: TextModel, trials: Sequence[tuple[Sentence, str]]) -> Iterator[float]:
+    """How much likelier each text is than its sentence. What they begin with in common cancels."""
+    framed = [model.framed(model.tokenizer.encode(t), model.split == "lines") for _, t in trials]
+    pairs = zip(trials, framed, strict=True)
+    endings = [Ending(ids, common_prefix(sentence.ids, ids)) for (sentence, _), ids in pairs]
     scored = score_endings(model.model, endings)
-    return [float(result.logprob - offset) for result, offset in zip(scored, offsets, strict=True)]
-
-
-def _first(mark: Mark) -> Replacement:
-    return Replacement(mark.start, mark.end, mark.suggestions[0].word, mark.suggestions[0].edits)
-
-
-def _replaced(text: str, replacements: Iterable[Replacement]) -> str:
-    for start, end, word, _ in sorted(replacements, reverse=True):
-        text = text[:start] + word + text[end:]
-    return text
+    for (sentence, _), ending, result in zip(trials, endings, scored, strict=True):
+        yield result.logprob - float(sentence.logprobs[ending.given :].sum())

@@ -12,7 +12,7 @@ from lm.data.columns import LABEL_NAMES, TEXT_NAMES, Columns, Fields
 from lm.data.decoding import STDIN, read_text, split_lines
 from lm.data.labels import clean_label
 from lm.data.records import Record
-from lm.data.tables import read_table
+from lm.data.tables import field_key, read_table
 from lm.data.texts import LIKE_A_NAME, clean, empty, list_fields, peek_for_json
 from lm.errors import UserError, require
 
@@ -72,8 +72,9 @@ def read_rows(path: epath.Path | None, asked: Fields, usual: Fields, labelled: b
 
 
 def _names_a_column(sample: list[str], text_field: str) -> bool:
-    cells = {cell.strip().casefold() for line in sample[:5] for cell in line.split("\t")}
-    return text_field.isdecimal() or (text_field.casefold() or "text") in cells
+    rows = [line.split("\t") for line in sample[:5] if "\t" in line]
+    cells = {field_key(cell) for row in rows for cell in row} - {""}
+    return text_field.isdecimal() or not cells.isdisjoint([field_key(text_field), *TEXT_NAMES])
 
 
 def _split_bars(line: str) -> tuple[list[str], str]:

@@ -97,7 +97,8 @@ def _only_text_field(record: Record, name: str) -> str:
     candidates = usual or worded
     require(
         len(candidates) == 1 and (usual or _is_like_text(record, candidates[0])),
-        f"{name}, line {record.line}: cannot tell which field holds the text. {list_fields(record)}",
+        f"{name}, line {record.line}: cannot tell which field holds the text. "
+        + list_fields(record),
     )
     if len(record.fields) > 1 or not usual:
         warn_once(f"Reading the field {candidates[0]!r} of {name}. Set text_field for another.")

@@ -9,7 +9,7 @@ from lm.classical.classifiers.features import Matrix
 from lm.metrics import temper
 
 ROUNDED = 0.5  # The span of margins over which the hinge's corner is a parabola.
-TOLERANCE = 1e-2
+TOLERANCE = 1e-2  # The last step is the first to promise less than this share of the objective.
 _NEWTON_STEPS, _INNER_STEPS, _HALVINGS = 100, 40, 20
 
 Product = Callable[[np.ndarray], np.ndarray]
@@ -60,7 +60,6 @@ def minimise(
     costs: np.ndarray,
     variances: np.ndarray,
     weights: np.ndarray,
-    tolerance: float = TOLERANCE,
 ) -> np.ndarray:
     """Minimises `sum(weights^2 / variances) / 2 + sum(costs * loss)`, starting from `weights`.
 
@@ -90,7 +89,7 @@ def minimise(
             if value - lower >= 0.1 * size * promised:
                 weights, scores, value = weights + size * step, scores + size * change, lower
                 break
-        if promised <= tolerance * value:
+        if promised <= TOLERANCE * value:
             break
     return scales * weights
 

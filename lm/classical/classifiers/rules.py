@@ -134,7 +134,7 @@ def _learn(train: Labelled, size: int) -> Rules:
     rows = collections.Counter(train.labels)
     holders = {label: collections.Counter[str]() for label, _ in rows.most_common()}
     for text, label in zip(train.texts, train.labels, strict=True):
-        holders[label].update(filter(str.isalpha, set(split_terms(text))))
+        holders[label].update({word for word in split_terms(text) if word[0].isalnum()})
     everywhere = sum(holders.values(), collections.Counter[str]())
 
     def significance(label: str, word: str) -> float:

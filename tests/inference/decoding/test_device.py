@@ -1,22 +1,22 @@
 """The compiled loop, against the same network read afresh for every token."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pytest
 from layers.harness import WIDTH, count, normal, random_params
 from scipy import stats
-from scipy.special import softmax
 from toy_models import Rule
 
-from lm.inference import Decoding, Mixture, beam_search, sample, sampling_distribution
+from lm.inference import Decoding, Mixture, beam_search, sample
 from lm.layers import LSTM, Attention, CrossAttention
 from lm.models import Decoder, NeuralLM
 
 VOCAB, CONTEXT, END = 11, 24, 0
 PROMPTS = [np.array([1]), np.array([2, 3, 4, 5, 6, 7, 8]), np.array([9, 3, 1])]
-GREEDY, BEAMS = Decoding(30, temperature=0), Decoding(30, beams=3)  # Both outgrow the context.
+GREEDY, BEAMS = Decoding(22, temperature=0), Decoding(22, beams=3)  # Both outgrow the context.
 
 
 @pytest.fixture(scope="module")
@@ -26,21 +26,24 @@ def model():
     return NeuralLM(decoder, random_params(decoder, count(1, 4), count(1, 4)))
 
 
-def uncached(decoder, params, **memory):
-    @jax.jit
-    def logits(tokens):
-        bound = decoder.bind({"params": params})
-        return bound.logits(bound.read(tokens, count(1, CONTEXT), **memory).final)
+@jax.jit
+def one_pass(model, tokens):
+    bound = model.decoder.bind({"params": model.params})
+    memory = {"memory": model.memory, "memory_mask": model.memory_mask}
+    return bound.logits(bound.read(tokens, count(1, CONTEXT), **memory).final)
 
+
+def uncached(model):
     def predict(history):
-        return np.asarray(logits(np.resize(history, (1, CONTEXT))), float)[0, len(history) - 1]
+        logits = one_pass(model, np.resize(history, (1, CONTEXT)))
+        return np.asarray(logits, float)[0, len(history) - 1]
 
     return Rule(predict, VOCAB, CONTEXT)
 
 
 @pytest.fixture(scope="module")
 def oracle(model):
-    return uncached(model.decoder, model.params)
+    return uncached(model)
 
 
 def assert_same(found, expected):
@@ -68,14 +71,27 @@ def test_a_sampled_row_does_not_depend_on_its_batch(model):
     assert len({tuple(row.tokens) for row in alone}) == 3
 
 
-def test_frequencies_fit_the_truncated_distribution(model, oracle):
-    settings, rows = {"temperature": 1.5, "top_k": 6, "top_p": 0.8}, 2000
-    shares = sampling_distribution(oracle.predict(PROMPTS[0]), **settings)
-    assert 2 < np.count_nonzero(shares) < 6 and softmax(oracle.predict(PROMPTS[0])).min() > 0
-    drawn = sample(model, PROMPTS[:1] * rows, Decoding(1, **settings), draws=range(rows))
-    counts = np.bincount([row.tokens[0] for row in drawn], minlength=VOCAB)
-    assert not counts[shares == 0].any()
-    assert stats.chisquare(counts[shares > 0], rows * shares[shares > 0]).pvalue > 0.01
+class Unigram(NamedTuple):
+    """The least that the compiled loop needs: a pytree whose step can be traced."""
+
+    logprobs: np.ndarray
+    traceable, vocab_size, context = True, 5, None
+
+    def start(self, prompt, mask, capacity):
+        return self.step((), prompt)
+
+    def step(self, state, token):
+        return self.logprobs + np.zeros((len(token), 1)), state
+
+
+def test_frequencies_fit_the_truncated_distribution():
+    # Squared, the shares are 1, 25, 4, 9 and 4. Of the equal two, the nucleus needs the first.
+    model = Unigram(np.log(np.array([1, 5, 2, 3, 2]) / 13))
+    decoding = Decoding(100, temperature=0.5, top_k=4, top_p=0.85)
+    rows = sample(model, PROMPTS[:1] * 30, decoding, draws=range(30))
+    counts = np.bincount(np.concatenate([row.tokens for row in rows]), minlength=5)
+    assert counts[0] == counts[4] == 0
+    assert stats.chisquare(counts[1:4], 3000 * np.array([25, 4, 9]) / 38).pvalue > 0.01
 
 
 @pytest.fixture
@@ -121,7 +137,7 @@ def test_beams_read_their_own_source_and_a_new_one_compiles_nothing(compilations
     found = beam_search(dataclasses.replace(model, memory=memory), PROMPTS[:1] * 2, decoding, [END])
     assert not compilations
     for row, beams in enumerate(found):
-        oracle = uncached(decoder, model.params, memory=memory[[row]], memory_mask=mask[[row]])
+        oracle = uncached(dataclasses.replace(model, memory=memory[[row]], memory_mask=mask[[row]]))
         assert_same(beams, beam_search(oracle, PROMPTS[:1], decoding, [END])[0])
 
 

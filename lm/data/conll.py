@@ -20,6 +20,7 @@ _SPACES = re.compile("[ \t]+")  # A no-break space belongs to its word.
 # A `#` alone is also a word, so this is a comment only where it does not fit the columns.
 _REMARK = re.compile(r"#+( [^\t]*)?\t*")
 _METADATA = re.compile(r"# [\w.-]+( id)? = [^\t]*\t*")
+_QUOTED = re.compile(r'"([^"]|"")+"')
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # The ids of a multiword token and of an empty node.
 
 
@@ -53,10 +54,11 @@ class Conll:
         return named[0] if named else int(len(self.names) > 2 and _numbered(self.sentences))
 
     def tag_column(self, field: str = "") -> int:
-        """By default CoNLL-U's `upos`, or else the last."""
+        """By default CoNLL-U's `upos`, the last that a header names as tags, or the last."""
         if field:
             return self._column(field, "label_field")
-        return CONLLU.index("upos") if self.names == CONLLU else len(self.names) - 1
+        named = [index for index, name in enumerate(self.names) if name in _TAG_NAMES]
+        return named[0] if self.names == CONLLU else max(named, default=len(self.names) - 1)
 
     def with_tags(self, tags: Sequence[Sequence[str]], column: int | None) -> list[str]:
         """The lines with `tags` in `column`, or for None in a new last one. The rest is intact."""
@@ -127,6 +129,7 @@ def _sentences(
     lines: Sequence[str], name: str, tabs: bool, width: int, is_conllu: bool
 ) -> Iterator[list[Row]]:
     rows: list[Row] = []
+    is_table = plain_name(name).lower().endswith(".tsv")
     for number, line in enumerate([*lines, ""], 1):
         cells = _cut(line, tabs)
         is_comment = _METADATA.fullmatch(line) or (_is_aside(line) and len(cells) != width)
@@ -136,13 +139,15 @@ def _sentences(
         elif line.startswith("#") if is_conllu else is_comment and not rows:
             continue
         elif len(cells) != width or not all(cells[:2]):
+            filled = len(cells) if len(cells) != width else sum(map(bool, cells))
             raise UserError(
-                f"{name}, line {number}: {sum(map(bool, cells))} columns are filled, and "
+                f"{name}, line {number}: {filled} column{'s' * (filled != 1)}, where "
                 f"{'CoNLL-U has' if is_conllu else 'most lines have'} {width}, with "
-                f"{'tabs' if tabs or is_conllu else 'spaces'} between them. Mend the line."
+                f"{'tabs' if tabs or is_conllu else 'spaces'} between them. Mend the line"
+                f"{'.' if width > 1 else ', or if commas part the columns, save it with tabs.'}"
             )
         elif not is_conllu:
-            rows.append(Row(number, cells))
+            rows.append(Row(number, list(map(_unquoted, cells)) if is_table else cells))
         elif not _NOT_A_WORD.fullmatch(cells[0]):
             require(
                 cells[0] == str(len(rows) + 1),
@@ -156,6 +161,11 @@ def _cut(line: str, tabs: bool) -> list[str]:
     if tabs:
         return [cell.strip(" ") for cell in line.rstrip(" \t").split("\t")]
     return _SPACES.split(line.strip(" \t"))
+
+
+def _unquoted(cell: str) -> str:
+    """A spreadsheet saves the word `"` as four of them. One by itself is left as it is."""
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
 
 
 def _is_aside(line: str) -> bool:

@@ -8,7 +8,7 @@ from lm.data.compression import plain_name
 from lm.data.conll import CONLLU, NO_TAG, Conll, parse_conll, read_lines
 from lm.data.files import Source
 from lm.data.texts import empty
-from lm.errors import require_choice
+from lm.errors import require, require_choice
 from lm.metrics.entities import OUTSIDE
 
 FORMATS = ("auto", "conll", "text", "words")
@@ -47,15 +47,22 @@ def read_untagged(
             yield Untagged(list(map(str.split if format == "words" else split_words, lines)), None)
 
 
-def column_for_tags(file: Conll, labels: Collection[str], label_field: str = "") -> int | None:
-    """The column that holds such tags as `labels`, or blanks for them. None: there is none."""
-    if file.names == CONLLU:
-        return file.tag_column(label_field)
+def column_for_tags(file: Conll, labels: Collection[str], usual: str = "") -> int | None:
+    """The column `usual`, or else the default, if it holds such tags as `labels` or blanks.
+
+    None asks for a new one, so that no other annotation is overwritten.
+    """
     numbers = [str(number + 1) for number in range(len(file.names))]
-    column = file.tag_column(label_field if label_field in (*file.names, *numbers) else "")
-    cells = [cell for sentence in file.cells(column) for cell in sentence]
-    holds_tags = 2 * sum(cell in labels or cell == NO_TAG for cell in cells) > len(cells)
-    return column if holds_tags and column != file.word_column() else None
+    column = file.tag_column(usual if usual.lower() in (*file.names, *numbers) else "")
+    fits = [cell in labels or cell == NO_TAG for cells in file.cells(column) for cell in cells]
+    if file.names == CONLLU:
+        require(
+            any(fits),
+            f"The column {CONLLU[column]} of {file.name} holds other tags than this model's, and "
+            "CoNLL-U has no room for more. Use --json, or name one to overwrite: --label_field.",
+        )
+        return column
+    return column if 2 * sum(fits) > len(fits) and column != file.word_column() else None
 
 
 def split_words(text: str) -> list[str]:

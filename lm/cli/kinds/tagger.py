@@ -41,15 +41,18 @@ def run_eval(model: "Tagger", flags: FlagValues) -> None:
 
 def run_predict(model: "Tagger", flags: FlagValues) -> None:
     words = model.text_field if flags.text_field is None else flags.text_field
-    field = model.label_field if flags.label_field is None else flags.label_field
     for sentences, file in read_untagged(flags.input, model.labels, words, flags.format):
         answers = model.predict(sentences)
         if flags.json:
             for answer in answers:
                 print_json(answer._asdict())
         elif file:
-            tags = [answer.tags for answer in answers]
-            _write(file.with_tags(tags, column_for_tags(file, model.labels, field)))
+            column = (
+                file.tag_column(flags.label_field)
+                if flags.label_field
+                else column_for_tags(file, model.labels, model.label_field)
+            )
+            _write(file.with_tags([answer.tags for answer in answers], column))
         else:
             for answer in answers:
                 print_text(" ".join(map("/".join, zip(answer.words, answer.tags, strict=True))))

@@ -125,8 +125,7 @@ def _headed(body: Any, head: Any, facts: dict[str, Any], code: Any = None) -> He
 
 
 def _kept_head(origin: Stored | None, network: Headed, labels: list[str]) -> dict[str, Any]:
-    is_tagger = origin and origin.config["problem"]["call"].endswith(".Tagging")
-    if not (origin and is_tagger and origin.facts["labels"] == labels):
+    if not (origin and origin.made_by("Tagging") and origin.facts["labels"] == labels):
         return {}
     kept = ("output", "transitions") if isinstance(network.head, CRFHead) else ("output",)
     return {"head": {name: x for name, x in origin.params["head"].items() if name in kept}}

@@ -1,0 +1,165 @@
+import gzip
+
+import pytest
+
+from lm.data import Tagged, read_tagged
+from lm.data.conll import parse_conll
+from lm.data.untagged import column_for_tags, read_untagged, split_words
+from lm.errors import UserError
+from support import data_file
+
+CONLLU = """\
+# sent_id = 1
+# text = Vámonos a Hà Nội
+1-2	Vámonos	_	_	_	_	_	_	_	_
+1	Vamos	ir	VERB	v	Mood=Imp	0	root	_	_
+2	nos	yo	PRON	p	_	1	obj	_	_
+2.1	ir	ir	VERB	v	_	_	_	1:conj	_
+3	a	a	ADP	s	_	4	case	_	_
+4	Hà Nội	Hà Nội	PROPN	n	_	1	obl	_	SpaceAfter=No
+
+1	#	#	SYM	f	_	0	root	_	_
+2	_	_	_	f	_	1	dep	_	_
+"""
+COLUMNS = "-DOCSTART- -X- O\n\nEU  NNP I-ORG\nrejects VBZ O\n\n# SYM O\nBonn NNP I-LOC\n"
+WORDS, TAGS = [["EU", "rejects"], ["#", "Bonn"]], [["I-ORG", "O"], ["O", "I-LOC"]]
+TABS = "EU\tI-ORG\nrejects\tO\n\n#\tO\nBonn\tI-LOC\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="data.txt"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+def test_conllu_gives_its_syntactic_words(file, caplog):
+    data = read_tagged(file(CONLLU))
+    assert data.words == [["Vamos", "nos", "a", "Hà Nội"], ["#", "_"]]
+    assert data.tags == [["VERB", "PRON", "ADP", "PROPN"], ["SYM", ""]]
+    assert "1 of the 6 words" in caplog.text and "line 11" in caplog.text
+    assert read_tagged(file(CONLLU), label_field="XPOS").tags[1] == ["f", "f"]
+    assert read_tagged(file(CONLLU), label_field="6").labels == ["Mood=Imp", "_"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        COLUMNS,
+        TABS,
+        TABS.rstrip(),
+        TABS.replace("\n\n", "\n\t\n \n"),
+        TABS.replace("\n", " \t\r\n"),
+        TABS.replace("\n\n", "\n-DOCSTART-\n"),
+        "# sent_id = 1\n# A remark\n" + TABS,
+        "# sent_id = 1\n" + COLUMNS.replace("\n\n#", "\n\n# id = 2\n#"),
+        "Word\tTag\n" + TABS,
+        "NER\tToken\tNote\nI-ORG\tEU\t-\nO\trejects\t-\n\nO\t#\t-\nI-LOC\tBonn\t-\n",
+        "1\tEU\tI-ORG\n2\trejects\tO\n\n1\t#\tO\n2\tBonn\tI-LOC\n",
+        TABS.encode("utf-16"),
+        gzip.compress(TABS.encode("utf-8-sig"), mtime=0),
+    ],
+)
+def test_columns_as_people_save_them(file, content):
+    data = read_tagged(file(content))
+    assert (data.words, data.tags, data.scheme) == (WORDS, TAGS, "IOB1")
+
+
+@pytest.mark.parametrize(
+    ("content", "field", "message"),
+    [
+        (TABS.replace("rejects\tO", "rejects"), "", "line 2: 1 column"),
+        (TABS.replace("EU\t", "EU\tx\t"), "", "line 1: 3 columns"),
+        (TABS.replace("Bonn", ""), "", "line 5"),
+        (COLUMNS.replace("VBZ ", ""), "", "line 4: 2 columns"),
+        (CONLLU.replace("\tcase", ""), "", "line 7: 9 columns"),
+        (CONLLU.replace("\n\n", "\n"), "", "line 9: word 5"),
+        (CONLLU, "ner", r"no column 'ner'.*upos \('VERB'\)"),
+        ("EU\nrejects\n", "", "line 1: column 1 would be both"),
+        ("EU\t_\n", "", "No word of .* has a tag"),
+        ("\n\n", "", "holds no words"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(file, content, field, message):
+    with pytest.raises(UserError, match=message):
+        read_tagged(file(content), label_field=field)
+
+
+def test_a_spreadsheets_quotes_are_taken_off(file):
+    data = read_tagged(file('"a"\t"X"\n""""\tY\n"\tY\n', "sheet.tsv"))
+    assert (data.words, data.labels) == ([["a", '"', '"']], ["X", "Y"])
+
+
+def test_one_tag_alone_is_refused_with_its_line(file):
+    with pytest.raises(UserError, match=r"line 2: .* tag 'O'"):
+        read_tagged(file("\na\tO\nb\tO\n")).require_classes()
+
+
+@pytest.mark.parametrize("text", [CONLLU, COLUMNS, TABS])
+def test_writing_changes_the_tags_and_nothing_else(text):
+    old = parse_conll(text.split("\n"), "old")
+    column, tags = old.tag_column(), [[f"{w[0]}!" for w in words] for words in old.words()]
+    new = parse_conll(old.with_tags(tags, column), "new")
+    assert new.cells(column) == tags
+    assert "\n".join(new.with_tags(old.cells(column), column)) == text
+
+
+def test_a_column_of_something_else_is_not_overwritten():
+    old = parse_conll(["EU NNP", "rejects VBZ"], "old")
+    assert column_for_tags(old, ["NNP", "VBZ"]) == 1
+    column = column_for_tags(old, ["O", "B-ORG"])
+    assert old.with_tags([["B-ORG", "O"]], column) == ["EU NNP B-ORG", "rejects VBZ O"]
+    with pytest.raises(UserError, match="upos of old holds other tags"):
+        column_for_tags(parse_conll(CONLLU.split("\n")[:8], "old"), ["O", "B-ORG"])
+
+
+@pytest.mark.parametrize(
+    ("content", "sentences", "is_conll"),
+    [
+        (COLUMNS, WORDS, True),
+        (TABS, WORDS, True),
+        ("EU\nrejects\n\n#\nBonn\n", WORDS, True),
+        ("EU rejects\n\n# Bonn\n", [WORDS[0], [], WORDS[1]], False),
+        ("It rains .\nIt pours .\n", [["It", "rains", "."], ["It", "pours", "."]], False),
+        ("Hello\nWorld\n", [["Hello"], ["World"]], False),
+    ],
+)
+def test_prose_is_told_from_columns(file, content, sentences, is_conll):
+    (read,) = read_untagged(file(content), ["O", "I-ORG", "."])
+    assert (read.sentences, read.conll is not None) == (sentences, is_conll)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('"Dr. Li didn\'t pay $3.50," he said.', '" Dr. Li did n\'t pay $ 3.50 , " he said .'),
+        ("See http://a.b/c?d=1, @bob's (U.S.) :)", "See http://a.b/c?d=1 , @bob 's ( U.S. ) :)"),
+        ("I do n't know what 's on...", "I do n't know what 's on ..."),
+        ("Nov. 5 is cut already .", "Nov. 5 is cut already ."),
+    ],
+)
+def test_punctuation_is_split_off(text, words):
+    assert split_words(text) == words.split()
+
+
+def test_the_held_out_tenth_ignores_order_and_shares_no_sentence():
+    data = Tagged([[str(n % 100)] for n in range(200)], [["A"]] * 200)
+    train, valid = data.hold_out()
+    assert (len(train), len(valid)) == (180, 20)
+    assert not any(words in train.words for words in valid.words)
+    assert sorted(data.select(range(199, -1, -1)).hold_out()[1].words) == sorted(valid.words)
+
+
+@pytest.mark.data
+@pytest.mark.parametrize(
+    ("name", "sentences", "words", "labels"),
+    [
+        ("ud_english_ewt/en_ewt-ud-test.conllu.gz", 2077, 25094, 17),
+        ("wnut17/wnut17train.conll", 3394, 62730, 13),
+    ],
+)
+def test_real_files_have_their_published_sizes(name, sentences, words, labels):
+    data = read_tagged(data_file(name))
+    assert (len(data), sum(map(len, data.words)), len(data.labels)) == (sentences, words, labels)

@@ -51,6 +51,10 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
         index, model = _build(flags)
     else:
         index = Index.load(flags.index)
+        require(
+            flags.model or index.model.startswith(HUB) or storage.as_path(index.model).exists(),
+            f"The index was built by {index.model}, which is gone. Give its new place as --model.",
+        )
         model = load_embedder(flags.model or index.model, flags.trust_code)
     if flags.query or flags.input:
         _answer(index, model, queries, flags)

@@ -17,7 +17,6 @@ from lm.data.masked import MaskedBatch, MaskedBatches
 from lm.errors import require
 from lm.inference.sentence_encoder import BATCH_TOKENS, SentenceEncoder
 from lm.models import Headed
-from lm.models.likelihood import target_logprobs
 
 _MASK = re.compile(r"\[mask\]|<mask>", re.IGNORECASE)
 
@@ -100,8 +99,10 @@ class MaskFiller:
         if len(parts) > 1:
             batch = pad([ids], length=bucket_length(len(ids), context))
             places = np.flatnonzero(ids == tokenizer.mask_id)[None]
-            logits = self._logits(self.params, batch.tokens, batch.positions, places)[0]
-            for chances, after in zip(np.asarray(jax.nn.softmax(logits)), parts[1:], strict=True):
+            logprobs = np.asarray(
+                self._logprobs(self.params, batch.tokens, batch.positions, places)
+            )
+            for chances, after in zip(np.exp(logprobs[0]), parts[1:], strict=True):
                 ranked = np.argsort(-chances, kind="stable")
                 best = ranked[~np.isin(ranked, list(tokenizer.special_ids))][:top].tolist()
                 masks.append([Guess(self._spelt(id), float(chances[id]), id) for id in best])
@@ -113,18 +114,19 @@ class MaskFiller:
         return text.strip() or text
 
     @functools.cached_property
-    def _logits(self) -> Any:
-        def logits(params: Any, tokens: Any, positions: Any, places: Any) -> Any:
-            return self.network.apply({"params": params}, tokens, positions, only=places)
+    def _logprobs(self) -> Any:
+        def logprobs(params: Any, tokens: Any, positions: Any, places: Any) -> Any:
+            logits: Any = self.network.apply({"params": params}, tokens, positions, only=places)
+            return jax.nn.log_softmax(logits)
 
-        return jax.jit(logits)
+        return jax.jit(logprobs)
 
     @functools.cached_property
     def _sums(self) -> Any:
         def sums(params: Any, batch: MaskedBatch) -> jax.Array:
-            logits = self._logits(params, batch.tokens, batch.positions, batch.places)
-            logprobs = target_logprobs(logits, jnp.maximum(batch.targets, 0))
-            right, chosen = logits.argmax(-1) == batch.targets, batch.targets >= 0
-            return jnp.array([-jnp.sum(logprobs, where=chosen), right.sum(), chosen.sum()])
+            logprobs = self._logprobs(params, batch.tokens, batch.positions, batch.places)
+            true = jnp.take_along_axis(logprobs, batch.targets[..., None], -1)[..., 0]
+            right, chosen = logprobs.argmax(-1) == batch.targets, batch.targets >= 0
+            return jnp.array([-jnp.sum(true, where=chosen), right.sum(), chosen.sum()])
 
         return jax.jit(sums)

@@ -44,7 +44,8 @@ def token_words(tokenizer: Tokenizer) -> dict[int, str]:
     names = {}
     for id in ids:
         word = tokenizer.decode([id]).strip(" ")
-        if len(word.encode().split()) == 1 and tokenizer.encode(f"a {word}")[-1] == id:
+        is_word = word.isprintable() and re.fullmatch("[^ \ufffd]+", word)
+        if is_word and tokenizer.encode(f"a {word}")[-1] == id:
             names[id] = word
     taken = set(names.values())
     for id in (id for id in ids if id not in names):

@@ -14,6 +14,7 @@ _SAMPLE_LINES, _SAMPLE_WIDTH = 50, 100_000
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
 _EXCEL_HINT = re.compile(r"sep=.")
+_DECIMAL_COMMA = re.compile(r"[;\t]-?\d+,\d+[;\t\n]")
 _CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\n]*+)'
 _WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n")
 
@@ -88,18 +89,19 @@ def _parse(
 def _layout(sample: list[str], preferred: str, wanted: set[str]) -> tuple[str, Row]:
     """The delimiter and the header: of the readings, the one that looks most like a table."""
 
-    def reading(delimiter: str) -> tuple[tuple[bool, bool, float, bool], str, Row]:
+    def reading(delimiter: str) -> tuple[tuple[bool, bool, int, bool, bool], str, Row]:
         reader = csv.reader(sample, delimiter=delimiter)
         rows = [(reader.line_num, cells) for cells in reader if _filled(cells)]
         rows = [row for row in rows if not _EXCEL_HINT.match(sample[row[0] - 1])] or [(1, [])]
         line, header = _header(rows, wanted)
         fits = [len(cells) == len(header) for number, cells in rows if number >= line]
         named = not wanted.isdisjoint(map(field_key, header))
-        regular = sum(fits) / len(fits)
-        several = len(header) > 1 and (named or regular > 0.5)
-        return (named, several, regular, delimiter == preferred), delimiter, (line, header)
+        several = len(header) > 1 and (named or 2 * sum(fits) > len(fits))
+        is_decimal = delimiter == "," and all(map(_DECIMAL_COMMA.search, sample[line - 1 :]))
+        merits = named, several, sum(fits), not is_decimal, delimiter == preferred
+        return merits, delimiter, (line, header)
 
-    (_, several, _, _), delimiter, header = max(map(reading, _DELIMITERS))
+    (_, several, *_), delimiter, header = max(map(reading, _DELIMITERS))
     if several or preferred == "\t":
         return delimiter if several else preferred, header
     return reading(_ONE_COLUMN)[1:]

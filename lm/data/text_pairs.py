@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ PAIR_NAMES = (
     *(("anchor", "positive"), ("query", "positive"), ("query", "passage"), ("query", "document")),
 )
 SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score", "label")
+
+_NAME = re.compile(r"(?!(nan|inf|n/?a|null)$)[^\W\d].*", re.IGNORECASE)
 
 
 class TextPair(NamedTuple):
@@ -148,13 +151,16 @@ def _records(path: epath.Path, asked: list[str]) -> list[Record]:
 
 
 def _is_header(head: list[str], below: list[list[str]], asked: list[str]) -> bool:
+    """It names two known fields, or is a row of short names of which one heads numbers."""
     known = {*map(field_key, asked), *(name for pair in PAIR_NAMES for name in pair)}
+    if any(_are_numbers([cell]) for cell in head):
+        return False
     heads_numbers = (
-        cell and not _are_numbers([cell]) and _are_numbers([r[i] for r in below if i < len(r)])
+        _NAME.fullmatch(cell) and _are_numbers([row[i] for row in below if i < len(row)])
         for i, cell in enumerate(head)
     )
-    named = [cell for cell in head if field_key(cell) in known and not cell.isdecimal()]
-    return any(heads_numbers) or (len(named) > 1 and not any(_are_numbers([c]) for c in head))
+    are_short = all(len(cell.split()) <= 4 for cell in head)
+    return len(known & set(map(field_key, head))) > 1 or (are_short and any(heads_numbers))
 
 
 def _choose_fields(

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
@@ -87,7 +88,7 @@ class WordVectors:
         return unit_length(self.vectors)
 
     def find(self, word: str) -> int | None:
-        return self._exact.get(word, self._folded.get(word.casefold()))
+        return self._exact.get(word, self._folded.get(_fold(word)))
 
     def rows(self, words: Sequence[str]) -> np.ndarray:
         """The index of each word, all of which must be known."""
@@ -163,8 +164,12 @@ class WordVectors:
 
     @functools.cached_property
     def _folded(self) -> dict[str, int]:
-        return {word.casefold(): row for word, row in reversed(self._exact.items())}
+        return {_fold(word): row for word, row in reversed(self._exact.items())}
 
     @functools.cached_property
     def _first_spelling(self) -> np.ndarray:
-        return np.array([self._folded[word.casefold()] for word in self.words], np.int32)
+        return np.array([self._folded[_fold(word)] for word in self.words], np.int32)
+
+
+def _fold(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold()

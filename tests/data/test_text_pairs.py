@@ -30,6 +30,7 @@ def lines(template, head=""):
         ("a.csv", lines('{},"{}",{}\n', "left,right,gold\n"), ""),
         ("a.csv", lines("{};{};{}\n", "Title\n\nText1;Text2;Score\n").replace("4.5", "4,5"), ""),
         ("a.csv", lines('{i},{},"{}",{}\n', ",a,b,gold\n"), ""),
+        ("a.csv", lines("{};{};{}\n").replace(".0", ",0").replace(".5", ",5"), ""),
         ("a.tsv", lines("{2}\t{0}\t{1}\n"), ""),
         ("a.tsv", lines("news\t2012\t{}\t{}\t{}\n", "genre\tyear\ttext1\ttext2\tscore\n"), ""),
         ("a.tsv", lines("news\t2012\t{2}\t{0}\t{1}\n"), "4,5,3"),
@@ -59,6 +60,12 @@ def test_pairs_without_scores(tmp_path, content):
     assert all(math.isnan(pair.score) for pair in pairs)
 
 
+@pytest.mark.parametrize("content", ["a;b;1,5\nc;d;2,0\n", "a;b;1.5\nc;d;2\ne, f;g;3\n"])
+def test_commas_inside_a_file_with_semicolons(tmp_path, content):
+    pairs = read_text_pairs(saved(tmp_path, "a.csv", content), scored=True)
+    assert pairs[:2] == [("a", "b", 1.5), ("c", "d", 2)]
+
+
 def test_incomplete_rows_are_reported(tmp_path, caplog):
     path = saved(tmp_path, "a.csv", "a b,c d,\ne f,g h,2\n,i j,3\nk l,m n,4\n")
     assert [pair.score for pair in read_text_pairs(path, scored=True)] == [2, 4]
@@ -70,6 +77,7 @@ def test_incomplete_rows_are_reported(tmp_path, caplog):
     [
         ("", "", "empty"),
         ("a,b,1\nc,d,high\ne,f,2\n", "", "line 2: the score 'high'"),
+        ("a,b,n/a\nc,d,1\ne,f,2\n", "", "line 1: the score 'n/a'"),
         ("a,b\nc,d\n", "", "which field holds the score"),
         ("x,y,z,s\na,b,c,1\nd,e,f,2\n", "", "which two fields.*'x', 'y', 'z', 's'"),
         ("x,y,s,t\na,b,1,5\nd,e,7,2\n", "", "which field holds the score"),

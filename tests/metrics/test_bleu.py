@@ -1,0 +1,35 @@
+import math
+
+import numpy as np
+import pytest
+import sacrebleu
+
+from lm.errors import UserError
+from lm.metrics import resample_bleu, score_translations
+from lm.metrics.intervals import bootstrap_draws
+from support import made_up_prose
+
+
+def test_bleu_is_cased_detokenised_and_penalises_brevity():
+    scores = score_translations(["a b c d E."], ["a b c d e. f"])
+    precisions = 5 / 6 * 3 / 5 * 2 / 4 * 1 / 3
+    assert scores.bleu == pytest.approx(100 * math.exp(1 - 7 / 6) * precisions**0.25)
+    assert scores.length_ratio == pytest.approx(6 / 7)
+    assert scores.chrf == sacrebleu.corpus_chrf(["a b c d E."], [["a b c d e. f"]]).score
+    assert scores.bleu_signature.startswith("nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp")
+
+
+def test_chinese_needs_its_own_tokenizer():
+    texts = ["今天的天气非常好"], ["今天的天气非常坏"]
+    assert score_translations(*texts).bleu == 0 < score_translations(*texts, "zh").bleu
+    with pytest.raises(UserError, match="BLEU tokenizer"):
+        score_translations(*texts, "flores200")
+
+
+def test_each_resample_is_the_bleu_of_the_sentences_drawn():
+    references, *systems = (made_up_prose(12, seed).splitlines() for seed in range(3))
+    systems[0][3] = references[5] = ""
+    resampled = resample_bleu(systems, references, resamples=5, seed=4)
+    for draw, column in zip(bootstrap_draws(12, 5, 4), resampled.T, strict=True):
+        drawn, *others = (np.repeat(texts, draw).tolist() for texts in (references, *systems))
+        assert column == pytest.approx([sacrebleu.corpus_bleu(s, [drawn]).score for s in others])

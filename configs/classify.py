@@ -48,8 +48,9 @@ def get_config(name: str = "") -> ConfigDict:
 
 def _set_network(config: ConfigDict, name: str) -> None:
     config.head = head = spec(SentenceHead, pooling="mean", dropout=0.3)
-    config.model = model = spec(Encoder, width=64, layers=1, mlp=None, positions="none")
-    model.update(norm="none", dropout=0.3, word_dropout=0.2, embedding_std=0.05)
+    config.model = model = spec(Encoder, mixer=spec(Attention), mlp=None, positions="none")
+    model.update(width=64, layers=1, norm="none")
+    model.update(dropout=0.3, word_dropout=0.2, embedding_std=0.05)
     if name in ("cbow", "deep_cbow"):
         model.layers = 0
         head.update(pooling="sum", activation="tanh" if name == "deep_cbow" else "")

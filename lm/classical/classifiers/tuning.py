@@ -56,7 +56,8 @@ def fit_linear(
     if valid is None:
         raise UserError("Tuning needs held-out examples. Give some, or set model.cost.")
     trials = [(whole if a is train else _Fitter(a, *settings), b) for a, b in train.trials(valid)]
-    cost = _best_cost(trials, train.classes)
+    # With few examples a low cost leaves all to the bias, and too few are held out to show that.
+    cost = _best_cost(trials, train.classes, COSTS[min(100 / len(train), 0.5) <= COSTS].tolist())
     _log.info("The held-out rows choose model.cost=%g.", cost)
     return dataclasses.replace(whole.fit(cost), chosen={"cost": cost})
 
@@ -83,12 +84,14 @@ class _Fitter:
         return Linear(self._labels, self.features, self._weights)
 
 
-def _best_cost(trials: Sequence[tuple[_Fitter, Labelled]], labels: Sequence[str]) -> float:
+def _best_cost(
+    trials: Sequence[tuple[_Fitter, Labelled]], labels: Sequence[str], costs: Sequence[float]
+) -> float:
     """By the loss after calibration, which is far less noisy than the accuracy."""
     vectors = [fitter.features.matrix(held.texts)[0] for fitter, held in trials]
     targets = np.concatenate([held.targets(labels) for _, held in trials])
-    best, least = float(COSTS[0]), math.inf
-    for cost in COSTS.tolist():
+    best, least = costs[0], math.inf
+    for cost in costs:
         weights = (fitter.fit(cost).weights for fitter, _ in trials)
         loss = calibrated(np.concatenate(list(map(scores_of, vectors, weights))), targets).loss
         if loss > (1 - WORTH_GOING_ON) * least:

@@ -8,14 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import bucket as fake
 import jax
+import numpy as np
 import pytest
 from etils.epath import backend
+from tiny_models import write_model
 
 import lm
 from lm import storage
 from lm.cli.main import _exit_status
 from lm.data import Corpus
 from lm.errors import UserError
+from lm.experiment.export import export
+from lm.experiment.loading import open_stored
 from lm.training import lock
 from lm.training.history import History
 from lm.training.journal import Journal
@@ -136,6 +140,12 @@ def test_eval_gives_the_local_figures(local, runs):
     found, expected = json.loads(done.stdout), figures(local, "run")
     assert found["tokens"] == expected["tokens"]
     assert found["nll"] == pytest.approx(expected["nll"], rel=1e-6)
+
+
+def test_a_hugging_face_folder_is_written_and_read(bucket, tmp_path):
+    export(write_model(tmp_path, "gpt2_untied"), f"{ROOT}/exported")
+    there, here = open_stored(f"{ROOT}/exported"), open_stored(tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, there.params, here.params)
 
 
 def test_a_damaged_checkpoint_is_set_aside_and_an_unfinished_one_removed(bucket, runs):

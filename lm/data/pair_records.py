@@ -20,6 +20,7 @@ SOURCE_NAMES = ("source", "src", "input", "prompt", "article", "document", "text
 TARGET_NAMES = ("target", "tgt", "trg", "output", "response", "completion", "summary")
 TARGET_NAMES += ("highlights", "translation", "reference")
 
+_SAMPLE = 100
 _LIKE_A_NAME = re.compile(r"[^\W\d][\w-]{0,30}")
 _LANGUAGE_CODE = re.compile(r"[a-z]{2}([-_][A-Z]{2})?")
 
@@ -53,7 +54,7 @@ def read_pair_records(
             )
     if not found:
         raise empty(name)
-    source, target = _choose(found[0], name, text_field, label_field)
+    source, target = _choose(found[:_SAMPLE], name, text_field, label_field)
     rows = [
         (_text(record, source, name), _text(record, target, name) if target else "", record.line)
         for record in found
@@ -68,9 +69,10 @@ def _table(path: epath.Path, delimiter: str, asked: Fields) -> list[Record]:
     if any(asked):
         return read(filter(None, asked))
     rows, usual = read(["1"]), SOURCE_NAMES + TARGET_NAMES
-    if any(len(_names(row) & set(usual)) > 1 for row in rows[:5]):  # Perhaps below a title.
+    whole = [row for row in rows[:_SAMPLE] if len(_names(row)) > 1]  # A title has one cell.
+    if any(len(_names(row) & set(usual)) > 1 for row in whole[:5]):
         return read(usual)
-    return read([]) if rows and _is_header(rows[0], rows[1:50]) else rows
+    return read(_names(whole[0])) if whole and _is_header(whole[0], whole[1:]) else rows
 
 
 def _piped_table(lines: list[str]) -> list[Record]:
@@ -83,7 +85,7 @@ def _piped_table(lines: list[str]) -> list[Record]:
 
 
 def _names(row: Record) -> set[str]:
-    return set(map(field_key, row.fields.values()))
+    return set(map(field_key, row.fields.values())) - {""}
 
 
 def _is_header(first: Record, others: list[Record]) -> bool:
@@ -105,8 +107,9 @@ def _flattened(record: Record) -> Record:
     return Record(record.line, fields)
 
 
-def _choose(first: Record, name: str, text_field: str, label_field: str | None) -> Fields:
+def _choose(sample: list[Record], name: str, text_field: str, label_field: str | None) -> Fields:
     """A field is the one asked for, or has a usual name, or is one of only two in their order."""
+    first = sample[0]
 
     def named(asked: str, usual: Iterable[str], setting: str, taken: str | None) -> str:
         if asked:
@@ -117,9 +120,7 @@ def _choose(first: Record, name: str, text_field: str, label_field: str | None) 
 
     source = named(text_field, SOURCE_NAMES, "text_field", label_field)
     target = named(label_field or "", TARGET_NAMES, "label_field", source)
-    texts = [key for key, value in first.fields.items() if isinstance(value, str)]
-    # A row's number is no side, and nor is a column that a spreadsheet left empty.
-    left = [f for f in texts if f not in (source, target) and re.search(r"\D", first.fields[f])]
+    left = [field for field in _text_fields(sample) if field not in (source, target)]
     missing = [not source, not target and label_field is not None]
     if any(missing):
         require(
@@ -135,6 +136,17 @@ def _choose(first: Record, name: str, text_field: str, label_field: str | None) 
         return source, ""
     require(source != target, f"{name}: the source and the target cannot both be {source!r}.")
     return source, target
+
+
+def _text_fields(sample: list[Record]) -> list[str]:
+    """Beside two that hold words, a row's number is no side, and nor is an empty column."""
+
+    def is_worded(field: str) -> bool:
+        values = (record.fields.get(field) for record in sample)
+        return any(isinstance(value, str) and re.search(r"\D", value) for value in values)
+
+    worded = list(filter(is_worded, sample[0].fields))
+    return worded if len(worded) > 1 else list(sample[0].fields)
 
 
 def _text(record: Record, field: str, name: str) -> str:

@@ -50,6 +50,14 @@ def test_a_table_may_have_a_header(tmp_path, name, header):
     assert texts(read_pairs(path)) == PAIRS
 
 
+@pytest.mark.parametrize("first", [("", "one"), ("eins", ""), ("12", "21")])
+def test_the_first_pair_may_be_unlike_the_rest(tmp_path, first):
+    rows = [first, *PAIRS]
+    assert texts(read_pairs(write_table(tmp_path / "a.csv", rows))) == rows
+    titled = write_table(tmp_path / "b.csv", [("My pairs", ""), ("de", "en"), *rows])
+    assert texts(read_pairs(titled)) == rows
+
+
 def test_a_list_of_words_keeps_its_first_row(tmp_path):
     words = [("Hund", "dog"), ("Katze", "cat"), ("Maus", "mouse")]
     assert texts(read_pairs(write_table(tmp_path / "a.csv", words))) == words

@@ -11,5 +11,9 @@ def get_config(recipe: str = "") -> ConfigDict:
     config = classify.get_config("" if recipe == "minilm" else recipe)
     config.data.update(train="data:sst3/train.txt", valid="data:sst3/dev.txt")
     if recipe == "minilm":
-        config.init = MINILM
+        # Minutes on a CPU: in one epoch, dropout and a trained embedding table only cost time.
+        config.update(init=MINILM, freeze="body/embedding")
+        config.train.update(epochs=1.0, eval_every=1000)
+        config.optimizer.learning_rate = 2e-4
+        config.if_pretrained += (("model.dropout", 0.1, 0.0), ("model.mixer.dropout", 0.1, 0.0))
     return config

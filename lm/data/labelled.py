@@ -1,5 +1,6 @@
 """Texts with one label each, held in memory."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -18,6 +19,7 @@ from lm.data.texts import read_inputs
 from lm.errors import require
 
 _ENOUGH_HELD_OUT = 200
+_MOST_LONE_LABELS = 100
 
 _log = logging.getLogger(__name__)
 
@@ -107,6 +109,17 @@ class Labelled:
             f"{self.labels[0]!r}, and a classifier needs two classes. Add rows of another, or "
             "check that label_field names the labels.",
         )
+        lone = [label for label, rows in collections.Counter(self.labels).items() if rows == 1]
+        require(
+            len(lone) <= max(_MOST_LONE_LABELS, len(self) / 2),
+            f"{self.name}: most rows have a label of their own. Check that label_field names the "
+            "labels.",
+        )
+        if lone:
+            shown = ", ".join(repr(label[:40]) for label in lone[:10])
+            _log.warning(
+                "Labels with only one row in %s, perhaps by mistake: %s.", self.name, shown
+            )
 
 
 def read_labelled(

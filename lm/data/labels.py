@@ -8,9 +8,10 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
-_WHOLE = re.compile(r"\+?(-?\d+)(?:\.0*|,00?)?")
+_WHOLE = re.compile(r"\+?(-?\d+)(?:\.0*|,00?)?(?:[eE]\+00)?")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none"}  # But only among numbers.
+# No label, if all others are numbers. The last is a spreadsheet's error, such as #N/A or #DIV/0!.
+_MISSING = re.compile(r"n/?a|nan|null|none|#[\w/]+[!?]?", re.IGNORECASE)
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def clean_label(value: str | float | None) -> str:
         return ""
     text = str(value).lower() if isinstance(value, bool) else str(value)
     text = text.encode(errors="replace").decode().translate(_INVISIBLE)
-    text = " ".join(unicodedata.normalize("NFC", text).split())
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
     whole = _WHOLE.fullmatch(text.replace("\u2212", "-"))
     return whole[1] if whole else text
 
@@ -39,7 +40,7 @@ def unify(labels: Sequence[str], known: Sequence[str], name: str) -> list[str]:
         usual.setdefault(_fold(label), label)
     changes = {x: usual[_fold(x)] for x in counts if x not in known and usual[_fold(x)] != x}
     words = [label for label in counts if not _NUMBER.fullmatch(label)]
-    if len(words) < len(counts) - 1 and all(w.casefold() in _MISSING for w in words):
+    if len(words) < len(counts) - 1 and all(map(_MISSING.fullmatch, words)):
         changes = {word: "" for word in words if word not in known}
     # Data sets often number the classes that an imported model names.
     numbered = {str(index): label for index, label in enumerate(known)}

@@ -109,6 +109,9 @@ def _layout(sample: list[str], preferred: str, wanted: set[str]) -> tuple[str, R
 
 def _header(rows: list[Row], wanted: set[str]) -> Row:
     """The row that names a wanted field, or else the first with two cells: a title has one."""
+    for row in rows:  # Two names leave no doubt, whatever stands above them.
+        if len(wanted.intersection(map(field_key, row[1]))) > 1:
+            return row
     widest_above = 0
     for line, cells in rows:
         names_a_field = not wanted.isdisjoint(map(field_key, cells))

@@ -1,15 +1,19 @@
 """Texts to classify, as questions whose choices are the labels."""
 
+import contextlib
+import os
 from collections.abc import Mapping, Sequence
 
 from etils import epath
 
+from lm.data.columns import Fields
 from lm.data.decoding import STDIN
 from lm.data.files import Source, find_files, source_names
 from lm.data.labels import clean_label, unify
 from lm.data.questions import Question, fill, read_answers, reasoning_of, slots
 from lm.data.rows import Row, read_rows
 from lm.errors import UserError, require
+from lm.storage import is_remote
 
 TEMPLATE = "Text: {text}\nLabel:"
 
@@ -40,7 +44,7 @@ def read_label_questions(
         (f"{path or STDIN}, line {row.line}", row)
         for name in source_names(source)
         for path in ([None] if name == "-" else find_files(name))
-        for row in _rows(path, text_field, None if targets else label_field)
+        for row in _rows(path, Fields(text_field, label_field), seek_labels=not targets)
     ]
     given = read_answers(targets, len(rows)) if targets else [(p, row.label) for p, row in rows]
     found = unify([clean_label(text) for _, text in given], known, ", ".join(source_names(source)))
@@ -60,13 +64,9 @@ def read_label_questions(
     return questions
 
 
-def _rows(path: epath.Path | None, text_field: str, label_field: str | None) -> list[Row]:
+def _rows(path: epath.Path | None, asked: Fields, seek_labels: bool) -> list[Row]:
     """With their labels, if a field is named or they can be found. A pipe allows no second try."""
-    if label_field == "":
-        try:
-            return read_rows(path, text_field, "" if path and path.is_file() else None).rows
-        except UserError:
-            if not (path and path.is_file()):
-                raise
-            label_field = None
-    return read_rows(path, text_field, label_field).rows
+    if seek_labels and not asked.label and path and (is_remote(path) or os.path.isfile(path)):
+        with contextlib.suppress(UserError):
+            return read_rows(path, asked, Fields(), labelled=True).rows
+    return read_rows(path, asked, Fields(), labelled=bool(asked.label)).rows

@@ -177,7 +177,8 @@ def _choices(row: Record, fields: Sequence[str], place: str) -> tuple[list[str],
         texts = [_text(row.fields.get(field), place) for field in fields]
         while texts and not texts[-1].strip():  # In a table, a question may have fewer than others.
             texts.pop()
-        return list(fields[: len(texts)]), texts
+        # A column's number is no name: the answer 2 means the second choice.
+        return ["" if field.isdecimal() else field for field in fields[: len(texts)]], texts
     value = row.fields.get(fields[0])
     if isinstance(value, str):  # A table holds a list as JSON, or as Python prints it.
         try:

@@ -78,7 +78,7 @@ def _score_at(model: Any, endings: Sequence[Ending]) -> list[Likelihood]:
             own = chosen[row, 1:]
             logprob = float(scores[row, own].sum(dtype=np.float64))
             results[index] = Likelihood(logprob, int(own.sum()), bool(likeliest[row, own].all()))
-        if time.monotonic() - reported > _SECONDS_PER_LINE:
+        if time.monotonic() - reported > _SECONDS_PER_LINE and len(results) < len(endings):
             _log.info("Scored %s of %s texts.", f"{len(results):,}", f"{len(endings):,}")
             reported = time.monotonic()
     return [results[index] for index in range(len(endings))]

@@ -49,8 +49,10 @@ def shortlist(
     for first in range(0, len(order), _ROWS):
         rows = {i: _Search(speller, sentences[i]) for i in order[first : first + _ROWS]}
         tokens, _ = pad([sentences[i].ids for i in rows], 1 << (len(rows) - 1).bit_length())
-        steps = walk(unlimited(model.model), tokens, 1, bucket_length(tokens.shape[1]))
-        for position, predictions in steps:
+        # A sliding window would carry a cache as long as the whole context.
+        length, context = tokens.shape[1], model.model.context
+        reader = unlimited(model.model) if context and length > context else model.model
+        for position, predictions in walk(reader, tokens, 1, bucket_length(length)):
             for search, logprobs in zip(rows.values(), predictions, strict=False):
                 search.see(position, logprobs)
         found |= {i: s.best(edit_cost, tries, model.tokenizer.unk_id) for i, s in rows.items()}

@@ -13,6 +13,6 @@ def get_config(head: str = "") -> ConfigDict:
     )
     config.freeze = "*embedding*,*/layer_[0-5]/*"
     config.problem.without_entities = 0.0  # Nearly two tweets in three have none.
-    config.optimizer.learning_rate = 2e-4
-    config.train.update(epochs=2.0)
+    config.optimizer.learning_rate = 1.5e-4
+    config.train.update(epochs=1.5, eval_batches=8)
     return config

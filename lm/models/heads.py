@@ -81,7 +81,8 @@ class TokenHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array, real: Array, train: bool, table: Matrix | None) -> Array:
         x = drop(x, self.dropout, train).astype(jnp.float32)
-        return dense(x, self.outputs, "output", zero_init=True)
+        # Not zeros: a body that is being tuned would collapse while the head grows from them.
+        return dense(x, self.outputs, "output")
 
 
 class VocabularyHead(nn.Module):

@@ -122,7 +122,8 @@ def test_init_keeps_a_head_whose_labels_cover_the_data(run, tmp_path, tag, keeps
     start = Start(origin.tokenizer, origin.facts, origin)
     _, facts, plan = problem.prepare(config, problem.open(config), start)
     assert facts["labels"] == (origin.facts["labels"] if keeps else ["B-CITY", "O"])
-    assert list(plan.params.get("head", [])) == ["output"] * keeps
+    assert list(plan.params["head"]) == ["output"]
+    assert ("kernel" in plan.params["head"]["output"]) == keeps
 
 
 @pytest.mark.hub

@@ -56,7 +56,7 @@ def test_a_tagger_and_a_classifier_start_from_a_run(tmp_path):
     files = {
         "elmo": lines,
         "tag": ["".join(f"{word}\t{len(word)}\n" for word in line.split()) for line in lines],
-        "classify:lstm": [f"{len(line) % 2} ||| {line}" for line in lines],
+        "classify": [f"{len(line) % 2} ||| {line}" for line in lines],
     }
     tiny = {"model.width": 4, "model.layers": 1, "model.mixer": "Window", "model.dropout": 0.0}
     tiny |= {"data.context": 16, "optimizer.name": "sgd", "tokenizer.kind": "words"}

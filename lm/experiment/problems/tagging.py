@@ -1,5 +1,6 @@
 """Giving each word of a sentence a tag: its part of speech, or its place in an entity."""
 
+import collections
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -56,14 +57,16 @@ class Tagging:
 
     def prepare(self, config: ConfigDict, data: Treebank, start: Start) -> Prepared:
         facts = _facts(data, start.facts)
+        labels = facts["labels"]
         train, valid = (part.in_scheme(facts["scheme"]) for part in data)
         tokenizer, body, weights = start_body(config, start, list(map(" ".join, train.words)))
         network = _headed(body, config.head, facts)
+        train = self._thinned(train, config.seed)
         batches, valid_batches = (
-            _batches(config, part, tokenizer, body, facts["labels"])
-            for part in (self._thinned(train, config.seed), valid)
+            _batches(config, part, tokenizer, body, labels) for part in (train, valid)
         )
-        params = weights and {"body": weights, **_kept_head(start.origin, network, facts["labels"])}
+        head = _kept_head(start.origin, network, labels) or _new_head(train, labels)
+        params = {"head": head} | ({"body": weights} if weights else {})
         epoch = max(len(batches), SHORTEST_EPOCH)
         descent = Descent(Tag(network), batches, valid_batches, epoch, params)
         return Prepared(tokenizer, facts, descent)
@@ -128,7 +131,14 @@ def _kept_head(origin: Stored | None, network: Headed, labels: list[str]) -> dic
     if not (origin and origin.made_by("Tagging") and origin.facts["labels"] == labels):
         return {}
     kept = ("output", "transitions") if isinstance(network.head, CRFHead) else ("output",)
-    return {"head": {name: x for name, x in origin.params["head"].items() if name in kept}}
+    return {name: x for name, x in origin.params["head"].items() if name in kept}
+
+
+def _new_head(data: Tagged, labels: list[str]) -> dict[str, Any]:
+    """It starts at the tags' frequencies, or the first steps would bend the body to learn them."""
+    counts = collections.Counter(tag for tags in data.tags for tag in tags)
+    logs = np.log([counts[label] + 1 for label in labels], dtype=np.float32)
+    return {"output": {"bias": logs - logs.mean()}}
 
 
 def _batches(

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from tiny_models import write_model, write_tokenizer
+
+from lm.data.parallel import Pairs
+from lm.data.responses import encode_exchange, holds_responses, read_responses, response_batches
+from lm.errors import UserError
+from lm.experiment.loading import open_stored
+from lm.text import ByteTokenizer
+
+BYTES = ByteTokenizer()
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def test_each_response_and_its_end_are_the_only_targets():
+    texts = {"two and two?": " four", "": "no prompt", "é": "ü\nx", "a": "b"}
+    batches = response_batches(Pairs.of(texts, texts.values()), BYTES, batch_size=3, context=20)
+    found = {}
+    for cursor in range(len(batches)):
+        for inputs, targets, positions in zip(*batches.batch(cursor, 0, np.arange(3)), strict=True):
+            if (learned := np.flatnonzero(targets >= 0)).size:
+                assert inputs[0] == BYTES.bos_id and targets[learned[-1]] == BYTES.eos_id
+                assert (positions[learned] == learned).all() and positions.max() == learned[-1]
+                assert (targets[learned[:-1]] == inputs[learned[1:]]).all()
+                found[BYTES.decode(inputs[: learned[0] + 1])] = BYTES.decode(targets[learned])
+    assert found == texts
+
+
+def test_a_chat_model_learns_its_turn_as_it_will_be_asked_for_it(tmp_path):
+    write_tokenizer(write_model(tmp_path, "llama"), framed=False, chat_template=TEMPLATE)
+    tokenizer = open_stored(tmp_path).tokenizer
+    ids, given = encode_exchange(tokenizer, "hi", "yes </s>")
+    assert list(ids[:given]) == list(tokenizer.chat([{"role": "user", "content": "hi"}]))
+    assert tokenizer.decode(ids[given:]).startswith("yes")
+    assert list(np.flatnonzero(ids[given:] == tokenizer.eos_id)) == [len(ids) - given - 1]
+
+
+def test_pairs_that_are_left_out_are_counted_and_located(tmp_path, caplog):
+    file = tmp_path / "pairs.csv"
+    file.write_text("Prompt,Response\nshort one,yes\nno answer,\na rather longer one,no\n")
+    batches = response_batches(read_responses(file), BYTES, batch_size=1, context=16)
+    assert len(batches) == 1
+    assert "1 of 3 pairs" in caplog.text and "no response. The first is on line 3" in caplog.text
+    assert "line 4. For all, set data.context=22" in caplog.text
+    with pytest.raises(UserError, match=r"All the pairs .* longer than the context of 4"):
+        response_batches(read_responses(file), BYTES, batch_size=1, context=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fields", "expected"),
+    [
+        ("a.jsonl", '{"prompt": "a b", "completion": "c"}', (), True),
+        ("a.tsv", "PROMPT\tresponse\na b\tc", (), True),
+        ("a.jsonl", '{"prompt": "a", "response": "c", "text": "a c"}', (), False),
+        ("a.csv", "id,sentence\n1,a b", (), False),
+        ("a.txt", "prompt,response\na,b", (), False),
+        ("a.jsonl", '{"q": "a b", "a": "c"}', ("q", "a"), True),
+        ("a.csv", "id,sentence\n1,a b", ("q", "a"), False),
+    ],
+)
+def test_pairs_are_told_from_plain_text(tmp_path, name, content, fields, expected):
+    (tmp_path / name).write_text(content)
+    assert holds_responses(tmp_path / name, *fields) == expected

@@ -1,8 +1,8 @@
 """Compares imported models with `transformers` in float32, and so too what `lm export` writes.
 
-    python scripts/check_pretrained.py [--tune] [ORG/NAME ...]
+    python scripts/check_pretrained.py [--tune=full|lora] [ORG/NAME ...]
 
-With `--tune`, each model is also trained for a few steps, in full and with LoRA, and exported.
+With `--tune`, each model is first trained for a few steps, and only its export is compared.
 It needs the extra `peers`, and exits with 1 if a difference is over 1e-3 or a text differs.
 """
 
@@ -45,6 +45,7 @@ TEXT = (
 )
 TARGET = "Im Jahr 1859 schrieb der alte Wirt, dass der Fluss gestiegen sei."
 NEW_TOKENS = 30
+TUNINGS: dict[str, dict[str, Any]] = {"full": {}, "lora": {"lora.rank": 4}}
 
 # For each problem, its config and the `AutoModel` that reads it.
 KINDS = {
@@ -117,6 +118,7 @@ def ours(stored: Stored, target: list[int]) -> Reading:
     assert stored.tokenizer is not None
     ids, problem, greedy = stored.tokenizer.framed(TEXT).tolist(), problem_of(stored), None
     if problem == "LanguageModelling":
+        ids = [*stored.tokenizer.frame[0], *stored.tokenizer.encode(TEXT).tolist()]
         greedy = lm.generate(lm.load(stored.name), TEXT, NEW_TOKENS, temperature=0)
     elif problem == "Translation":
         [greedy] = lm.load(stored.name).predict([TEXT], beams=1, max_tokens=NEW_TOKENS)
@@ -166,7 +168,7 @@ def compare(
             yield {"against": against, **gaps, **same, "passed": passed}
 
 
-def tune(model: str, folder: Path, **overrides: Any) -> str:
+def tune(model: str, folder: Path, overrides: dict[str, Any]) -> str:
     """A few steps on made-up data, which move every weight that learns. Returns the run."""
     problem, rng = problem_of(open_stored(model)), np.random.default_rng(0)
     lines = [rng.choice(TARGET.split(), 5).tolist() for _ in range(80)]
@@ -198,20 +200,18 @@ def tune(model: str, folder: Path, **overrides: Any) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--tune", nargs="*", choices=("full", "lora"))
+    parser.add_argument("--tune", choices=TUNINGS)
     arguments = parser.parse_args()
     logging.getLogger("lm").setLevel(logging.ERROR)
-    ways = {"full": {}, "lora": {"lora.rank": 4}}
     passed = True
     for name in arguments.models:
-        for way in ["imported", *([] if arguments.tune is None else arguments.tune or ways)]:
-            with tempfile.TemporaryDirectory() as scratch:
-                model, output = f"hf:{name}", Path(scratch, "export")
-                if way in ways:
-                    model = tune(model, Path(scratch, "tuned"), **ways[way])
-                for row in compare(model, None if way in ways else name, output):
-                    print(json.dumps({"model": name, "weights": way, **row}), flush=True)
-                    passed &= row["passed"]
+        with tempfile.TemporaryDirectory() as scratch:
+            model, original = f"hf:{name}", name
+            if arguments.tune:
+                model, original = tune(model, Path(scratch, "tuned"), TUNINGS[arguments.tune]), None
+            for row in compare(model, original, Path(scratch, "export")):
+                print(json.dumps({"model": name, "tuned": arguments.tune, **row}), flush=True)
+                passed &= row["passed"]
     return 0 if passed else 1
 
 

@@ -11,6 +11,7 @@ from lm.errors import UserError
 
 Config = dict[str, Any]  # What `config.json` holds.
 Task = Literal["next_token", "masked_lm", "classify", "tag", "embed", "translate"]
+BLOCK = "stack/layer_{}/"
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ class Architecture:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """Attributes:
+    """All that differs between families.
+
     architectures: By class name. The first serves a config that names none.
     defaults: The settings that `network` reads, with the values that absent ones have.
     fixed: Settings that are implemented for one value only.
@@ -109,6 +111,3 @@ def warn_if_training_differs(config: Config, setting: str, used: float) -> None:
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
     """A part of a table of weights, whose names have a common start."""
     return {ours + our: theirs + their for our, their in names.items()}
-
-
-BLOCK = "stack/layer_{}/"

@@ -42,6 +42,8 @@ def _rotary(c: Config) -> ConfigDict:
     if kind not in _SCALINGS:
         raise Unsupported(f"the rope_type of {setting}", kind, ", ".join(_SCALINGS))
     scaling = {ours: rope.pop(theirs) for theirs, ours in _SCALINGS[kind].items()}
+    if not all(type(value) in (int, float) for value in (base, *scaling.values())):
+        raise Unsupported(setting, c[setting], "numbers")
     for key, value in rope.items():
         if (key, value) != ("partial_rotary_factor", 1):
             raise Unsupported(f"{setting}.{key}", value)

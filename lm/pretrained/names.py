@@ -34,17 +34,15 @@ class _Place:
         return (1, *shape) if self.row else shape[::-1] if self.transposed else shape
 
 
-def plain_name(name: str, family: Family) -> str:
+def _plain_name(name: str, family: Family) -> str:
     """One spelling for a tensor: that of a model with no head, with no TensorFlow in it."""
-    name = name.removeprefix(family.prefix)
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-        "LayerNorm.beta", "LayerNorm.bias"
-    )
+    name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+    return name.removeprefix(family.prefix)
 
 
 def stores_own_output(tensors: Mapping[str, Slice], family: Family) -> bool:
     """Whether there is an output layer that is no mere copy of the embedding table."""
-    given = {plain_name(name, family): stored for name, stored in tensors.items()}
+    given = {_plain_name(name, family): stored for name, stored in tensors.items()}
     output, table = given.get("lm_head.weight"), given.get(family.copies["lm_head.weight"])
     return output is not None and table is not None and not are_equal(output, table)
 
@@ -54,20 +52,17 @@ def read_weights(
 ) -> Tree:
     """A tree like `shapes`, of `Tensor`s. Raises one error that names all that do not fit."""
     places = {
-        plain_name(n, family): (n, p) for n, p in _places(shapes, family, architecture).items()
+        _plain_name(n, family): (n, p) for n, p in _places(shapes, family, architecture).items()
     }
-    given = {plain_name(name, family): name for name in tensors}
-    extra = [name for name in tensors if given[plain_name(name, family)] != name]
+    given = {_plain_name(name, family): name for name in tensors}
+    extra = [name for name in tensors if given[_plain_name(name, family)] != name]
     for copy, original in family.copies.items():
         if copy in given and copy not in places:
             name = given.pop(copy)
             if not are_equal(tensors[name], tensors[given.setdefault(original, name)]):
                 extra.append(name)
-    extra += [
-        n
-        for plain, n in given.items()
-        if plain not in places and not re.fullmatch(family.spare, plain)
-    ]
+    unread = given.keys() - places.keys()
+    extra += [given[plain] for plain in unread if not re.fullmatch(family.spare, plain)]
 
     leaves: dict[str, Any] = {}
     missing, misshapen = [], []
@@ -101,7 +96,7 @@ def named_weights(
         joined = np.concatenate([np.asarray(x, np.float32) for x in place.parts.values()], -1)
         joined = joined.T if place.transposed else joined.reshape(place.shape)
         bare = architecture.task == "embed"
-        yield plain_name(name, family) if bare else name, np.ascontiguousarray(joined)
+        yield _plain_name(name, family) if bare else name, np.ascontiguousarray(joined)
 
 
 def _places(tree: Tree, family: Family, architecture: Architecture) -> dict[str, _Place]:

@@ -34,14 +34,12 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
         network = plain(family.network(config)) | {"vocab_size": config["vocab_size"]}
         sentences = read_sentence_files(folder)
         architecture = _architecture(family, config, sentences is not None)
-        head = plain(
-            sentences.head if sentences else architecture.head and architecture.head(config)
-        )
+        usual_head = architecture.head and architecture.head(config)
+        head = plain(sentences.head if sentences else usual_head)
         labels = _labels(config) if architecture.task in ("classify", "tag") else ()
-        prompt = decoder_prompt(config, generation) if architecture.task == "translate" else ()
-    tokenizer = read_tokenizer(
-        folder, family, config, generation, bool(sentences and sentences.lowercase)
-    )
+        prompt = _decoder_prompt(config, generation) if architecture.task == "translate" else ()
+        lowercase = sentences is not None and sentences.lowercase
+        tokenizer = read_tokenizer(folder, family, config, generation, lowercase)
     tensors = open_tensors(folder)
     if "tie_word_embeddings" in family.defaults and stores_own_output(tensors, family):
         network["tied"] = False  # As in transformers, whatever the config says.
@@ -49,10 +47,8 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
         family = dataclasses.replace(family, spare=rf"{family.spare}|(cls\.|lm_head\.|vocab_).*")
 
     def read_params() -> Tree:
-        with _blaming(folder, "has impossible settings. "):
-            shapes = _shapes(network, head, len(labels))
         try:
-            return read_weights(tensors, shapes, family, architecture)
+            return read_weights(tensors, _shapes(network, head, len(labels)), family, architecture)
         except UserError as error:
             raise UserError(
                 f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights "
@@ -61,20 +57,11 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
 
     mention_decoding(folder.name, given | generation)
     length = min(network["context"], (sentences and sentences.length) or network["context"])
-    return Pretrained(
-        folder.name,
-        architecture.task,
-        network,
-        head,
-        tokenizer,
-        read_params,
-        length,
-        labels,
-        prompt,
-    )
+    parts = network, head, tokenizer, read_params
+    return Pretrained(folder.name, architecture.task, *parts, length, labels, prompt)
 
 
-def decoder_prompt(config: Config, generation: Config) -> tuple[int, ...]:
+def _decoder_prompt(config: Config, generation: Config) -> tuple[int, ...]:
     both = config | {key: value for key, value in generation.items() if value is not None}
     forced = both.get("forced_bos_token_id")
     if forced is None and both.get("force_bos_token_to_be_generated"):  # The older spelling.
@@ -130,7 +117,8 @@ def _shapes(network: Mapping[str, Any], head: Mapping[str, Any] | None, outputs:
 
 
 @contextlib.contextmanager
-def _blaming(folder: Folder, lead: str = "") -> Iterator[None]:
+def _blaming(folder: Folder) -> Iterator[None]:
+    """Turns what a wrong value in one of the JSON files raises into a message."""
     try:
         yield
     except Unsupported as error:
@@ -138,8 +126,8 @@ def _blaming(folder: Folder, lead: str = "") -> Iterator[None]:
             f"{folder} {error}. Choose another model or, if that does not change what this one "
             "computes, take the setting out of a copy of its folder."
         ) from None
-    except UserError as error:
-        raise UserError(f"{folder} {lead}{error}") if lead else error from None
+    except UserError:
+        raise
     except KeyError as error:
         raise folder.damaged("The config", f"it lacks {error}") from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 _DECODING = re.compile(
     r"do_sample|temperature|top_[kp]|(typical|min)_p|num_(beams|beam_groups|return_sequences)"
     r"|(max|min)_(length|new_tokens)|\w+_penalty|early_stopping|(encoder_)?no_repeat_ngram_size"
-    r"|bad_words_ids|(begin_)?suppress_tokens|remove_invalid_values"
+    r"|bad_words_ids|(begin_)?suppress_tokens|remove_invalid_values|forced_eos_token_id"
 )
 # Read elsewhere, or about the files, the first weights, or how another library runs the model.
 _GENERAL = re.compile(
@@ -55,7 +55,8 @@ def checked(given: Config, family: Family) -> Config:
 
 
 def mention_decoding(name: str, config: Config) -> None:
-    suggested = [f"{key}={value}" for key, value in config.items() if _DECODING.fullmatch(key)]
+    given = {key: value for key, value in config.items() if value is not None}
+    suggested = [f"{key}={value}" for key, value in given.items() if _DECODING.fullmatch(key)]
     if suggested:
         _log.info(
             "%s suggests %s. In lm, the flags alone set decoding.", name, ", ".join(suggested)

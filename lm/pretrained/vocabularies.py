@@ -31,34 +31,34 @@ def read_tokenizer(
         raise folder.damaged("The tokenizer", error) from error
     backend.no_truncation()
     backend.no_padding()
-    roles = {role: token for role, token in roles.items() if backend.token_to_id(token) is not None}
-    size, rows = max(backend.get_vocab().values(), default=0) + 1, config["vocab_size"]
+    vocabulary, rows = backend.get_vocab(), config["vocab_size"]
+    special = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
+    backend.add_special_tokens(sorted((set(roles.values()) - special) & vocabulary.keys()))
+    # No text becomes a special token, so one may lack a row, as a summarising BART's mask does.
+    lacking = {token for token, id in vocabulary.items() if id >= rows}
     require(
-        size <= rows,
-        f"The tokenizer of {folder} has {size:,} tokens, and its model only {rows:,}. Give the "
-        "tokenizer that the model was trained with.",
+        lacking <= special | set(roles.values()),
+        f"The tokenizer of {folder} has {len(vocabulary):,} tokens, and its model only {rows:,}. "
+        "Give the tokenizer that the model was trained with.",
     )
+    roles = {role: token for role, token in roles.items() if vocabulary.get(token, rows) < rows}
 
     def ids(roles_first: tuple[str, ...], *keys: str) -> list[int]:
-        found = [backend.token_to_id(roles[role]) for role in roles_first if role in roles][:1]
+        found = [vocabulary[roles[role]] for role in roles_first if role in roles][:1]
         for value in (source.get(key) for key in keys for source in (generation, config)):
             found += value if isinstance(value, list) else [value]
-        return list(dict.fromkeys(id for id in found if type(id) is int and 0 <= id < size))
+        return list(dict.fromkeys(id for id in found if type(id) is int and 0 <= id < rows))
 
     stops = ids(("eos_token", "sep_token"), "eos_token_id")
     require(stops, f"{folder} has no end token. Set eos_token in its {TOKENIZER_SETTINGS_FILE}.")
     starts = ids(("bos_token", "cls_token"), "bos_token_id", "decoder_start_token_id") or stops
-    special = {
-        token.content for token in backend.get_added_tokens_decoder().values() if token.special
-    }
-    backend.add_special_tokens(sorted(set(roles.values()) - special))
     template = _chat_template(folder, settings)
     return ImportedTokenizer(backend.to_str(), rows, starts[0], stops, roles, template, lowercase)
 
 
 def _backend(folder: Folder, settings: Config, roles: dict[str, str]) -> tokenizers.Tokenizer:
     if folder.has(TOKENIZER_FILE):
-        return tokenizers.Tokenizer.from_str(folder.text(TOKENIZER_FILE))
+        return _as_trained(tokenizers.Tokenizer.from_str(folder.text(TOKENIZER_FILE)))
     if folder.has("vocab.json") and folder.has("merges.txt"):
         lines = folder.text("merges.txt").split("\n")
         merges = [
@@ -70,8 +70,8 @@ def _backend(folder: Folder, settings: Config, roles: dict[str, str]) -> tokeniz
         backend.decoder = decoders.ByteLevel()
         frame = processors.RobertaProcessing
     elif folder.has("vocab.txt"):
-        lines = folder.text("vocab.txt").removesuffix("\n").split("\n")
-        pieces = {piece: id for id, piece in enumerate(lines)}
+        lines = folder.text("vocab.txt").rstrip("\n").split("\n")
+        pieces = {piece.rstrip(" "): id for id, piece in enumerate(lines)}
         backend = tokenizers.Tokenizer(models.WordPiece(pieces, unk_token=roles["unk_token"]))
         backend.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
@@ -88,7 +88,19 @@ def _backend(folder: Folder, settings: Config, roles: dict[str, str]) -> tokeniz
         )
     if "cls_token" in roles:
         ends = (roles["sep_token"], roles["cls_token"])
+        if None in map(backend.token_to_id, ends):
+            raise ValueError(f"its vocabulary lacks {' or '.join(ends)}")
         backend.post_processor = frame(*((token, backend.token_to_id(token)) for token in ends))
+    return backend
+
+
+def _as_trained(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """T5 and XLM-R never saw a run of white space, yet some of their files keep one."""
+    splitter = backend.pre_tokenizer
+    if isinstance(splitter, pre_tokenizers.Metaspace) and "Precompiled" in str(backend.normalizer):
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), splitter]
+        )
     return backend
 
 

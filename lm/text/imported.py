@@ -55,7 +55,9 @@ class ImportedTokenizer(Tokenizer):
         spells_all = self._byte_level or backend.token_to_id("<0x00>") is not None
         self.unk_id = None if spells_all else self.id_of_role("unk_token")
         self.mask_id, self.pad_id = self.id_of_role("mask_token"), self.id_of_role("pad_token")
-        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.special_ids = frozenset(
+            id for id, t in self._added.items() if t.special and id < vocab_size
+        )
 
     @property
     def stop_ids(self) -> tuple[int, ...]:

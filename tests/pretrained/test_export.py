@@ -6,10 +6,10 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from check_pretrained import TEXT, compare, our_outputs, tune
+from check_pretrained import our_outputs, their_model, their_outputs, tune
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import IDS, TARGET, write_model
+from tiny_models import IDS, TARGET, weight, write_model
 
 import lm
 from lm.config import spec
@@ -17,6 +17,7 @@ from lm.config.specs import plain
 from lm.errors import UserError
 from lm.experiment.imported import export_network
 from lm.experiment.loading import open_stored
+from lm.experiment.problems import LanguageModelling
 from lm.experiment.stored import Stored
 from lm.layers import LSTM, MLP, Attention
 from lm.models import Decoder
@@ -24,47 +25,52 @@ from lm.pretrained import writing
 from lm.pretrained.conversion import portable
 from lm.text import ByteTokenizer, fit_tokenizer
 from lm.text.masking import WithMask
-from support import call_lm, made_up_prose, train_flags
+from support import call_lm, made_up_prose
 
 PROSE = made_up_prose(150)
 
 
-def logits(model):
-    return our_outputs(open_stored(model), IDS, TARGET)["logits"]
+def untrained(tokenizer, read_params=dict, **settings):
+    config = {"model": plain(spec(Decoder, **settings)), "head": None, "data": {"context": 32}}
+    config["problem"] = plain(spec(LanguageModelling))
+    return Stored("run", config, tokenizer, {}, read_params)
 
 
 def test_a_lora_run_is_exported_with_its_adapters_merged(tmp_path):
     origin = write_model(tmp_path / "origin", "llama")
-    run = tune(str(origin), tmp_path / "tuned", **{"lora.rank": 2, "optimizer.learning_rate": 0.01})
+    with mock.patch.object(LanguageModelling, "summary"):
+        run = tune(
+            str(origin), tmp_path / "tuned", {"lora.rank": 2, "optimizer.learning_rate": 0.01}
+        )
     done = call_lm("export", f"--model={run}", f"--output={tmp_path / 'out'}", "--json")
     assert json.loads(done.stdout)["format"] == "safetensors"
-    tuned = logits(run)
-    np.testing.assert_allclose(logits(tmp_path / "out"), tuned, atol=1e-5)
-    assert np.abs(tuned - logits(origin)).max() > 0.01
+    before, tuned, exported = (
+        our_outputs(open_stored(model), IDS, TARGET)["logits"]
+        for model in (origin, run, tmp_path / "out")
+    )
+    np.testing.assert_allclose(exported, tuned, atol=1e-5)
+    assert np.abs(tuned - before).max() > 0.01
 
 
 @pytest.mark.peer
-def test_transformers_reads_a_model_and_a_tokenizer_that_were_trained_from_scratch(tmp_path):
-    pytest.importorskip("transformers")
-    (tmp_path / "text.txt").write_text(PROSE)
-    llama = {
-        "model__mixer__query_key_norm": False,
-        "model__mlp__gated": True,
-        "model__output_bias": False,
-    }
-    sizes = {
-        "tokenizer__kind": "bpe",
-        "data__context": len(TEXT) + 40,
-        "train__steps": 2,
-    }
-    call_lm("train", *train_flags(tmp_path / "run", tmp_path / "text.txt", **llama, **sizes))
-    [row] = compare(str(tmp_path / "run"), folder=tmp_path / "out")
-    assert row["logits"] < 1e-5
+def test_transformers_reads_a_model_and_a_tokenizer_that_were_made_here(tmp_path):
+    transformers = pytest.importorskip("transformers")
 
+    def random_params():
+        one = np.zeros((1, 1), int)
+        shapes = jax.eval_shape(stored.network().init, jax.random.key(0), one, one)["params"]
+        return jax.tree.map_with_path(lambda path, x: weight(str(path), x.shape), shapes)
 
-def untrained(**settings):
-    config = {"model": plain(spec(Decoder, **settings)), "head": None, "data": {"context": 8}}
-    return Stored("run", config, ByteTokenizer(), {}, dict)
+    tokenizer, text = fit_tokenizer([PROSE], len(PROSE)), "the old  owl sees é"
+    mlp = spec(MLP, ratio=2.7, activation="squared_relu", gated=True)
+    stored = untrained(tokenizer, random_params, width=8, layers=1, mlp=mlp)
+    export_network(stored, tmp_path)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
+    assert ids == [tokenizer.bos_id, *tokenizer.encode(text)]
+    theirs = their_outputs(their_model(str(tmp_path), "LanguageModelling"), ids, TARGET)
+    np.testing.assert_allclose(
+        our_outputs(stored, ids, TARGET)["logits"], theirs["logits"], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +100,7 @@ def untrained(**settings):
 )
 def test_the_settings_that_fit_no_family_are_named(tmp_path, settings, said):
     with pytest.raises(UserError) as refusal:
-        export_network(untrained(**settings), tmp_path / "out")
+        export_network(untrained(ByteTokenizer(), **settings), tmp_path / "out")
     assert said in str(refusal.value)
     assert not (tmp_path / "out").exists()
 

@@ -130,6 +130,15 @@ def test_the_stops_and_the_template_are_saved_with_a_run_and_with_an_export(tmp_
         assert tokenizer.framed("").tolist() == [0]
 
 
+def test_a_special_token_may_lack_a_row(tmp_path):
+    folder = write_model(tmp_path, "bart", vocab_size=len(PIECES))
+    added = {len(PIECES): {"content": "<gap>", "special": True}}
+    write_tokenizer(folder, mask_token="<gap>", added_tokens_decoder=added)
+    tokenizer = read_pretrained(folder).tokenizer
+    assert tokenizer.mask_id is None
+    assert max(*tokenizer.special_ids, *tokenizer.encode("<gap>")) < tokenizer.vocab_size
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_the_older_files_serve_when_there_is_no_tokenizer_json(tmp_path, encoding, newline):

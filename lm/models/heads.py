@@ -50,7 +50,7 @@ class SentenceHead(nn.Module):
         if self.activation:
             x = activate(self.activation, dense(x, x.shape[-1], "hidden"))
         if self.outputs:
-            x = dense(drop(x, self.dropout, train), self.outputs, "output", zero_init=True)
+            x = dense(drop(x, self.dropout, train), self.outputs, "output")
         if self.unit_length:  # The floor keeps the gradient finite in a row of padding.
             x /= jnp.sqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
         return x

@@ -13,6 +13,7 @@ from lm.classical import classifiers
 from lm.config import build
 from lm.config.names import resolve
 from lm.data import Labelled, read_labelled, read_unlabelled
+from lm.data.columns import Fields
 from lm.errors import require
 from lm.experiment.corpora import located, new_tokenizer
 from lm.experiment.problems.protocol import Fit, Prepared, Start, Summary
@@ -71,7 +72,8 @@ class Classification:
         if not data.valid:
             return Examples(*train.hold_out(), train, _unlabelled(data, train))
         targets = located(data.valid_targets)
-        valid = read_labelled(located(data.valid), *fields, targets, train.classes)
+        usual = Fields(train.text_field, train.label_field)
+        valid = read_labelled(located(data.valid), *fields, targets, train.classes, usual)
         require(
             set(valid.classes) & set(train.classes),
             f"{valid.name} has none of the labels of {train.name}. Check data.valid.",

@@ -18,6 +18,7 @@ _ROWS = 32
 _GUESSES = 3  # The model's own at each word.
 _MOST_PER_WORD, _FEWEST = 8, 12
 _NATS_PER_LETTER = 2.0  # The unknown token stands for any word, so its spelling is yet to pay.
+_DOUBT = 5.0  # Nats off the guess for a string that is no known word, as most are junk.
 _STRAY_EDITS = 0.7  # How many edits are as likely as a word that has nothing to do with the text.
 
 
@@ -110,11 +111,11 @@ class _Search:
         span, typical = self._slots[index].tokens, self._logprobs[1:].mean()
         # A wrong word also makes those after it unlikely.
         echo = np.maximum(typical - self._logprobs[span.stop : span.stop + 2], 0).sum()
-        for word, edits, ids in spellings:
+        for word, edits, ids, known in spellings:
             # If the word only loses its last tokens, the last that it keeps will stand for it.
             same = min(
                 common_prefix(self._ids[span], ids), len(ids) - 1, span.stop - span.start - 1
             )
             old = self._logprobs[span.start + same : span.stop].sum()
-            rest = echo - old + typical * (len(ids) - same - 1)
+            rest = echo - old + typical * (len(ids) - same - 1) - _DOUBT * (not known)
             self._waiting[span.start + same].append((index, (word, edits), ids[same], rest))

@@ -32,6 +32,7 @@ class Spelling(NamedTuple):
     word: str
     edits: int
     ids: np.ndarray  # Of the slot's whole run, with this word in it.
+    known: bool
 
 
 class Speller:
@@ -84,7 +85,12 @@ class Speller:
         return self._spell(before, {cased_like(word, w): n for w, n in edits.items()}, after)
 
     def _spell(self, before: str, edits: dict[str, int], after: str) -> list[Spelling]:
-        spelt = (Spelling(w, n, self._encode(before + w + after)) for w, n in edits.items())
+        spelt = (
+            Spelling(
+                word, n, self._encode(before + word + after), word.lower() in self._lexicon.words
+            )
+            for word, n in edits.items()
+        )
         return [s for s in spelt if self._tokenizer.unk_id not in s.ids.tolist()]
 
     def _encode(self, run: str) -> np.ndarray:

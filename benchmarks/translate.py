@@ -29,7 +29,8 @@ def peer(folder: str, beams: int, batch_size: int, tokens: int) -> Callable[[lis
     @torch.inference_mode()
     def translate(sources: list[str]) -> list[str]:
         lengths = list(map(len, tokenizer(sources)["input_ids"]))
-        order, texts = sorted(range(len(sources)), key=lengths.__getitem__), {}
+        order = sorted(range(len(sources)), key=lengths.__getitem__)
+        texts: dict[int, str] = {}
         for first in range(0, len(order), batch_size):
             batch = order[first : first + batch_size]
             given = tokenizer([sources[i] for i in batch], padding=True, return_tensors="pt")
@@ -54,7 +55,7 @@ def save_tiny_model(folder: str) -> None:
     vocabulary = [(piece, -1.0) for piece in pieces]
     transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0).save_pretrained(folder)
     sizes: dict[str, Any] = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=len(pieces), decoder_start_token_id=0, **sizes)
+    config = transformers.T5Config(vocab_size=len(pieces), **sizes | {"decoder_start_token_id": 0})
     torch.manual_seed(0)
     transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
 

@@ -1,4 +1,4 @@
-"""Multi30k, German to English. Each recipe trains in under an hour on two cores."""
+"""Multi30k, German to English. Sized by their arithmetic, and not yet trained or tuned."""
 
 from ml_collections import ConfigDict
 
@@ -15,10 +15,11 @@ def get_config(recipe: str = "transformer") -> ConfigDict:
         context=64,
     )
     config.tokenizer.vocab_size = 6000
-    config.train.update(epochs=8.0, max_flops=0.0, batch_size=32, eval_every=250)
+    config.train.update(max_flops=0.0, batch_size=32, eval_every=250)
+    config.problem.shapes = 3
     config.model.width = 192
     if recipe == "transformer":
-        config.model.update(layers=3)
+        config.model.layers, config.train.epochs = 3, 6.0  # About 125 TFLOP.
     else:
-        config.model.mixer.hidden = 320
+        config.model.mixer.hidden, config.train.epochs = 320, 5.0  # About 85 TFLOP.
     return config

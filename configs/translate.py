@@ -17,7 +17,7 @@ def get_config(family: str = "transformer") -> ConfigDict:
     require_choice("variant", family, FAMILIES)
     config = base_config()
     config.problem, config.task = spec(Translation), spec(Translate)
-    # A few pairs stop at the epochs, and many at the work that two cores do in minutes.
+    # A few pairs stop at the epochs, and many at the limit on the work.
     config.train.update(steps=0, epochs=40.0, max_flops=2e13, batch_size=8, eval_every=200)
     config.optimizer.update(name="muon", learning_rate=6e-3, weight_decay=0.2, b2=0.98)
     shared = {"width": 128, "dropout": 0.1, "embedding_std": 0.05, "output_bias": True}

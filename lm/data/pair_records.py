@@ -17,8 +17,10 @@ Fields = tuple[str, str]
 Row = tuple[str, str, int]  # The source, the target and their line.
 
 SOURCE_NAMES = ("source", "src", "input", "prompt", "article", "document", "text")
-TARGET_NAMES = ("target", "tgt", "trg", "output", "response", "completion", "summary")
-TARGET_NAMES += ("highlights", "translation", "reference")
+TARGET_NAMES = (
+    *("target", "tgt", "trg", "output", "response", "completion"),
+    *("summary", "highlights", "translation", "reference"),
+)
 
 _SAMPLE = 100
 _LIKE_A_NAME = re.compile(r"[^\W\d][\w-]{0,30}")

@@ -128,8 +128,14 @@ class Translator:
         scores = score_translations(translations, pairs.targets, bleu_tokenizer)
         scored = self.score(pairs)
         nll, tokens = -sum(s.logprob for s in scored), sum(len(s.tokens) for s in scored)
-        counts = self.parameters, len(pairs), nll, tokens, float(np.exp(nll / tokens))
-        return TranslatorEvaluation(*dataclasses.astuple(scores), *counts)
+        return TranslatorEvaluation(
+            **vars(scores),
+            parameters=self.parameters,
+            examples=len(pairs),
+            nll=nll,
+            tokens=tokens,
+            perplexity=float(np.exp(nll / tokens)),
+        )
 
     def read(
         self,

@@ -90,4 +90,5 @@ class EncoderDecoder(_Network):
         names = {field.name for field in dataclasses.fields(kind) if field.init}
         # Not getattr: on a bound module that would adopt the nested templates.
         settings = {name: vars(self)[name] for name in names & vars(self).keys()}
-        return fresh(kind(**settings | changes | {"parent": None, "name": None}))
+        settings.update(changes, parent=None, name=None)
+        return fresh(kind(**settings))

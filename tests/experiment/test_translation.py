@@ -14,7 +14,9 @@ from lm.config import build
 from lm.data import Pairs, pad
 from lm.data.parallel_batches import ParallelBatch
 from lm.errors import UserError
+from lm.experiment.directory import RunDirectory
 from lm.experiment.loading import open_stored
+from lm.experiment.preparation import prepare
 from lm.experiment.problems.protocol import Start
 from lm.inference import translator
 from lm.inference.decoding.search import Hypothesis
@@ -249,9 +251,11 @@ def test_the_loss_is_that_of_optax(model):
 def planned(name, keys, start=None):
     """What a run would train, short of compiling it."""
     config = lm.load_config(name, keys)
-    problem, origin = build(config.problem), config.init and open_stored(config.init)
-    start = start or Start(origin.tokenizer, origin.facts, origin)
-    return problem.prepare(config, problem.open(config), start)
+    problem = build(config.problem)
+    data = problem.open(config)
+    if start:
+        return problem.prepare(config, data, start)
+    return prepare(problem, config, data, RunDirectory(f"{config.init}/run"))
 
 
 def test_a_translator_can_start_from_an_rnn_that_fills_in_spans(files, tmp_path):

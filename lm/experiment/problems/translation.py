@@ -20,6 +20,8 @@ from lm.models import EncoderDecoder
 from lm.text import Tokenizer
 from lm.text.two_sided import TwoSided
 
+Sides = tuple[list[np.ndarray], list[np.ndarray]]  # The sources' ids, and the targets'.
+
 SUMMARY_PAIRS = 100
 SUMMARY_WORK = 2e9  # The most pairs times parameters, which bounds them for a large model.
 
@@ -99,7 +101,7 @@ def require_encoder_decoder(origin: Stored) -> None:
     require(
         isinstance(origin.network(), EncoderDecoder),
         f"{origin.name} is not an encoder-decoder, and this needs one, such as T5 or BART. To tune "
-        "a language model on pairs, see docs/adapting.md.",
+        "a language model on pairs, see docs/finetuning.md.",
     )
 
 
@@ -128,9 +130,11 @@ def _encode(pairs: Pairs, format: PairFormat, context: int) -> tuple[Any, Any, n
     return *sides, np.select([empty, too_long], ["empty", "too_long"], "")
 
 
-def _usable(pairs: Pairs, format: PairFormat, context: int, part: str) -> tuple[Any, Any]:
+def _usable(
+    pairs: Pairs, format: PairFormat, context: int, part: str
+) -> tuple[Sides, dict[str, int]]:
     """The sources and the targets that can be learned from, and a count of the others."""
-    *sides, faults = _encode(pairs, format, context)
+    sources, targets, faults = _encode(pairs, format, context)
     dropped = {fault: int(np.sum(faults == fault)) for fault in ("empty", "too_long")}
     kept = np.flatnonzero(faults == "")
     if len(kept) < len(pairs):
@@ -142,4 +146,4 @@ def _usable(pairs: Pairs, format: PairFormat, context: int, part: str) -> tuple[
         )
         require(len(kept), f"{message} None is left: raise data.context, or check the data.")
         _log.warning("%s", message)
-    return [[side[index] for index in kept] for side in sides], dropped
+    return ([sources[i] for i in kept], [targets[i] for i in kept]), dropped

@@ -9,6 +9,7 @@ The baseline's ratio is fitted on --dev. `lm correct` runs with its defaults, or
 
 import argparse
 import collections
+import functools
 import random
 import string
 from collections.abc import Iterator, Sequence
@@ -67,20 +68,23 @@ def _spoilt(text: str, kind: str, counts: collections.Counter[str], rng: random.
     return Planted(text, {})
 
 
-def by_frequency(
-    planted: Sequence[Planted], counts: collections.Counter[str], ratio: float
-) -> list[Marks]:
-    """Marks a word if one an edit away is `ratio` times as frequent. An unseen one counts 0.001."""
-    lexicon, found = Lexicon(counts), []
-    for text, _, _ in planted:
-        marks = {}
-        for word in WORD.finditer(text):
-            own = word[0].lower()
-            best = max(lexicon.near(own, 1), key=counts.__getitem__, default=own)
-            if counts[best] > ratio * (counts[own] or 0.001):
-                marks[word.start()] = cased_like(word[0], best)
-        found.append(marks)
-    return found
+class Frequencies:
+    """The baseline. It sees no context."""
+
+    def __init__(self, counts: collections.Counter[str]):
+        self._counts, lexicon = counts, Lexicon(counts)
+        self._near = functools.cache(lambda word: lexicon.near(word, 1))
+
+    def marks(self, planted: Sequence[Planted], ratio: float) -> list[Marks]:
+        """Marks a word if one an edit away is `ratio` times as common. Unseen counts as 0.001."""
+        found: list[Marks] = [{} for _ in planted]
+        for (text, _, _), marks in zip(planted, found, strict=True):
+            for word in WORD.finditer(text):
+                own = word[0].lower()
+                best = max(self._near(own), key=self._counts.__getitem__, default=own)
+                if self._counts[best] > ratio * (self._counts[own] or 0.001):
+                    marks[word.start()] = cased_like(word[0], best)
+        return found
 
 
 def measure(planted: Sequence[Planted], found: Sequence[Marks]) -> dict[str, float]:
@@ -101,17 +105,18 @@ def main() -> None:
     parser.add_argument("--train", nargs="+", required=True, help="The baseline counts these.")
     parser.add_argument("--dev", required=True)
     parser.add_argument("--test", required=True)
-    parser.add_argument("--sentences", type=int, default=400)
+    parser.add_argument("--sentences", type=int, default=300)
     parser.add_argument("--edit_cost", type=float, default=Correcting.edit_cost)
     flags = parser.parse_args()
     texts = (text.lower() for path in flags.train for text in sentences(path))
     counts = collections.Counter(word for text in texts for word in WORD.findall(text))
-    dev, test = (plant(path, flags.sentences, counts) for path in (flags.dev, flags.test))
-    ratio = max(RATIOS, key=lambda ratio: measure(dev, by_frequency(dev, counts, ratio))["f1"])
+    dev, test = plant(flags.dev, 300, counts), plant(flags.test, flags.sentences, counts)
+    frequencies = Frequencies(counts)
+    ratio = max(RATIOS, key=lambda ratio: measure(dev, frequencies.marks(dev, ratio))["f1"])
     results = lm.correct(lm.load(flags.model), [p.text for p in test], Correcting(flags.edit_cost))
     ours = [{mark.start: mark.suggestions[0].word for mark in result.marks} for result in results]
     print(f"{len(test)} sentences, {sum(bool(p.errors) for p in test)} with an error")
-    baseline = by_frequency(test, counts, ratio)
+    baseline = frequencies.marks(test, ratio)
     for name, found in ((f"frequency, ratio {ratio}", baseline), ("lm correct", ours)):
         print(f"{name}:", ", ".join(f"{k} {v:.3f}" for k, v in measure(test, found).items()))
 

@@ -6,12 +6,13 @@ usage: python -m lm.harness --model=lm-jax --model_args=model=M --tasks=TASKS [L
 import dataclasses
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lm.errors import import_extra, require
+from lm.errors import EXIT_USER_ERROR, UserError, import_extra, require
 from lm.experiment.loading import load
 from lm.inference import Decoding, TextModel, complete
 from lm.inference.continuations import encode_continuations, fit_context
@@ -120,4 +121,8 @@ if __name__ == "__main__":
 
     logging.getLogger("lm").addHandler(logging.StreamHandler())
     logging.getLogger("lm").setLevel(logging.INFO)
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(EXIT_USER_ERROR)

@@ -35,7 +35,7 @@ _TEXTS = {
     "input": "A file, folder or glob of records, or - for standard input.",
     "template": r"The context of each record, as in 'Question: {goal}\nAnswer:'.",
     "text_field": "With --labels, the field that {text} stands for.",
-    "answer_field": "The field that gives the right choice or label.",
+    "answer_field": "The field that names the right choice or label, or that is always it.",
     "targets": "A file with the right answer to each question on a line.",
     "examples": "Answered questions, laid out as --input is, to put before each question.",
     "example_targets": "As --targets, for --examples.",

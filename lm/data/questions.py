@@ -25,6 +25,7 @@ _PASSAGES = ("passage", "article", "context", "ctx", "premise", "prompt", "text"
 _QUERIES = ("question", "goal", "query")
 _ANSWERS = ("answer", "label", "answerKey", "gold", "correct", "target")
 _REASONS = ("reasoning", "rationale", "explanation")
+_BLANK = re.compile(r"(?<!\w)_(?!\w)")  # As in WinoGrande.
 _SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 _log = logging.getLogger(__name__)
@@ -55,8 +56,8 @@ class Question:
 class _Layout(NamedTuple):
     template: str
     choices: Sequence[str]
-    answer: str
-    first_is_right: bool
+    answer: str  # The field that names the right choice.
+    right: int | None  # Or else the choice that is always right.
 
 
 def read_questions(
@@ -73,7 +74,7 @@ def read_questions(
       source: A file of records, a folder or a glob. "-" is JSON Lines on standard input.
       template: The context, with `{field}` for a field's value and `{choices}` for a list of them.
       choice_fields: A field for each choice, or one that holds a list.
-      answer_field: The field that gives the right choice.
+      answer_field: The field that names the right choice, or that is always it.
       targets: A file with the answer to each question on a line, if the records have none.
       answers_are: One of `answers.READINGS`.
     """
@@ -87,14 +88,16 @@ def read_questions(
             place = f"{name}, line {row.line}"
             names, choices = _choices(row, layout.choices, place)
             context = fill(layout.template, row.fields, choices, place)
-            questions.append(Question(context, choices, None, reasoning_of(row.fields), place))
-            answer = names[0] if layout.first_is_right else row.fields.get(layout.answer)
-            keys.append(Key(place, _text(answer, place), choices, names))
+            keys.append(Key(place, _text(row.fields.get(layout.answer), place), choices, names))
+            if layout.template == "{sentence}" and len(_BLANK.findall(context)) == 1:
+                context, choices = "", [choice.join(_BLANK.split(context)) for choice in choices]
+            right = None if targets else layout.right
+            questions.append(Question(context, choices, right, reasoning_of(row.fields), place))
     if targets:
         answers = read_answers(targets, len(keys))
         keys = [k._replace(place=p, answer=a) for k, (p, a) in zip(keys, answers, strict=True)]
     found = zip(questions, resolve_answers(keys, answers_are), strict=True)
-    return [dataclasses.replace(question, answer=answer) for question, answer in found]
+    return [q if answer is None else dataclasses.replace(q, answer=answer) for q, answer in found]
 
 
 def read_answers(targets: Source, count: int) -> list[tuple[str, str]]:
@@ -159,16 +162,17 @@ def _find_layout(
         f"{name}: cannot tell which fields hold the choices. To classify texts, give labels. "
         + list_fields(header, "choice_fields"),
     )
-    first_is_right = bool(pair) and choices == pair and not answer_field
-    answers = [_field(header, answer_field, name, "answer_field")] if answer_field else []
-    answer = next((f for f in answers or _present(header, _ANSWERS) if f not in choices), "")
+    usual = pair[:1] if set(pair) == set(choices) else []
+    usual += [field for field in _present(header, _ANSWERS) if field not in choices]
+    answer = _field(header, answer_field, name, "answer_field") if answer_field else [*usual, ""][0]
     if template is None:
         lines = [f"{{{f}}}" for f in _present(header, _PASSAGES) if f not in choices]
         lines += [f"Question: {{{f}}}\nAnswer:" for f in _present(header, _QUERIES)[:1]]
         template = "\n".join(lines)
-    right = "the first" if first_is_right else repr(answer) if answer else "no field"
-    _log.info("%s: template %r, choices %s, answer %s.", name, template, choices, right)
-    return _Layout(template, choices, answer, first_is_right)
+    _log.info("%s: template %r, choices %s, answer %r.", name, template, choices, answer or None)
+    if answer in choices:
+        return _Layout(template, choices, "", choices.index(answer))
+    return _Layout(template, choices, answer, None)
 
 
 def _choices(row: Record, fields: Sequence[str], place: str) -> tuple[list[str], list[str]]:

@@ -72,6 +72,16 @@ def test_tables_are_read_as_spreadsheets_save_them(saved, table, settings):
     assert plain(read_questions(saved(table, "q.csv"), **settings)) == [(ASKED, ["x", "y"], 1)]
 
 
+def test_a_blank_is_filled_with_each_choice(saved):
+    record = {"sentence": "So _ won.", "option1": "Ann", "option2": "Bo", "answer": "Bo"}
+    assert plain(read_questions(saved([record]))) == [("", ["So Ann won.", "So Bo won."], 1)]
+
+
+def test_a_field_of_choices_can_be_always_right(saved):
+    questions = read_questions(saved("x\ty\n", "q.tsv"), None, ["1", "2"], answer_field="2")
+    assert plain(questions) == [("", ["x", "y"], 1)]
+
+
 def test_a_template_fills_slots_and_never_reads_a_value_as_one(saved):
     path = saved([{"a": "{b}", "b": 3, "options": ["x", "y"]}])
     [question] = read_questions(path, "{{{a}}} {b}\n{choices}")

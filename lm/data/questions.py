@@ -183,7 +183,7 @@ def _choices(row: Record, fields: Sequence[str], place: str) -> tuple[list[str],
             texts.pop()
         # A column's number is no name: the answer 2 means the second choice.
         return ["" if field.isdecimal() else field for field in fields[: len(texts)]], texts
-    value = row.fields.get(fields[0])
+    value: Any = row.fields.get(fields[0])
     if isinstance(value, str):  # A table holds a list as JSON, or as Python prints it.
         try:
             value = ast.literal_eval(value.strip())

@@ -37,6 +37,13 @@ class Candidate(NamedTuple):
     bonus: float  # What the model does not charge for `old`, if that is unknown to it.
 
 
+class _Guess(NamedTuple):
+    slot: int
+    spelling: tuple[str, int]  # The word, and its edits.
+    token: int  # The first that is new.
+    rest: float  # The gain, less that token's log-probability.
+
+
 def shortlist(
     model: TextModel,
     speller: Speller,
@@ -46,7 +53,7 @@ def shortlist(
 ) -> list[list[Candidate]]:
     """For each sentence, its most promising candidates: `tries` for each word that it has."""
     order = sorted(range(len(sentences)), key=lambda index: len(sentences[index].ids))
-    found = {}
+    found: dict[int, list[Candidate]] = {}
     for first in range(0, len(order), _ROWS):
         rows = {i: _Search(speller, sentences[i]) for i in order[first : first + _ROWS]}
         tokens, _ = pad([sentences[i].ids for i in rows], 1 << (len(rows) - 1).bit_length())
@@ -72,7 +79,7 @@ class _Search:
         self._firsts = self._ids[[slot.tokens.start for slot in self._slots]]
         self._anywhere = np.full(len(self._slots), -np.inf)  # Sums over the places of all words.
         self._gains: list[dict[tuple[str, int], float]] = [{} for _ in self._slots]
-        self._waiting = collections.defaultdict(list)
+        self._waiting: dict[int, list[_Guess]] = collections.defaultdict(list)  # By position.
         for index, slot in enumerate(self._slots):
             self._add(index, speller.near(slot))
 
@@ -118,4 +125,4 @@ class _Search:
             )
             old = self._logprobs[span.start + same : span.stop].sum()
             rest = echo - old + typical * (len(ids) - same - 1) - _DOUBT * (not known)
-            self._waiting[span.start + same].append((index, (word, edits), ids[same], rest))
+            self._waiting[span.start + same].append(_Guess(index, (word, edits), ids[same], rest))

@@ -24,7 +24,8 @@ from lm.tasks.distil import Taught
 from lm.text import Tokenizer
 
 FEWEST_EPOCHS, MOST_EPOCHS = 2, 30
-ROWS_PER_SHAPE = 1500  # Each batch shape is a compilation, which few examples would not repay.
+# Rows times the model's width. Each batch shape is a compilation, which less would not repay.
+WORK_PER_SHAPE = 250_000
 
 
 def head_for(origin: Stored) -> ConfigDict:
@@ -128,6 +129,6 @@ def _batches(
         )
         return batch if soft is None else Taught(batch, soft[passages.owners[indices]])
 
-    shapes = int(np.clip(len(targets) // ROWS_PER_SHAPE, 1, 4))
+    shapes = int(np.clip(len(targets) * config.model.get("width", 128) // WORK_PER_SHAPE, 1, 4))
     size = config.train.batch_size
     return ExampleBatches(passages.lengths, collate, size, seed=config.seed, shapes=shapes)

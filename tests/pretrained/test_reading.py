@@ -161,7 +161,7 @@ def test_what_only_training_or_decoding_would_notice_is_mentioned(tmp_path, capl
     write_json(folder / "generation_config.json", {"num_beams": 4, "forced_bos_token_id": 0})
     with caplog.at_level("INFO", "lm"):
         assert read_pretrained(folder).decoder_prompt == (2, 0)
-    assert "encoder_layerdrop is 0.2" in caplog.text and "suggests num_beams=4" in caplog.text
+    assert "encoder_layerdrop is 0.2" in caplog.text and "num_beams=4" in caplog.text
 
 
 @pytest.mark.parametrize(

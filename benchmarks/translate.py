@@ -55,7 +55,8 @@ def save_tiny_model(folder: str) -> None:
     vocabulary = [(piece, -1.0) for piece in pieces]
     transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0).save_pretrained(folder)
     sizes: dict[str, Any] = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=len(pieces), **sizes | {"decoder_start_token_id": 0})
+    sizes.update(vocab_size=len(pieces), decoder_start_token_id=0)
+    config = transformers.T5Config(**sizes)
     torch.manual_seed(0)
     transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
 

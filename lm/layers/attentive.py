@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers.context import Context, State
 from lm.layers.pointwise import dense
-from lm.layers.recurrent import Cells, lstm_cell
+from lm.layers.recurrent import lstm_cell
 from lm.layers.weights import matrix, times
 
 ATTENTIONS = ("additive", "dot", "none")
@@ -72,7 +72,7 @@ class AttentiveLSTM(nn.Module):
                 weights = source.weights(jnp.sum(query * source.keys, -1) * width**-0.5)
             return weights, source.read(weights)
 
-        def step(old: Cells, inputs: Cells) -> tuple[Cells, tuple[Array, Array]]:
+        def step(old: State, inputs: tuple[Array, ...]) -> tuple[State, tuple[Array, Array]]:
             drive_t, starts, real = inputs
             h, c, glimpse = (jnp.where(starts, *pair) for pair in zip(first, old, strict=True))
             fed = times(jnp.concatenate([h, glimpse], -1).astype(x.dtype), kernel)
@@ -81,7 +81,7 @@ class AttentiveLSTM(nn.Module):
             new = tuple(jnp.where(real, *pair) for pair in zip((h, c, glimpse), old, strict=True))
             return new, (jnp.concatenate([h, glimpse], -1), weights)
 
-        inputs: Cells = drive, ctx.starts.T[..., None], ctx.real.T[..., None]
+        inputs: tuple[Array, ...] = drive, ctx.starts.T[..., None], ctx.real.T[..., None]
         cells, (y, weights) = jax.lax.scan(step, cells, inputs)
         self.sow("intermediates", "glimpses", weights.swapaxes(0, 1)[:, None])
         return y.swapaxes(0, 1).astype(x.dtype), (cells, source)

@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # The tests' programs are tiny, so compiling them is most of the time. Each is compiled once for
 # all processes, with little optimisation.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+if version("jax").startswith("0.10."):  # Its older code generator compiles about twice as fast.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.03"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".jax_cache"))
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)

@@ -33,6 +33,7 @@ _FREE_KEYS = (
     "mesh",
     "recovery",
     "model.remat",
+    "model.mixer.kernel",
     *(
         f"train.{key}"
         for key in ("steps", "epochs", "max_flops", "microbatches", "keep", "average")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -145,7 +146,7 @@ def _has_pairs(data: ConfigDict) -> bool:
 def _on_responses(config: ConfigDict, data: Parallel, tokenizer: Tokenizer) -> Descent:
     shape = tokenizer, config.train.batch_size, config.data.context, config.seed
     batches, valid = (response_batches(pairs, *shape) for pairs in data)
-    task = build(config.task, model=build_network(config, tokenizer.vocab_size), carry=False)
+    task = _task(config, tokenizer, carry=False, packed=False)
     return Descent(task, batches, valid, len(batches))
 
 
@@ -169,6 +170,11 @@ def _count(config: ConfigDict, corpora: Corpora, tokens: Tokens) -> Fit:
     return Fit(counted, {"valid_loss": scores.nll / scores.tokens})
 
 
+def _task(config: ConfigDict, tokenizer: Tokenizer, carry: bool, packed: bool) -> Any:
+    task = build(config.task, model=build_network(config, tokenizer.vocab_size), carry=carry)
+    return dataclasses.replace(task, packed=packed) if hasattr(task, "packed") else task
+
+
 def _descent(config: ConfigDict, corpora: Corpora, tokens: Tokens) -> Descent:
     data, rows, bos_id = config.data, config.train.batch_size, tokens.tokenizer.bos_id
     require(
@@ -176,8 +182,8 @@ def _descent(config: ConfigDict, corpora: Corpora, tokens: Tokens) -> Descent:
         f"{corpora.train} is too short: it has {tokens.per_epoch:,} tokens, and a batch takes "
         f"{rows} x {data.context}. Add text, or lower train.batch_size or data.context.",
     )
-    model = build_network(config, tokens.tokenizer.vocab_size)
-    task = build(config.task, model=model, carry=data.carry)
+    packed = len(tokens.train.starts) > 1 or len(tokens.valid.starts) > 1
+    task = _task(config, tokens.tokenizer, data.carry, packed)
     valid = ValidationWindows(tokens.valid, bos_id, rows, data.context, data.carry)
     shape = tokens.train, bos_id, rows, data.context
     if data.buckets:

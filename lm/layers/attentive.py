@@ -82,7 +82,8 @@ class AttentiveLSTM(nn.Module):
             return new, (jnp.concatenate([h, glimpse], -1), weights)
 
         inputs: tuple[Array, ...] = drive, ctx.starts.T[..., None], ctx.real.T[..., None]
-        cells, (y, weights) = jax.lax.scan(step, cells, inputs)
+        cells, outputs = jax.lax.scan(step, cells, inputs)
+        y, weights = outputs
         self.sow("intermediates", "glimpses", weights.swapaxes(0, 1)[:, None])
         return y.swapaxes(0, 1).astype(x.dtype), (cells, source)
 

@@ -35,6 +35,7 @@ def first(*lengths, of=CONTEXT + 1):
 @pytest.mark.parametrize("streams", [False, True])
 def test_score_equals_one_pass_and_equals_start_and_step(streams, monkeypatch):
     monkeypatch.setattr(neural_lm, "_STREAM_CHUNK", 4)
+    monkeypatch.setattr(neural_lm, "_OUTPUT_ROWS", 16)
     if streams:
         mixers = {"rnn": RNN(), "local": LocalAttention(window=6)}
         model = language_model(True, 3, 2, mixer=mixers, pattern="rnn,local")
@@ -50,6 +51,13 @@ def test_score_equals_one_pass_and_equals_start_and_step(streams, monkeypatch):
     scores = model.score(np.where(mask, TOKENS, -100), mask)
     targets = np.take_along_axis(expected, TOKENS[:, 1:, None], -1)[..., 0]
     assert_close(scores, targets * mask[:, 1:])
+
+    tokens, chosen = TOKENS.copy(), np.arange(CONTEXT + 1) % 3 == 0
+    tokens[0, -1] = expected[0, -1].argmax()
+    scores, likeliest = model.score_at(tokens, mask, np.tile(chosen, (3, 1)))
+    targets = np.take_along_axis(expected, tokens[:, 1:, None], -1)[..., 0]
+    assert_close(scores, targets * (mask & chosen)[:, 1:])
+    assert (likeliest == (mask & chosen)[:, 1:] & (tokens[:, 1:] == expected.argmax(-1))).all()
 
     rows, lengths = np.arange(3), np.array([7, 4, 1])  # After, at and before a chunk's end.
     logprobs, state = model.start(TOKENS[:, :8], first(*lengths, of=8), CONTEXT)

@@ -2,8 +2,8 @@
 
 usage: python scripts/distillation_study.py WORKDIR [--on=dev] [--seeds N ...] [--labels=N]
 
-The teacher is plain `classify`, a linear model. It knows either the student's few labels or all
-of them. Each seed draws its own few, and a tenth of those choose each model's checkpoint.
+The teacher is a linear model that was trained on all the labels. Each seed draws its own few for
+the student, and a tenth of those choose its checkpoint.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--labels", type=int, default=1000)
     parser.add_argument("--student", default="classify:cbow")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     options = parser.parse_args()
 
     whole, measured = (data_path(f"sst3/{part}.txt") for part in ("train", options.on))
@@ -40,18 +40,12 @@ def main() -> None:
         print(f"{arm}, seed {seed}: {accuracies[arm][-1]:.4f}", flush=True)
         return workdir
 
-    strong = run("teacher with all labels", 0, "classify", {"data.train": whole})
+    taught = {"distil.teacher": run("teacher", 0, "classify:linear", {"data.train": whole})}
+    more = {"data.unlabelled": whole}  # Its labels are not read.
+    arms = {"alone": {}, "taught": taught, "taught with unlabelled text": taught | more}
     for seed in options.seeds:
         few = home / f"few_{seed}.txt"
         few.write_text("\n".join(random.Random(seed).sample(lines, options.labels)))
-        weak = run("teacher with few labels", seed, "classify", {"data.train": str(few)})
-        more = {"data.unlabelled": whole}  # Its labels are not read.
-        arms = {
-            "alone": {},
-            "taught by few and unlabelled text": {"distil.teacher": weak, **more},
-            "taught by all": {"distil.teacher": strong},
-            "taught by all and unlabelled text": {"distil.teacher": strong, **more},
-        }
         for arm, settings in arms.items():
             common = {"data.train": str(few), "train.steps": options.steps}
             run(arm, seed, options.student, common | settings)

@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workdir", type=Path)
     parser.add_argument("--model", default="hf:openai-community/gpt2")
-    parser.add_argument("--bytes", type=int, default=130_000, help="How much of the text to read.")
+    parser.add_argument("--bytes", type=int, default=34_000, help="How much of the text to read.")
     options = parser.parse_args()
 
     folders = []

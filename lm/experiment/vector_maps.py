@@ -15,7 +15,7 @@ from lm.inference.similarity import unit_length
 METHODS = {"pca": "PCA", "tsne": "t-SNE"}
 LABEL_CHARACTERS = 40
 
-_PLACES = list(itertools.product(("left", "right"), ("bottom", "top")))
+_PLACES = list(itertools.product((2, 10, 20), (1, -1), (1, -1)))  # Points away, across and up.
 
 
 def project(vectors: np.ndarray, method: str = "pca", seed: int = 0) -> np.ndarray:
@@ -58,14 +58,18 @@ def plot_vectors(
 
 
 def _label(axes: Any, label: str, point: np.ndarray, taken: list[Any]) -> list[Any]:
-    """Writes `label` at a free corner of its point, and gives its box if there was one."""
+    """Writes `label` in a free place near its point, and gives its box if there was one."""
     short = label if len(label) <= LABEL_CHARACTERS else label[: LABEL_CHARACTERS - 1] + "\u2026"
     shown = "".join(c if c.isprintable() else " " for c in short)
-    text = axes.text(*point, f" {shown} ", fontsize=8, parse_math=False, in_layout=False)
-    for across, up in _PLACES:
-        text.set(horizontalalignment=across, verticalalignment=up)
+    line = {"arrowstyle": "-", "color": "grey", "linewidth": 0.5, "shrinkA": 0}
+    style = {"fontsize": 8, "parse_math": False, "in_layout": False, "textcoords": "offset points"}
+    for away, across, up in _PLACES:
+        corner = {"ha": "left" if across > 0 else "right", "va": "bottom" if up > 0 else "top"}
+        place = shown, point, (away * across, away * up)
+        text = axes.annotate(*place, **style, **corner)
         box = text.get_window_extent()
+        text.remove()
         if not box.count_overlaps(taken) and axes.bbox.x0 <= box.x0 and box.x1 <= axes.bbox.x1:
+            axes.annotate(*place, **style, **corner, arrowprops=line if away > 2 else None)
             return [box]
-    text.remove()
     return []

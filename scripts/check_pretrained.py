@@ -75,20 +75,20 @@ def our_outputs(stored: Stored, ids: list[int], target: list[int]) -> dict[str, 
     network, head = stored.network(), stored.config["head"]
     inputs = [np.array([row]) for part in (ids, target) for row in (part, range(len(part)))]
 
-    def run(params: Any) -> dict[str, jax.Array]:
+    def run(params: Any) -> dict[str, Any]:
         if problem_of(stored) == "Translation":
             return {"logits": network.apply({"params": params}, *inputs)}
         if not head:
             return {"logits": network.apply({"params": params}, *inputs[:2])[0]}
         vectors = network.apply({"params": params["body"]}, *inputs[:2], method="read")
-        outputs = {"hidden": jax.numpy.stack(vectors.layers)}
+        outputs: dict[str, Any] = {"hidden": jax.numpy.stack(vectors.layers)}
         if problem_of(stored) != "Contrast":
             size = {"outputs": len(stored.facts["labels"])} if "labels" in stored.facts else {}
             headed = Headed(network, build(head, **size))
             outputs["logits"] = headed.apply({"params": params}, *inputs[:2])
         return outputs
 
-    return jax.device_get(jax.jit(run)(stored.device_params()))  # type: ignore[no-any-return]
+    return jax.device_get(jax.jit(run)(stored.device_params()))
 
 
 def their_outputs(model: Any, ids: list[int], target: list[int]) -> dict[str, np.ndarray]:
@@ -130,7 +130,7 @@ def theirs(source: str, problem: str, target: list[int]) -> Reading:
     import transformers
 
     model = their_model(source, problem)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source)
     ids, greedy = tokenizer(TEXT).input_ids, None
     if model.can_generate():
         forced = model.generation_config.forced_bos_token_id is not None

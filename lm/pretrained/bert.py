@@ -64,6 +64,11 @@ def _config(network: Any) -> Config:
     }
 
 
+def _key(c: Config, setting: str) -> str:
+    """What `c` calls one of BERT's settings."""
+    return setting if setting in c else _DISTILLED[setting]
+
+
 def _architectures(
     stem: str, masked_lm: dict[str, str], classify: dict[str, str], pooler: str, hidden: str = ""
 ) -> dict[str, Architecture]:
@@ -71,16 +76,14 @@ def _architectures(
 
     def dropout(c: Config) -> float:
         own = c.get("classifier_dropout")
-        return float(c.get("hidden_dropout_prob", c.get("dropout")) if own is None else own)
+        return float(c[_key(c, "hidden_dropout_prob")] if own is None else own)
 
     def sentence(c: Config) -> ConfigDict:
         rate = float(c.get("seq_classif_dropout", dropout(c)))
         return spec(SentenceHead, pooling="first", activation=pooler, dropout=rate)
 
     def vocabulary(c: Config) -> ConfigDict:
-        activation = hidden or our_activation(
-            c, "hidden_act" if "hidden_act" in c else "activation"
-        )
+        activation = hidden or our_activation(c, _key(c, "hidden_act"))
         return spec(
             VocabularyHead, activation=activation, norm_epsilon=c.get("layer_norm_eps", 1e-12)
         )

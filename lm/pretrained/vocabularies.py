@@ -44,7 +44,7 @@ def read_tokenizer(
     roles = {role: token for role, token in roles.items() if vocabulary.get(token, rows) < rows}
 
     def ids(roles_first: tuple[str, ...], *keys: str) -> list[int]:
-        found = [vocabulary[roles[role]] for role in roles_first if role in roles][:1]
+        found: list[Any] = [vocabulary[roles[role]] for role in roles_first if role in roles][:1]
         for value in (source.get(key) for key in keys for source in (generation, config)):
             found += value if isinstance(value, list) else [value]
         return list(dict.fromkeys(id for id in found if type(id) is int and 0 <= id < rows))
@@ -61,14 +61,14 @@ def _backend(folder: Folder, settings: Config, roles: dict[str, str]) -> tokeniz
         return _as_trained(tokenizers.Tokenizer.from_str(folder.text(TOKENIZER_FILE)))
     if folder.has("vocab.json") and folder.has("merges.txt"):
         lines = folder.text("merges.txt").split("\n")
-        merges = [
+        merges: list[Any] = [
             tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
         ]
         backend = tokenizers.Tokenizer(models.BPE(folder.json("vocab.json"), merges))
         space = bool(settings.get("add_prefix_space"))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=space)
         backend.decoder = decoders.ByteLevel()
-        frame = processors.RobertaProcessing
+        frame: Any = processors.RobertaProcessing
     elif folder.has("vocab.txt"):
         lines = folder.text("vocab.txt").rstrip("\n").split("\n")
         pieces = {piece.rstrip(" "): id for id, piece in enumerate(lines)}

@@ -109,7 +109,8 @@ def compiled_stepper(settings: dict[str, Any]) -> tuple[Any, int]:
     config = lm.load_config("gpt2_124m", settings)
     stepper = abstract_stepper(config, config.tokenizer.vocab_size, config.train.steps)
     with jax.set_mesh(stepper.mesh):
-        return stepper, stepper.program(stepper.batch).run.memory_analysis().temp_size_in_bytes
+        memory: Any = stepper.program(stepper.batch).run.memory_analysis()
+    return stepper, memory.temp_size_in_bytes
 
 
 def main() -> None:

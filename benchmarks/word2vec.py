@@ -62,7 +62,7 @@ def gensim_vectors(config: ConfigDict, path: Path) -> WordVectors:
 def measure(vectors: WordVectors) -> list[float]:
     names = ("wordsim353.tsv", "questions-words.txt", "simlex999.txt")
     scores = (vars(vectors.evaluate(data_path(f"word_similarity/{name}"))) for name in names)
-    return [score.get("spearman", score.get("accuracy")) for score in scores]
+    return [score["spearman" if "spearman" in score else "accuracy"] for score in scores]
 
 
 def main(argv: list[str]) -> int:

@@ -26,7 +26,7 @@ def find_scheme(sentences: Sequence[Sequence[str]]) -> str:
 def in_scheme(tags: Sequence[str], scheme: str) -> list[str]:
     """The same entities, written in `scheme`."""
     require_choice("tag scheme", scheme, SCHEMES)
-    alone, first, inner, last = SCHEMES[scheme]
+    alone, first, inner, last = list(SCHEMES[scheme])
     written, previous = [OUTSIDE] * len(tags), None
     for kind, start, stop in find_entities(tags):
         marks = [alone] if stop - start == 1 else [first, *inner * (stop - start - 2), last]

@@ -25,8 +25,8 @@ def write_csv(path: storage.PathLike, records: Sequence[Mapping[str, object]]) -
     names = list(dict.fromkeys(name for record in records for name in record))
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    for row in [names, *([record.get(name) for name in names] for record in records)]:
-        writer.writerow(map(_cell, row))
+    writer.writerow(map(_cell, names))
+    writer.writerows([_cell(record.get(name)) for name in names] for record in records)
     with storage.atomic_writer(path) as file:
         file.write(text.getvalue().encode("utf-8-sig", "replace"))
 

@@ -73,7 +73,7 @@ def split_words(text: str) -> list[str]:
     chunks = text.split()
     if not chunks or not chunks[-1].strip(".!?"):
         return chunks
-    words = []
+    words: list[str] = []
     for chunk in chunks:
         parts = _CHUNK.fullmatch(chunk) if len(chunk) < _LONGEST_CHUNK else None
         before, word, clitic, after = parts.groups("") if parts else ("", chunk, "", "")

@@ -40,8 +40,9 @@ def planned_steps(config: ConfigDict, steps_per_epoch: float, parameters: int) -
 def options_for(config: ConfigDict, steps: int) -> training.Options:
     given = {key: config.train[key] for key in defaults(training.Options) if key in config.train}
     dtypes = [value for key, value in flatten(config.model).items() if key.endswith("dtype")]
+    given["steps"] = steps
     return training.Options(
-        **given | {"steps": steps},
+        **given,
         seed=config.seed,
         loss_scaling="float16" in dtypes,
         mesh=training.MeshShape(**config.mesh),

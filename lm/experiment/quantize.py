@@ -77,7 +77,8 @@ def quantize(
     size, parameters = sum(x.nbytes for x in jax.tree.leaves(params)), stored.parameters
     on_disk = sum(file.stat().length for file in storage.files_under(folder))
     sizes = 4 * parameters, size, on_disk, size / (4 * parameters)
-    return Quantization(str(output), bits, parameters, *sizes, data and str(data), before, after)
+    measured_on = str(data) if data else None
+    return Quantization(str(output), bits, parameters, *sizes, measured_on, before, after)
 
 
 def _own_text(model: TextModel) -> Corpus | None:

@@ -108,8 +108,9 @@ class Classifier:
                 examples.name,
                 ", ".join(repr(label[:40]) for label in list(scores.unseen)[:10]),
             )
-        more = {"parameters": self.parameters, "unlabelled": examples.unlabelled}
-        return ClassifierEvaluation(**vars(scores), **more)
+        return ClassifierEvaluation(
+            **vars(scores), parameters=self.parameters, unlabelled=examples.unlabelled
+        )
 
     def _predict(self, texts: Sequence[str], words: int) -> Iterator[Prediction]:
         labels, probabilities = self.labels, np.exp(self.logprobs(texts))

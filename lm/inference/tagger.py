@@ -71,17 +71,17 @@ class Tagger:
             best, chances = self._decode(sentences)
             tags, probabilities = (self.labels[tag] for tag in best), iter(chances.tolist())
             for words in sentences:
-                own = (list(itertools.islice(part, len(words))) for part in (tags, probabilities))
-                yield TaggedSentence(words, *own)
+                own = list(itertools.islice(tags, len(words)))
+                yield TaggedSentence(words, own, list(itertools.islice(probabilities, len(words))))
 
     def evaluate(
         self, data: Tagged | Source, text_field: str | None = None, label_field: str | None = None
     ) -> TaggingScores:
         """Unset fields are those of training. A tag that the model lacks counts as wrong."""
         if not isinstance(data, Tagged):
-            words = self.text_field if text_field is None else text_field
+            column = self.text_field if text_field is None else text_field
             data = read_tagged(
-                data, words, self.label_field if label_field is None else label_field
+                data, column, self.label_field if label_field is None else label_field
             )
         data = data.in_scheme(self.scheme)
         answers = list(self.predict(data.words))
@@ -143,7 +143,8 @@ class Tagger:
         numbers = np.split(np.arange(len(scores)), np.cumsum(list(map(len, sentences))))
         for _, (index, mask) in buckets(list(filter(len, numbers)), BATCH_TOKENS):
             firsts = np.broadcast_to(np.arange(mask.shape[1]) == 0, mask.shape)
-            path, marginal = jax.device_get(_best(Chain(scores[index], transitions, mask, firsts)))
+            chain = Chain._make((scores[index], transitions, mask, firsts))
+            path, marginal = jax.device_get(_best(chain))
             best[index[mask]], chances[index[mask]] = path[mask], marginal[mask]
         return best, np.minimum(chances, 1)
 

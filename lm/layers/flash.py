@@ -38,8 +38,8 @@ def flash_attention(query: Array, keys: Array, values: Array, spans: Spans) -> A
 
 def _forward(query: Array, keys: Array, values: Array, spans: Spans) -> tuple[Array, Any]:
     batch, length, heads, _ = query.shape
-    log_totals = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
-    out, log_totals = _launch(_output, [query, log_totals], query, keys, values, *spans)
+    by_head = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
+    out, log_totals = _launch(_output, [query, by_head], query, keys, values, *spans)
     return out, (query, keys, values, spans, out, log_totals)
 
 

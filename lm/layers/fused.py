@@ -109,9 +109,8 @@ def _splash(
 
     length, positions = query.shape[1], _padded(positions, 128, fill=-1)
     reach = window - 1 if window else None
-    mask = splash.LocalMask((positions.shape[1],) * 2, (reach, 0 if causal else reach), offset=0)
-    if not causal and not window:
-        mask = splash.FullMask(mask.shape)
+    shape, sides = (positions.shape[1],) * 2, (reach, 0 if causal else reach)
+    mask = splash.LocalMask(shape, sides, offset=0) if causal or window else splash.FullMask(shape)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * query.shape[2]), interpret=jax.default_backend() == "cpu"
     )

@@ -38,7 +38,7 @@ def matrix(
     module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, int]
 ) -> Matrix:
     """`module.param`, which would refuse a `Weight` for the shapes of its parts."""
-    given = module.get_variable("params", name)
+    given: Any = module.get_variable("params", name)
     return given if isinstance(given, Weight) else module.param(name, init, shape)
 
 

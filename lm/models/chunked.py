@@ -23,16 +23,15 @@ def sum_in_chunks(term: Term, chunks: int, weights: Tree, x: Array, labels: Tree
 
 
 def _forward(term: Term, chunks: int, weights: Tree, x: Array, labels: Tree) -> tuple[Array, Tree]:
-    def add(d_weights: Tree, part: Tree) -> tuple[Tree, tuple[Array, Array]]:
+    def add(d_weights: Tree, part: Tree) -> tuple[Tree, Tree]:
         total, (d_part, d_x) = jax.value_and_grad(term, (0, 1))(weights, *part)
         return jax.tree.map(jnp.add, d_weights, d_part), (total, d_x)
 
     zeros = jax.tree.map(jnp.zeros_like, weights)
-    d_weights, (totals, d_x) = jax.lax.scan(add, zeros, _split((x, labels), chunks))
-    return totals.sum(), (
-        d_weights,
-        d_x.swapaxes(0, 1).reshape(len(x), -1, x.shape[2])[:, : x.shape[1]],
-    )
+    d_weights, parts = jax.lax.scan(add, zeros, _split((x, labels), chunks))
+    totals, d_x = parts
+    d_x = d_x.swapaxes(0, 1).reshape(len(x), -1, x.shape[2])[:, : x.shape[1]]
+    return totals.sum(), (d_weights, d_x)
 
 
 def _backward(term: Term, chunks: int, gradients: Tree, cotangent: Array) -> tuple[Tree, ...]:

@@ -98,7 +98,8 @@ class Int4(Int8):
 
     def _decode(self, index: Array | slice, dtype: Any) -> Array:
         codes, low, high = (jnp.asarray(part)[index] for part in (self.codes, self.low, self.high))
-        halves = codes[..., None, :, :] >> np.uint8([[[0]], [[4]]]) & 15  # Quicker than joining.
+        # Shifting by both amounts at once is quicker than joining two halves.
+        halves = codes[..., None, :, :] >> np.array([[[0]], [[4]]], np.uint8) & 15
         levels = halves.reshape(*codes.shape[:-2], GROUP, -1)
         steps = low + levels * ((high.astype(jnp.float32) - low) / 15)
         return steps.reshape(*steps.shape[:-2], -1)[..., : len(self.centre)].astype(dtype)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from lm.data.passages import LabelBatch
@@ -30,7 +31,8 @@ class Classify:
             train=key is not None,
             rngs=None if key is None else {"dropout": key},
         )
-        return Guesses(logits, batch.labels, batch.positions[:, 0] >= 0), None
+        real = jnp.asarray(batch.positions)[:, 0] >= 0
+        return Guesses(logits, jnp.asarray(batch.labels), real), None
 
     def loss(
         self, params: Any, carry: None, batch: LabelBatch, key: Array | None

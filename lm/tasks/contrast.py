@@ -35,7 +35,7 @@ class InBatchNegatives:
         self, params: Any, carry: None, batch: PairBatch, key: Array | None
     ) -> tuple[dict[str, Mean], None]:
         rows, _, length = batch.tokens.shape
-        vectors = self.model.apply(
+        vectors: Any = self.model.apply(
             {"params": params},
             batch.tokens.reshape(2 * rows, length),
             batch.positions.reshape(2 * rows, length),

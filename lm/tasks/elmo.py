@@ -25,8 +25,9 @@ class BothWays:
 
     def init(self, key: Array, batch: TokenBatch) -> tuple[Any, None]:
         def everything(model: ELMo) -> None:
-            model.read(batch.inputs, batch.positions)
-            model.logits(*batch)
+            inputs, targets, positions = map(jnp.asarray, batch)
+            model.read(inputs, positions)
+            model.logits(inputs, targets, positions)
 
         return self.model.init(key, method=everything)["params"], None
 

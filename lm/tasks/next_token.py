@@ -71,7 +71,7 @@ class NextToken:
         """The final vectors, each one's target and whether it counts, and the next carry."""
         # With no state, as for a teacher whose student has one, no token has more before it.
         steps = jnp.arange(batch.positions.shape[1])
-        x, _, _, state = self.model.apply(
+        read: Any = self.model.apply(
             {"params": params},
             batch.inputs,
             batch.positions if self.carry else jnp.minimum(batch.positions, steps),
@@ -82,8 +82,9 @@ class NextToken:
             method="read",
         )
         real = (batch.positions >= 0) & (batch.targets >= 0)
-        return x, (jnp.asarray(batch.targets), jnp.asarray(real)), state if self.carry else None
+        labels = jnp.asarray(batch.targets), jnp.asarray(real)
+        return read.final, labels, read.state if self.carry else None
 
     def _guesses(self, params: Any, x: Array, labels: tuple[Array, Array]) -> Guesses:
-        logits = self.model.apply({"params": params}, x.reshape(-1, x.shape[-1]), method="logits")
+        logits = self.model.bind({"params": params}).logits(x.reshape(-1, x.shape[-1]))
         return Guesses(logits, *map(jnp.ravel, labels))

@@ -51,8 +51,8 @@ class Tag:
         known = batch.tags >= 0
         count = jnp.sum(known, dtype=jnp.float32)
         if isinstance(self.model.head, CRFHead):
-            chain = Chain(scores[0], scores[1], batch.words, _firsts(batch))
-            logprob = chain.log_likelihood(batch.tags).sum()
+            chain = Chain(scores[0], scores[1], jnp.asarray(batch.words), _firsts(batch))
+            logprob = chain.log_likelihood(jnp.asarray(batch.tags)).sum()
             predicted = chain.viterbi() if key is None else None
         else:
             logprob = jnp.sum(target_logprobs(scores, jnp.maximum(batch.tags, 0)), where=known)

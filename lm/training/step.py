@@ -157,7 +157,7 @@ class Stepper:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch)
         params, carry = self.task.init(_key(seed, 0), batch)
         params = jax.tree.map_with_path(
-            lambda path, x: given.get(name_of(path), x).astype(x.dtype), params
+            lambda path, x: jnp.asarray(given.get(name_of(path), x), x.dtype), params
         )
         scale = LossScale(jnp.float32(FIRST_SCALE), jnp.int32(0))
         return TrainState(

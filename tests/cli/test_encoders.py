@@ -5,10 +5,12 @@ import random
 
 import numpy as np
 import pytest
+from tiny_models import write_model
 
 import lm
 from lm.data.framing import frame_texts
 from lm.experiment import load_embedder, load_word_vectors
+from lm.experiment.loading import open_stored
 from lm.text import ByteTokenizer
 from support import call_lm, data_file, hub_model
 
@@ -67,6 +69,16 @@ def test_any_network_has_word_vectors(masked):
     assert set(vectors.words) == {"the", *NOISES, *NOISES.values()}
     (id,) = model.encoder.tokenizer.encode("owl")
     np.testing.assert_array_equal(vectors.embed(["owl"])[0], model.params["body"]["embedding"][id])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_so_has_an_imported_one(tmp_path, family):
+    (folder := tmp_path / "model").mkdir()
+    write_model(folder, family)
+    call_lm("export", f"--model={folder}", "--format=glove", f"--output={tmp_path / 'v.txt'}")
+    stored, vectors = open_stored(folder), lm.load(tmp_path / "v.txt")
+    table = np.asarray(stored.params.get("decoder", stored.params)["embedding"])
+    np.testing.assert_array_equal(vectors.embed(["q"]), table[stored.tokenizer.encode("q")[-1:]])
 
 
 def test_contrast_goes_on_from_a_masked_model_and_serves_a_search(masked, tmp_path):

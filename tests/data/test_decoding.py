@@ -135,7 +135,7 @@ def test_binary_is_refused(read, kind):
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b" \n\r\n", b"\xef\xbb\xbf", b"\xff\xfe", gzip.compress(b"")]
+    "data", [b"", b" \n\r\n", b"\xef\xbb\xbf", b"\xff\xfe", gzip.compress(b"", mtime=0)]
 )
 def test_empty_is_refused(read, data):
     with pytest.raises(UserError, match="is empty"):

@@ -198,7 +198,7 @@ def test_parquet_names_its_extra(save, monkeypatch):
     ("data", "field", "expected"),
     [
         (b"a\r\n\r\nb", "", ["a", "", "b"]),
-        (gzip.compress(b"a\nb\n"), "text", ["a", "b"]),
+        (gzip.compress(b"a\nb\n", mtime=0), "text", ["a", "b"]),
         (b'{"q": "a"}\n{"q": "b"}\n', "q", ["a", "b"]),
         (b'{"q": "a"}\n', "", ['{"q": "a"}']),
     ],

@@ -88,7 +88,7 @@ def test_broken_unicode_becomes_the_replacement_character(kind):
 def test_lowercasing(kind):
     tokenizer = fitted(kind, lowercase=True)
     assert tokenizer.decode(tokenizer.encode("The OLD Cat")) == "the old cat"
-    assert tokenizer.digest != fitted(kind).digest
+    assert (tokenizer.digest == fitted(kind).digest) == (kind == "terms")  # Always lower case.
 
 
 @pytest.mark.parametrize("id", [-1, 258])

@@ -69,7 +69,7 @@ def fit_generative(
     """The settings are those of `fit_ngram`. The defaults make it naive Bayes."""
 
     def store(data: Labelled, label: str, path: Path) -> TokenStore:
-        rows = np.flatnonzero(data.targets([label]) == 0)
+        rows = np.flatnonzero(data.targets([label]) == 0).tolist()
         documents = ((tokenizer.framed(data.texts[row])[1:], True) for row in rows)
         write_store(path, documents, tokenizer.vocab_size)
         return TokenStore(path)

@@ -1,7 +1,8 @@
 """Fits a regularised linear model by Newton's method, as LIBLINEAR does (Lin et al., 2008)."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,12 +78,15 @@ def minimise(
     def objective(weights: np.ndarray, scores: np.ndarray) -> float:
         return np.vdot(weights, weights) / 2 + (costs * loss(scores, truth).values).sum(dtype=float)
 
+    def curvature(curve: Any, direction: np.ndarray) -> np.ndarray:
+        return direction + pulled_back(curve(pushed(direction)))
+
     weights, scores = weights / scales, scores_of(x, weights)
     value = objective(weights, scores)
     for _ in range(_NEWTON_STEPS):
         _, slopes, curve = loss(scores, truth)
         gradient = weights + pulled_back(slopes)
-        step = _solve(lambda d, curve=curve: d + pulled_back(curve(pushed(d))), -gradient)
+        step = _solve(functools.partial(curvature, curve), -gradient)
         change, promised = pushed(step), -np.vdot(gradient, step)
         for size in (0.5**n for n in range(_HALVINGS)):
             lower = objective(weights + size * step, scores + size * change)

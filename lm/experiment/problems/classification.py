@@ -131,7 +131,7 @@ class Classification:
             _log.info("Fitting again, on all %s rows.", f"{len(whole):,}")
             tokenizer = new_tokenizer(config, whole.texts) if counts else None
             final = _fitted(config, whole, valid, tokenizer, first.chosen)
-        facts = {"labels": list(final.labels), "family": type(final).__name__}
+        facts: dict[str, Any] = {"labels": list(final.labels), "family": type(final).__name__}
         facts |= {"temperature": temperature, "chosen": dict(first.chosen), "held_out": held_out}
         row = {"valid_loss": loss, "valid_error": 1 - held_out["accuracy"]}
         return Prepared(tokenizer, facts, Fit(final, row))

@@ -25,7 +25,6 @@ class Block(nn.Module):
 
     mixer: nn.Module
     mlp: nn.Module | None = None
-    cross: nn.Module | None = None
     norm: str = "layer"
     norm_bias: bool = False
     norm_epsilon: float = 1e-5
@@ -33,6 +32,7 @@ class Block(nn.Module):
     residual: bool = True
     dropout: float = 0.0
     locked_dropout: bool = False  # One mask for all time steps (Gal and Ghahramani, 2016).
+    cross: nn.Module | None = None
 
     @nn.nowrap
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> State:

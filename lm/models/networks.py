@@ -113,7 +113,7 @@ class _Network(nn.Module):
         return Block(
             fresh(mixer),
             mlp and fresh(mlp),
-            cross and fresh(cross),
+            cross=cross and fresh(cross),
             norm=self.norm,
             norm_bias=self.norm_bias,
             norm_epsilon=self.norm_epsilon,

@@ -226,9 +226,11 @@ SIZES = {"gpt2_124m": 124_439_808, "llama_7b": 6_738_415_616}
 @pytest.mark.parametrize("name", RECIPES + sorted(set(builtin_configs()) - {"text", "ptb"}))
 def test_every_recipe_assembles(name):
     config = lm.load_config(name)
-    assert is_neural(config) != name.endswith(("ngram", "kn5", "classify", "sst3"))
     assert is_trusted(config.problem.call)
-    if is_neural(config) and config.problem.call.endswith("LanguageModelling"):
+    if not config.problem.call.endswith("LanguageModelling"):
+        return  # The others need data, and their own tests train them.
+    assert is_neural(config) != name.endswith(("ngram", "kn5"))
+    if is_neural(config):
         stepper = abstract_stepper(config, config.tokenizer.vocab_size or 100, 10)
         size = count(stepper.abstract_state.params)
         assert size == SIZES[name] if name in SIZES else size < 2e6

@@ -15,8 +15,8 @@ import numpy as np
 from lm.errors import EXIT_USER_ERROR, UserError, import_extra, require
 from lm.experiment.loading import load
 from lm.inference import Decoding, TextModel, complete
-from lm.inference.continuations import encode_continuations, fit_context
-from lm.inference.endings import Ending, score_endings
+from lm.inference.choosing.continuations import encode_continuations, fit_context
+from lm.inference.choosing.endings import Ending, score_endings
 from lm.storage import PathLike
 
 if not TYPE_CHECKING:

@@ -13,7 +13,7 @@ import numpy as np
 from lm import storage
 from lm.classical import arpa_tokenizer
 from lm.classical.ngram import ABSENT, Level, NGram, find
-from lm.data.decoding import read_text, split_lines
+from lm.data.formats.decoding import read_text, split_lines
 from lm.errors import UserError
 from lm.text import Tokenizer
 from lm.text.tokenizer import BOS, EOS, SPECIALS, UNK

@@ -28,7 +28,7 @@ from lm.inference import (
     choose_by_vote,
     with_examples,
 )
-from lm.inference.choice import MEASURES
+from lm.inference.choosing.choice import MEASURES
 
 _TEXTS = {
     "context": "What the choices follow. Without it they are whole texts.",

@@ -25,8 +25,8 @@ from lm.errors import require
 from lm.experiment.plots import check_plot
 from lm.experiment.vector_maps import METHODS, plot_vectors
 from lm.experiment.vectors import load_embedder, load_word_vectors
-from lm.inference.similarity import cosines, evaluate_similarity
-from lm.inference.word_vectors import Neighbour, WordVectors
+from lm.inference.kinds.similarity import cosines, evaluate_similarity
+from lm.inference.kinds.word_vectors import Neighbour, WordVectors
 
 PLOTTED_WORDS, SHOWN_WORDS = 150, 10
 

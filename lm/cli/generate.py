@@ -20,8 +20,8 @@ from lm.cli.flags import define_json, define_model, define_text_field
 from lm.cli.kinds.translator import refuse_flags
 from lm.cli.output import print_json, print_text, visible
 from lm.data import read_inputs
+from lm.data.formats.texts import clean
 from lm.data.parallel import read_sources
-from lm.data.texts import clean
 from lm.errors import require
 from lm.experiment.loading import load
 from lm.inference import Chat, Completion, Decoding, complete, stream

@@ -16,8 +16,8 @@ from lm.data import read_inputs
 from lm.errors import require
 from lm.experiment.loading import HUB
 from lm.experiment.vectors import load_embedder
-from lm.inference.search import Index
-from lm.inference.similarity import Embedder
+from lm.inference.kinds.search import Index
+from lm.inference.kinds.similarity import Embedder
 
 _log = logging.getLogger(__name__)
 

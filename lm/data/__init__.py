@@ -1,22 +1,22 @@
 """Reading text, storing its tokens, and cutting them into batches."""
 
-from lm.data.buckets import Padded, buckets, pad
+from lm.data.batches.buckets import Padded, buckets, pad
+from lm.data.batches.documents import document_batches
+from lm.data.batches.examples import ExampleBatches, padded_rows
+from lm.data.batches.windows import TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.cache import tokenize_corpus
 from lm.data.catalogue import DATA_SETS, DataSet
 from lm.data.corpus import Chunk, Corpus, Summary
-from lm.data.documents import document_batches
 from lm.data.download import data_dir, data_path, fetch_data_set, is_fetched
-from lm.data.examples import ExampleBatches, padded_rows
-from lm.data.files import Source
+from lm.data.formats.files import Source
+from lm.data.formats.records import Record, read_records
+from lm.data.formats.texts import read_inputs
 from lm.data.label_questions import read_label_questions
 from lm.data.labelled import Labelled, read_labelled, read_unlabelled
 from lm.data.parallel import Pairs, read_pairs
 from lm.data.questions import Question, read_questions
-from lm.data.records import Record, read_records
 from lm.data.store import TokenStore
 from lm.data.tagged import Tagged, read_tagged
-from lm.data.texts import read_inputs
-from lm.data.windows import TokenBatch, TrainingWindows, ValidationWindows
 from lm.storage import cache_dir
 
 __all__ = [

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from lm.data import chunking, texts
+from lm.data import chunking
 from lm.data.chunking import Part
-from lm.data.decoding import read_text, warn_once
-from lm.data.files import Source, find_files, source_names, stamp
+from lm.data.formats import texts
+from lm.data.formats.decoding import read_text, warn_once
+from lm.data.formats.files import Source, find_files, source_names, stamp
 from lm.errors import require, require_choice
 from lm.storage import is_remote
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from etils import epath
 
 from lm.data.catalogue import DATA_SETS, DataFile, DataSet
-from lm.data.compression import decompress
+from lm.data.formats.compression import decompress
 from lm.errors import UserError, require, require_choice
 from lm.storage import as_path, atomic_writer
 

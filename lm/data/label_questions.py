@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from lm.data.columns import Fields
-from lm.data.decoding import STDIN
-from lm.data.files import Source, find_files, source_names
+from lm.data.formats.columns import Fields
+from lm.data.formats.decoding import STDIN
+from lm.data.formats.files import Source, find_files, source_names
+from lm.data.formats.rows import Row, read_rows
 from lm.data.labels import clean_label, unify
 from lm.data.questions import Question, fill, read_answers, reasoning_of, slots
-from lm.data.rows import Row, read_rows
 from lm.errors import UserError, require
 from lm.storage import is_remote
 

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from lm.data.columns import Fields
-from lm.data.files import Source, find_files, source_names
+from lm.data.formats.columns import Fields
+from lm.data.formats.files import Source, find_files, source_names
+from lm.data.formats.rows import Row, Rows, read_rows
+from lm.data.formats.texts import read_inputs
 from lm.data.labels import clean_label, in_order, unify
-from lm.data.rows import Row, Rows, read_rows
-from lm.data.texts import read_inputs
 from lm.errors import require
 
 _ENOUGH_HELD_OUT = 200

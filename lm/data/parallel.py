@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from lm.data.files import Source, find_files, source_names
-from lm.data.pair_records import Fields, read_pair_records
-from lm.data.texts import read_inputs
+from lm.data.formats.files import Source, find_files, source_names
+from lm.data.formats.pair_records import Fields, read_pair_records
+from lm.data.formats.texts import read_inputs
 from lm.errors import require
 
 

@@ -7,13 +7,13 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lm.data import records
 from lm.data.answers import Key, resolve_answers
-from lm.data.decoding import STDIN, read_text, split_lines
-from lm.data.files import Source, find_files, source_names
+from lm.data.formats import records
+from lm.data.formats.decoding import STDIN, read_text, split_lines
+from lm.data.formats.files import Source, find_files, source_names
+from lm.data.formats.records import Record, find_field
+from lm.data.formats.texts import clean, empty, list_fields, read_inputs
 from lm.data.labels import clean_label
-from lm.data.records import Record, find_field
-from lm.data.texts import clean, empty, list_fields, read_inputs
 from lm.errors import UserError, require
 
 _LISTS = ("choices", "options", "endings", "candidates")

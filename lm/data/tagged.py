@@ -8,10 +8,10 @@ import logging
 import zlib
 from collections.abc import Iterable, Sequence
 
-from lm.data.conll import NO_TAG, Conll, parse_conll, read_lines
-from lm.data.files import Source, source_names
+from lm.data.formats.conll import NO_TAG, Conll, parse_conll, read_lines
+from lm.data.formats.files import Source, source_names
+from lm.data.formats.schemes import find_scheme, in_scheme
 from lm.data.labels import in_order
-from lm.data.schemes import find_scheme, in_scheme
 from lm.errors import require
 from lm.metrics.entities import OUTSIDE
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from lm.data.decoding import read_text, split_lines, warn_once
-from lm.data.files import Source, find_files
-from lm.data.records import Record, file_format, find_field, read_records
-from lm.data.tables import field_key
-from lm.data.texts import clean, empty, list_fields
+from lm.data.formats.decoding import read_text, split_lines, warn_once
+from lm.data.formats.files import Source, find_files
+from lm.data.formats.records import Record, file_format, find_field, read_records
+from lm.data.formats.tables import field_key
+from lm.data.formats.texts import clean, empty, list_fields
 from lm.errors import UserError, require
 
 PAIR_NAMES = (

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from lm.data.compression import plain_name
-from lm.data.conll import CONLLU, NO_TAG, Conll, parse_conll, read_lines
-from lm.data.files import Source
-from lm.data.texts import empty
+from lm.data.formats.compression import plain_name
+from lm.data.formats.conll import CONLLU, NO_TAG, Conll, parse_conll, read_lines
+from lm.data.formats.files import Source
+from lm.data.formats.texts import empty
 from lm.errors import require, require_choice
 from lm.metrics.entities import OUTSIDE
 

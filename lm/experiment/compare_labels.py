@@ -7,7 +7,7 @@ import numpy as np
 from lm.data import Labelled, Source
 from lm.errors import require
 from lm.experiment.compare import CONFIDENCE, Comparison, highest_first
-from lm.inference.classifier import Classifier
+from lm.inference.kinds.classifier import Classifier
 from lm.metrics import resample_ratios
 
 MOST_UNITS = 1000  # More examples are dealt at random into so many groups, to bound memory.

@@ -6,7 +6,7 @@ from typing import Any
 
 from lm import storage
 from lm.classical import NGram, write_arpa
-from lm.data.vector_files import write_vectors
+from lm.data.formats.vector_files import write_vectors
 from lm.errors import require
 from lm.experiment.loading import load, open_stored
 from lm.experiment.vectors import load_word_vectors

@@ -6,7 +6,7 @@ from typing import Any
 from lm import storage
 from lm.classical import read_arpa
 from lm.config import build
-from lm.data.vector_files import holds_vectors, read_vectors
+from lm.data.formats.vector_files import holds_vectors, read_vectors
 from lm.errors import require
 from lm.experiment.directory import RunDirectory
 from lm.experiment.quantized_folder import is_quantized, open_quantized

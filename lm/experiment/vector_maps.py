@@ -10,7 +10,7 @@ import numpy as np
 from lm import storage
 from lm.errors import import_extra, require, require_choice
 from lm.experiment.plots import new_figure
-from lm.inference.similarity import unit_length
+from lm.inference.kinds.similarity import unit_length
 
 METHODS = {"pca": "PCA", "tsne": "t-SNE"}
 LABEL_CHARACTERS = 40

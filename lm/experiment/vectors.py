@@ -8,12 +8,12 @@ import numpy as np
 
 from lm import storage
 from lm.config import build
-from lm.data.vector_files import read_vectors
+from lm.data.formats.vector_files import read_vectors
 from lm.errors import require
 from lm.experiment.loading import open_stored
 from lm.experiment.stored import Stored, Tree
-from lm.inference.similarity import Embedder
-from lm.inference.word_vectors import WordVectors, token_words
+from lm.inference.kinds.similarity import Embedder
+from lm.inference.kinds.word_vectors import WordVectors, token_words
 from lm.text import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def sentence_encoder(stored: Stored, body_params: Tree = None) -> Any:
 
     `body_params` spares loading them again.
     """
-    from lm.inference.sentence_encoder import SentenceEncoder
+    from lm.inference.kinds.sentence_encoder import SentenceEncoder
     from lm.models import Headed, SentenceHead
 
     body = text_reader(stored)

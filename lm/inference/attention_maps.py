@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from lm.data import pad
+from lm.data.batches.parallel_batches import ParallelBatch
 from lm.data.parallel import Pairs
-from lm.data.parallel_batches import ParallelBatch
 from lm.errors import require
-from lm.inference.translator import Translator
+from lm.inference.kinds.translator import Translator
 from lm.models import Decoder, Encoder
 from lm.text import Tokenizer
 

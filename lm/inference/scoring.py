@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data import Corpus, Source
+from lm.data.batches.responses import encode_exchange
 from lm.data.parallel import Pairs
-from lm.data.responses import encode_exchange
 from lm.errors import require
 from lm.inference.sliding import score_sequences
 from lm.inference.text_model import TextModel

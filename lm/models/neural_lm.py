@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from lm.data.buckets import bucket_length
+from lm.data.batches.buckets import bucket_length
 from lm.errors import require
 from lm.layers import State
 from lm.models.few_rows import FEW_ROWS, for_few_rows

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from lm.data.masked import MaskedBatch
+from lm.data.batches.masked import MaskedBatch
 from lm.metrics.mean import Mean
 from lm.models import Headed
 from lm.models.likelihood import target_logprobs

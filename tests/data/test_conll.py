@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from lm.data import Tagged, read_tagged
-from lm.data.conll import parse_conll
+from lm.data.formats.conll import parse_conll
 from lm.data.untagged import column_for_tags, read_untagged, split_words
 from lm.errors import UserError
 from support import data_file

@@ -12,7 +12,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data import Corpus, decoding, read_inputs
+from lm.data import Corpus, read_inputs
+from lm.data.formats import decoding
 from lm.errors import UserError
 from support import made_up_prose
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data.examples import ExampleBatches, tightest
+from lm.data.batches.examples import ExampleBatches, tightest
 
 LENGTHS = st.lists(st.integers(1, 12), min_size=1, max_size=30).map(np.array)
 

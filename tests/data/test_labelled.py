@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Labelled, read_labelled, read_unlabelled
-from lm.data.columns import Fields
+from lm.data.batches.passages import cut_passages
+from lm.data.formats.columns import Fields
+from lm.data.formats.spreadsheet import write_csv
 from lm.data.labels import clean_label
-from lm.data.passages import cut_passages
-from lm.data.spreadsheet import write_csv
 from lm.errors import UserError
 from lm.text import ByteTokenizer
 

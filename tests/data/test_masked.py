@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lm.data import Corpus, tokenize_corpus
-from lm.data.masked import MaskedBatches
+from lm.data.batches.masked import MaskedBatches
 from lm.text import WordTokenizer, fit_tokenizer, load_tokenizer
 from lm.text.masking import WithMask
 from support import made_up_prose

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Pairs, read_pairs
+from lm.data.batches.parallel_batches import few_shapes, parallel_batches
 from lm.data.parallel import read_sources
-from lm.data.parallel_batches import few_shapes, parallel_batches
 from lm.errors import UserError
 from support import data_file
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data import Corpus, decoding, read_inputs, read_records, records, tables
+from lm.data import Corpus, read_inputs, read_records
+from lm.data.formats import decoding, records, tables
 from lm.errors import UserError
 
 TEXTS = ['She said "no", twice; then left.', "two\nlines\twith a tab", " café 中文 "]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Corpus, TrainingWindows, tokenize_corpus
-from lm.data.spans import SpanBatches, corrupt, span_counts
+from lm.data.batches.spans import SpanBatches, corrupt, span_counts
 from lm.errors import UserError
 from lm.text import ByteTokenizer, WordTokenizer, load_tokenizer
 from lm.text.sentinels import WithSentinels

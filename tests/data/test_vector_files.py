@@ -3,7 +3,7 @@ import gzip
 import numpy as np
 import pytest
 
-from lm.data.vector_files import holds_vectors, read_vectors, write_vectors
+from lm.data.formats.vector_files import holds_vectors, read_vectors, write_vectors
 from lm.errors import UserError
 
 WORDS = ["the", "1990", "naïve", "10\xa0000", "猫", "#"]

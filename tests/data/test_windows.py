@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Corpus, TrainingWindows, ValidationWindows, document_batches, tokenize_corpus
-from lm.data.windows import permute
+from lm.data.batches.windows import permute
 from lm.text import WordTokenizer
 
 WORDS = [f"w{i}" for i in range(240)]

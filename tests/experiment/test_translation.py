@@ -12,14 +12,14 @@ from tiny_models import write_model
 import lm
 from lm.config import build
 from lm.data import Pairs, pad
-from lm.data.parallel_batches import ParallelBatch
+from lm.data.batches.parallel_batches import ParallelBatch
 from lm.errors import UserError
 from lm.experiment.directory import RunDirectory
 from lm.experiment.loading import open_stored
 from lm.experiment.preparation import prepare
 from lm.experiment.problems.protocol import Start
-from lm.inference import translator
 from lm.inference.decoding.search import Hypothesis
+from lm.inference.kinds import translator
 from lm.tasks import Translate
 from lm.training import Checkpoints
 from lm.training.trees import named

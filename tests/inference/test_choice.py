@@ -21,8 +21,8 @@ from lm.inference import (
     score_continuations,
     with_examples,
 )
-from lm.inference.continuations import encode_continuations
-from lm.inference.endings import Ending, score_endings, tight_batches
+from lm.inference.choosing.continuations import encode_continuations
+from lm.inference.choosing.endings import Ending, score_endings, tight_batches
 from lm.text import ByteTokenizer, CharTokenizer, WordTokenizer
 from support import made_up_prose
 

@@ -4,7 +4,7 @@ import pytest
 from lm.errors import UserError
 from lm.experiment.vectors import table_from_vectors
 from lm.inference import WordVectors
-from lm.inference.word_vectors import token_words
+from lm.inference.kinds.word_vectors import token_words
 from lm.text import WordTokenizer, fit_tokenizer
 from support import made_up_prose
 

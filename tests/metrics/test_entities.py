@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from lm.data.schemes import SCHEMES, find_scheme, in_scheme
+from lm.data.formats.schemes import SCHEMES, find_scheme, in_scheme
 from lm.metrics import find_entities, paired_interval, score_entities
 
 TAGS = st.sampled_from(["O", *(f"{mark}-{kind}" for mark in "BIES" for kind in ("X", "a-b"))])

@@ -15,7 +15,7 @@ from etils import epath
 
 from lm import storage
 from lm.data import Labelled
-from lm.data.decoding import read_text
+from lm.data.formats.decoding import read_text
 from lm.data.labels import clean_label
 from lm.errors import did_you_mean, require
 from lm.text.terms import split_terms

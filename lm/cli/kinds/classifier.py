@@ -8,12 +8,12 @@ from absl.flags import FlagValues
 
 from lm.cli.output import print_json, print_table, print_text, visible
 from lm.data import read_unlabelled
-from lm.data.rows import Row
-from lm.data.spreadsheet import require_new_csv, write_csv
+from lm.data.formats.rows import Row
+from lm.data.formats.spreadsheet import require_new_csv, write_csv
 from lm.metrics import ClassificationScores
 
 if TYPE_CHECKING:
-    from lm.inference.classifier import Classifier, Prediction
+    from lm.inference.kinds.classifier import Classifier, Prediction
 
 WIDEST_MATRIX = 15  # With more classes, only the commonest mistakes are listed.
 

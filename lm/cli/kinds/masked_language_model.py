@@ -13,7 +13,7 @@ from lm.data import Corpus, read_inputs
 from lm.data.text_pairs import holds_scored_pairs
 
 if TYPE_CHECKING:
-    from lm.inference.mask_filler import MaskFiller
+    from lm.inference.kinds.mask_filler import MaskFiller
 
 
 def define_eval(flags: FlagValues) -> None:

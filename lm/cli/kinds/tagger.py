@@ -11,7 +11,7 @@ from lm.cli.output import print_json, print_table, print_text
 from lm.data.untagged import FORMATS, column_for_tags, read_untagged
 
 if TYPE_CHECKING:
-    from lm.inference.tagger import Tagger
+    from lm.inference.kinds.tagger import Tagger
 
 
 def define_eval(flags: FlagValues) -> None:

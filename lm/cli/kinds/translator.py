@@ -12,7 +12,7 @@ from lm.errors import require
 from lm.metrics.bleu import BLEU_TOKENIZERS
 
 if TYPE_CHECKING:
-    from lm.inference.translator import Translator
+    from lm.inference.kinds.translator import Translator
 
 
 def define_eval(flags: FlagValues) -> None:

@@ -13,12 +13,12 @@ from lm.classical import classifiers
 from lm.config import build
 from lm.config.names import resolve
 from lm.data import Labelled, read_labelled, read_unlabelled
-from lm.data.columns import Fields
+from lm.data.formats.columns import Fields
 from lm.errors import require
 from lm.experiment.corpora import located, new_tokenizer
 from lm.experiment.problems.protocol import Fit, Prepared, Start, Summary
 from lm.experiment.stored import Stored, is_neural
-from lm.inference.classifier import Classifier, LabelModel
+from lm.inference.kinds.classifier import Classifier, LabelModel
 from lm.metrics import ClassificationScores, temper
 from lm.metrics.classification import calibrated
 from lm.text import Tokenizer

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from lm.config import build
 from lm.config.specs import from_plain
-from lm.data.pair_batches import pair_batches
+from lm.data.batches.pair_batches import pair_batches
 from lm.data.parallel import Pair, Pairs, read_pairs
 from lm.data.text_pairs import read_text_pairs
 from lm.errors import require
@@ -17,8 +17,8 @@ from lm.experiment.corpora import located, new_tokenizer
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored, trainable_network
 from lm.experiment.vectors import sentence_encoder, text_reader
-from lm.inference.sentence_encoder import SentenceEncoder
-from lm.inference.similarity import unit_length
+from lm.inference.kinds.sentence_encoder import SentenceEncoder
+from lm.inference.kinds.similarity import unit_length
 from lm.models import Headed
 
 VALID_PAIRS = 1000  # The most that a run's closing figure reads.

@@ -7,13 +7,13 @@ from ml_collections import ConfigDict
 
 from lm.config import build
 from lm.config.specs import from_plain
-from lm.data.masked import MaskedBatches
+from lm.data.batches.masked import MaskedBatches
 from lm.errors import require
 from lm.experiment.corpora import Corpora, corpus_tokenizer, open_corpora, tokenize
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored, trainable_network
 from lm.experiment.vectors import sentence_encoder
-from lm.inference.mask_filler import MaskFiller
+from lm.inference.kinds.mask_filler import MaskFiller
 from lm.models import Headed
 from lm.text.masking import WithMask
 

@@ -10,15 +10,15 @@ from lm.config import build, spec
 from lm.config.names import resolve
 from lm.config.specs import from_plain
 from lm.data import ExampleBatches, Labelled
-from lm.data.examples import padded_rows
+from lm.data.batches.examples import padded_rows
+from lm.data.batches.passages import LabelBatch, cut_passages
 from lm.data.labels import unify
-from lm.data.passages import LabelBatch, cut_passages
 from lm.errors import require
 from lm.experiment.bodies import start_body
 from lm.experiment.distillation import distilled, soft_labels
 from lm.experiment.problems.protocol import Descent, Prepared, Start
 from lm.experiment.stored import Stored
-from lm.inference.neural_classifier import NeuralClassifier
+from lm.inference.kinds.neural_classifier import NeuralClassifier
 from lm.models import Headed, SentenceHead
 from lm.tasks.distil import Taught
 from lm.text import Tokenizer

@@ -5,13 +5,13 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from lm.data import TrainingWindows, ValidationWindows
-from lm.data.spans import SpanBatches, span_counts
+from lm.data.batches.spans import SpanBatches, span_counts
 from lm.errors import require
 from lm.experiment.corpora import Corpora, open_corpora, tokenize
 from lm.experiment.problems import translation
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored
-from lm.inference.translator import Translator
+from lm.inference.kinds.translator import Translator
 from lm.text.imported import ImportedTokenizer
 from lm.text.sentinels import WithSentinels
 

@@ -9,14 +9,14 @@ from ml_collections import ConfigDict
 
 from lm.config import build
 from lm.data import ExampleBatches, Tagged, read_tagged
-from lm.data.schemes import find_scheme
-from lm.data.word_rows import WordRow, pack, word_windows
+from lm.data.batches.word_rows import WordRow, pack, word_windows
+from lm.data.formats.schemes import find_scheme
 from lm.errors import require
 from lm.experiment.bodies import start_body
 from lm.experiment.corpora import located
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored
-from lm.inference.tagger import Tagger, network_tokens, spellings
+from lm.inference.kinds.tagger import Tagger, network_tokens, spellings
 from lm.metrics.entities import OUTSIDE
 from lm.models import CRFHead, Headed, TokenHead
 from lm.tasks.tag import Tag, TagBatch

@@ -8,14 +8,14 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from lm.config import build
+from lm.data.batches.parallel_batches import PairFormat, parallel_batches
 from lm.data.parallel import Pairs
-from lm.data.parallel_batches import PairFormat, parallel_batches
 from lm.errors import require, require_choice
 from lm.experiment.corpora import new_tokenizer
 from lm.experiment.parallel import Parallel, open_parallel
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored, trainable_network
-from lm.inference.translator import Translator
+from lm.inference.kinds.translator import Translator
 from lm.models import EncoderDecoder
 from lm.text import Tokenizer
 from lm.text.two_sided import TwoSided

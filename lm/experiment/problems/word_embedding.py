@@ -8,13 +8,13 @@ from ml_collections import ConfigDict
 
 from lm.config import build
 from lm.data import TrainingWindows, ValidationWindows
-from lm.data.word_windows import WordWindows, count_words
+from lm.data.batches.word_windows import WordWindows, count_words
 from lm.errors import require
 from lm.experiment.corpora import Corpora, open_corpora, tokenize
 from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
 from lm.experiment.stored import Stored
 from lm.experiment.vectors import embedding_table
-from lm.inference.word_vectors import WordVectors
+from lm.inference.kinds.word_vectors import WordVectors
 
 # Each step updates the whole table, so batches are large: as large as leaves this many to an epoch.
 BATCHES_PER_EPOCH = 150

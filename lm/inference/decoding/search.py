@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from lm.data.buckets import bucket_length, pad
+from lm.data.batches.buckets import bucket_length, pad
 from lm.inference.decoding import host
 from lm.inference.decoding.settings import Decoding
 from lm.inference.protocol import Array, LanguageModel, State

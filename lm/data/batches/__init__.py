@@ -1,0 +1,1 @@
+"""From tokens to the arrays that a task or a model is given."""

@@ -1,0 +1,1 @@
+"""Files as people save them: compression, encodings, tables and other layouts."""

@@ -1,0 +1,1 @@
+"""Picking answers and corrections by their likelihood, for any `LanguageModel`."""

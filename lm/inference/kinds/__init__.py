@@ -1,0 +1,1 @@
+"""What `lm.load` gives for a model that is not a language model."""

@@ -1,0 +1,56 @@
+"""A network that gives each text one vector."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from lm.data import Source, buckets
+from lm.data.batches.framing import frame_texts
+from lm.inference.kinds.similarity import Agreement, evaluate_similarity
+from lm.models import Headed
+from lm.text import Tokenizer
+
+BATCH_TOKENS = 1024
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SentenceEncoder:
+    kind: ClassVar[str] = "sentence_encoder"
+
+    network: Headed  # With a `SentenceHead`.
+    params: Any
+    tokenizer: Tokenizer
+    context: int  # The most tokens that it reads of a text.
+    parameters: int
+    name: str = "model"
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """float32 `[N, D]`."""
+        distinct = {text: row for row, text in enumerate(dict.fromkeys(texts))}
+        sequences = frame_texts(self.tokenizer, distinct, self.context)
+        vectors: dict[int, np.ndarray] = {}
+        for rows, batch in buckets(sequences, BATCH_TOKENS, self.context):
+            found = self._apply({"params": self.params}, batch.tokens, batch.positions)
+            vectors |= zip(rows, np.asarray(found), strict=False)
+        return np.array([vectors[distinct[text]] for text in texts], np.float32)
+
+    def evaluate(self, data: Source, text_field: str = "") -> Agreement:
+        """Correlates its cosines with the scores of pairs."""
+        return evaluate_similarity(self, data, text_field)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        reading = self.tokenizer.digest, self.context, self.network.head.pooling
+        digest = hashlib.sha256(repr(reading).encode())
+        for leaf in jax.tree.leaves(self.params):
+            digest.update(np.asarray(leaf).tobytes())
+        return digest.hexdigest()
+
+    @functools.cached_property
+    def _apply(self) -> Any:
+        return jax.jit(self.network.apply)

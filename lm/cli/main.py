@@ -143,10 +143,12 @@ def _log_to_stderr() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax logs what it also raises.
-    sys.unraisablehook = _unless_a_late_write
+    sys.unraisablehook = _unless_abandoned
 
 
-def _unless_a_late_write(unraisable: "sys.UnraisableHookArgs") -> None:
-    """After one of orbax's writes fails, the others report back to an event loop that is gone."""
-    if str(unraisable.exc_value) != "Event loop is closed":
+def _unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
+    """After one of orbax's reads or writes fails, and is reported, it abandons the others."""
+    code = getattr(unraisable.object, "cr_code", None)
+    abandoned = code is not None and "orbax" in code.co_filename
+    if not abandoned and str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)

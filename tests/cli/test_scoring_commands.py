@@ -250,3 +250,11 @@ def test_a_mistake_is_explained_and_harms_nothing(command, home, line, cause):
     before = files(home)
     assert cause in command(line, status=2)
     assert files(home) == before
+
+
+def test_a_shorter_context_hides_the_history_beyond_it(command):
+    def nll(*flags):
+        return strict(command("eval --model=words --data=test.txt --json", *flags))["nll"]
+
+    assert nll("--context=3", "--stride=1") == pytest.approx(nll())  # All that a 4-gram reads.
+    assert nll("--context=1") != pytest.approx(nll())

@@ -14,6 +14,7 @@ from lm.experiment import plots
 from lm.inference import (
     Ablation,
     Calibration,
+    Sliding,
     TextModel,
     ablate_context,
     calibrate,
@@ -31,6 +32,8 @@ def define_eval(flags: FlagValues) -> None:
     absl_flags.DEFINE_string("label_field", None, text, flag_values=flags)
     text = "A file with the response, label or translation of each line of --data."
     absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+    text = "A window shorter than the model's context, which takes less memory. 0 is all of it."
+    absl_flags.DEFINE_integer("context", 0, text, lower_bound=0, flag_values=flags)
     text = "Tokens that a full window moves on by: fewer give more history. 0 is half the context."
     absl_flags.DEFINE_integer("stride", 0, text, lower_bound=0, flag_values=flags)
     text = "Measure the model at this temperature, such as one that --calibration found."
@@ -56,6 +59,10 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
     modes, histories = _ablation_settings(flags)
     for path in filter(None, [flags.calibration_plot, flags.ablation_plot]):
         plots.check_plot(path)
+    if size := flags.context:
+        own = model.model.context
+        require(size <= (own or size), f"{model.name} reads at most {own} tokens. Lower --context.")
+        model = dataclasses.replace(model, model=Sliding(model.model, size, max(size // 2, 1)))
     if flags.temperature != 1:
         model = tempered(model, flags.temperature)
     pairs = model.pairs(flags.data, flags.targets, flags.text_field, flags.label_field)

@@ -46,7 +46,8 @@ def test_mlp(activation, gated):
 )
 def test_block(norm, bias, post_norm, residual):
     mlp, inputs = MLP(), X * 0.01 + 0.02  # Small and off centre, so epsilon and the mean matter.
-    block = Block(Window(size=1, hidden=5), mlp, norm, bias, post_norm, residual)
+    settings = {"norm_bias": bias, "post_norm": post_norm, "residual": residual}
+    block = Block(Window(size=1, hidden=5), mlp, norm, **settings)
     y, params = run_stack(Stack([block]), inputs, POSITIONS)
     params = params["layer_0"]
     assert ("bias" in params.get("mlp_norm", {})) == bias

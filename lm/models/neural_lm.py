@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from lm.data.batches.buckets import bucket_length
 from lm.errors import require
 from lm.layers import State
+from lm.layers.templates import nested
 from lm.models.few_rows import FEW_ROWS, for_few_rows
 from lm.models.likelihood import target_logprobs
 from lm.models.networks import UNLIMITED, Decoder
@@ -107,7 +108,10 @@ class NeuralLM:
 
     def for_steps(self, rows: int) -> "NeuralLM":
         """The same model, as it is quickest to `step` through a batch of that size."""
-        return self._for_few_rows if rows in FEW_ROWS and jax.default_backend() == "cpu" else self
+        # A user's own layer may take its kernel for an array, as `nn.Dense` does.
+        ours = all(type(part).__module__.startswith("lm.") for part in nested(self.decoder))
+        gains = rows in FEW_ROWS and jax.default_backend() == "cpu"
+        return self._for_few_rows if ours and gains else self
 
     @functools.cached_property
     def _for_few_rows(self) -> "NeuralLM":

@@ -1,25 +1,16 @@
 """From a config's `data` to pairs of texts: sources and targets, or prompts and responses."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from lm.data.parallel import Pairs, read_pairs
 from lm.errors import require
 from lm.experiment.corpora import located
+from lm.experiment.problems.protocol import Splits
 
 
-class Parallel(NamedTuple):
-    train: Pairs
-    valid: Pairs
-
-    @property
-    def digests(self) -> dict[str, str]:
-        return {"train": self.train.digest, "valid": self.valid.digest}
-
-
-def open_parallel(config: ConfigDict, reader: Callable[..., Pairs] = read_pairs) -> Parallel:
+def open_parallel(config: ConfigDict, reader: Callable[..., Pairs] = read_pairs) -> Splits[Pairs]:
     """It settles the names of the two fields."""
     data = config.data
     require(
@@ -37,5 +28,5 @@ def open_parallel(config: ConfigDict, reader: Callable[..., Pairs] = read_pairs)
     if any(train.fields):
         data.text_field, data.label_field = train.fields
     if data.valid:
-        return Parallel(train, read(data.valid, data.valid_targets))
-    return Parallel(*train.hold_out())
+        return Splits(train, read(data.valid, data.valid_targets))
+    return Splits(*train.hold_out())

@@ -69,4 +69,4 @@ def _start(config: ConfigDict, directory: RunDirectory, has_weights: bool) -> St
 def _in_body(name: str, given: dict[str, Any]) -> bool:
     """A stack is started whole: a layer that the origin lacks is a mistake in the config."""
     prefix, stack, _ = name.partition("/stack/layer_")
-    return bool(stack) and "/lora/" not in name and any(n.startswith(prefix + stack) for n in given)
+    return bool(stack) and any(n.startswith(prefix + stack) for n in given)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,7 +13,7 @@ from lm.data.parallel import Pair, Pairs, read_pairs
 from lm.data.text_pairs import read_text_pairs
 from lm.errors import require
 from lm.experiment.corpora import located, new_tokenizer
-from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
+from lm.experiment.problems.protocol import Descent, Prepared, Splits, Start, Summary
 from lm.experiment.stored import Stored, trainable_network
 from lm.experiment.vectors import sentence_encoder, text_reader
 from lm.inference.kinds.sentence_encoder import SentenceEncoder
@@ -26,15 +25,6 @@ VALID_PAIRS = 1000  # The most that a run's closing figure reads.
 _log = logging.getLogger(__name__)
 
 
-class PairSets(NamedTuple):
-    train: Pairs
-    valid: Pairs
-
-    @property
-    def digests(self) -> dict[str, str]:
-        return {"train": self.train.digest, "valid": self.valid.digest}
-
-
 class Contrast:
     def adopt(self, config: ConfigDict, origin: Stored) -> None:
         text_reader(origin)
@@ -43,7 +33,7 @@ class Contrast:
             config.data.context = origin.config["data"]["context"]
         config.data.context = min(config.data.context, origin.config["data"]["context"])
 
-    def open(self, config: ConfigDict) -> PairSets:
+    def open(self, config: ConfigDict) -> Splits[Pairs]:
         data = config.data
         require(data.train, "There are no pairs to train on. Add --config.data.train=FILE.")
         require(
@@ -56,11 +46,11 @@ class Contrast:
         require(not data.label_field, "Name the fields in data.text_field=FIRST,SECOND[,SCORE].")
         train = _read(data.train, data.train_targets, data)
         if data.valid:
-            return PairSets(train, _read(data.valid, data.valid_targets, data))
+            return Splits(train, _read(data.valid, data.valid_targets, data))
         require(not data.valid_targets, "data.valid_targets needs data.valid. Set that too.")
-        return PairSets(*train.hold_out())
+        return Splits(*train.hold_out())
 
-    def prepare(self, config: ConfigDict, data: PairSets, start: Start) -> Prepared:
+    def prepare(self, config: ConfigDict, data: Splits[Pairs], start: Start) -> Prepared:
         texts = [*data.train.sources, *data.train.targets]
         tokenizer = start.tokenizer or new_tokenizer(config, texts)
         shape = tokenizer, config.train.batch_size, config.data.context
@@ -76,7 +66,7 @@ class Contrast:
     def restore(self, stored: Stored) -> SentenceEncoder:
         return sentence_encoder(stored)
 
-    def summary(self, model: SentenceEncoder, data: PairSets) -> Summary:
+    def summary(self, model: SentenceEncoder, data: Splits[Pairs]) -> Summary:
         firsts, seconds = data.valid.sources[:VALID_PAIRS], data.valid.targets[:VALID_PAIRS]
         first, second = np.split(unit_length(model.embed(firsts + seconds)), 2)
         partners, nearest = set(zip(firsts, seconds, strict=True)), (first @ second.T).argmax(1)

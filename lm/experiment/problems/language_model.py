@@ -22,8 +22,8 @@ from lm.experiment.corpora import (
     open_corpora,
     tokenize,
 )
-from lm.experiment.parallel import Parallel, open_parallel
-from lm.experiment.problems.protocol import Descent, Fit, Prepared, Start, Summary
+from lm.experiment.parallel import open_parallel
+from lm.experiment.problems.protocol import Descent, Fit, Prepared, Splits, Start, Summary
 from lm.experiment.stored import Stored, build_network, is_neural
 from lm.inference import LanguageModel, TextModel, evaluate, generate
 from lm.text import Tokenizer
@@ -52,7 +52,7 @@ class LanguageModelling:
         if "context" in config.model:  # An imported model may be tuned on shorter sequences.
             config.data.context = min(config.data.context, config.model.context)
 
-    def open(self, config: ConfigDict) -> Corpora | Parallel:
+    def open(self, config: ConfigDict) -> Corpora | Splits[Pairs]:
         require(
             config.init or not self.needs_init,
             "This config adapts a model that is already trained. Add --config.init=MODEL.",
@@ -80,14 +80,14 @@ class LanguageModelling:
         config.data.split = corpora.train.split
         return corpora
 
-    def prepare(self, config: ConfigDict, data: Corpora | Parallel, start: Start) -> Prepared:
+    def prepare(self, config: ConfigDict, data: Corpora | Splits[Pairs], start: Start) -> Prepared:
         tokenizer, teacher = start.tokenizer, None
         if config.distil.teacher:
             from lm.experiment import distillation  # Imports jax, which counting can skip.
 
             teacher = distillation.language_teacher(config, tokenizer)
             tokenizer = tokenizer or teacher.tokenizer
-        if isinstance(data, Parallel):
+        if isinstance(data, Splits):
             tokenizer = tokenizer or new_tokenizer(config, data.train.sources + data.train.targets)
             descent = _on_responses(config, data, tokenizer)
         else:
@@ -98,7 +98,7 @@ class LanguageModelling:
         descent = descent._replace(params=start.origin and start.origin.params)
         if teacher:
             descent = distillation.taught_by(config, descent, teacher)
-        facts = start.facts | {"responses": isinstance(data, Parallel)}
+        facts = start.facts | {"responses": isinstance(data, Splits)}
         return Prepared(tokenizer, facts, descent)
 
     def restore(self, stored: Stored) -> TextModel:
@@ -120,11 +120,11 @@ class LanguageModelling:
             )
         return dataclasses.replace(loaded, text_field=data["text_field"])
 
-    def summary(self, model: TextModel, data: Corpora | Parallel) -> Summary:
+    def summary(self, model: TextModel, data: Corpora | Splits[Pairs]) -> Summary:
         limit = VALID_BYTES
         if not isinstance(model.model, NGram):
             limit = min(limit, 10_000 * math.ceil(VALID_WORK / model.parameters / 10_000))
-        if isinstance(data, Parallel):
+        if isinstance(data, Splits):
             return _responses_summary(model, data.valid, limit)
         scores = dataclasses.asdict(evaluate(model, data.valid.head(limit)))
         finite = math.isfinite(scores["nll"])
@@ -143,7 +143,7 @@ def _has_pairs(data: ConfigDict) -> bool:
     return may_tell and holds_responses(located(data.train))
 
 
-def _on_responses(config: ConfigDict, data: Parallel, tokenizer: Tokenizer) -> Descent:
+def _on_responses(config: ConfigDict, data: Splits[Pairs], tokenizer: Tokenizer) -> Descent:
     shape = tokenizer, config.train.batch_size, config.data.context, config.seed
     batches, valid = (response_batches(pairs, *shape) for pairs in data)
     task = _task(config, tokenizer, carry=False, packed=False)

@@ -1,7 +1,7 @@
 """What `lm.train` and `lm.load` ask of a kind of experiment."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -17,6 +17,25 @@ class Data(Protocol):
     @property
     def digests(self) -> dict[str, str]:
         """A hash of the content of `train`, of `valid`, and of any other part."""
+
+
+class _Digested(Protocol):
+    @property
+    def digest(self) -> str: ...
+
+
+Part = TypeVar("Part", bound=_Digested)
+
+
+class Splits(NamedTuple, Generic[Part]):
+    """The `Data` of a problem that holds its examples in memory."""
+
+    train: Part
+    valid: Part
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {"train": self.train.digest, "valid": self.valid.digest}
 
 
 class Start(NamedTuple):

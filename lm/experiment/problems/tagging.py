@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,7 +14,7 @@ from lm.data.formats.schemes import find_scheme
 from lm.errors import require
 from lm.experiment.bodies import start_body
 from lm.experiment.corpora import located
-from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
+from lm.experiment.problems.protocol import Descent, Prepared, Splits, Start, Summary
 from lm.experiment.stored import Stored
 from lm.inference.kinds.tagger import Tagger, network_tokens, spellings
 from lm.metrics.entities import OUTSIDE
@@ -28,21 +28,12 @@ SHORTEST_EPOCH = 20  # In steps. A small file is read several times in one.
 VALID_WORK = 1e12  # The most words times parameters that a run's closing figures read.
 
 
-class Treebank(NamedTuple):
-    train: Tagged
-    valid: Tagged
-
-    @property
-    def digests(self) -> dict[str, str]:
-        return {"train": self.train.digest, "valid": self.valid.digest}
-
-
 @dataclasses.dataclass(frozen=True)
 class Tagging:
     # The share of the sentences with no entity to train on. Fewer cost less, and raise the recall.
     without_entities: float = 1.0
 
-    def open(self, config: ConfigDict) -> Treebank:
+    def open(self, config: ConfigDict) -> Splits[Tagged]:
         data, share = config.data, self.without_entities
         require(data.train, "There are no sentences to train on. Add --config.data.train=FILE.")
         for key in ("train_targets", "valid_targets"):
@@ -52,10 +43,10 @@ class Tagging:
         train = read_tagged(located(data.train), data.text_field, data.label_field)
         train.require_classes()
         if not data.valid:
-            return Treebank(*train.hold_out())
-        return Treebank(train, read_tagged(located(data.valid), data.text_field, data.label_field))
+            return Splits(*train.hold_out())
+        return Splits(train, read_tagged(located(data.valid), data.text_field, data.label_field))
 
-    def prepare(self, config: ConfigDict, data: Treebank, start: Start) -> Prepared:
+    def prepare(self, config: ConfigDict, data: Splits[Tagged], start: Start) -> Prepared:
         facts = _facts(data, start.facts)
         labels = facts["labels"]
         train, valid = (part.in_scheme(facts["scheme"]) for part in data)
@@ -86,7 +77,7 @@ class Tagging:
             data.get("label_field", ""),
         )
 
-    def summary(self, model: Tagger, data: Treebank) -> Summary:
+    def summary(self, model: Tagger, data: Splits[Tagged]) -> Summary:
         words = np.cumsum(list(map(len, data.valid.words)))
         count = max(np.sum(words * model.parameters <= VALID_WORK), 1)
         scores = model.evaluate(data.valid.select(np.arange(count) * len(words) // count))
@@ -106,7 +97,7 @@ class Tagging:
         )
 
 
-def _facts(data: Treebank, earlier: dict[str, Any]) -> dict[str, Any]:
+def _facts(data: Splits[Tagged], earlier: dict[str, Any]) -> dict[str, Any]:
     """The earlier model's labels if they cover the data's, so that its head can be kept."""
     if "labels" in earlier:
         scheme = data.train.scheme and _scheme(earlier)

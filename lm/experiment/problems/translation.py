@@ -12,8 +12,8 @@ from lm.data.batches.parallel_batches import PairFormat, parallel_batches
 from lm.data.parallel import Pairs
 from lm.errors import require, require_choice
 from lm.experiment.corpora import new_tokenizer
-from lm.experiment.parallel import Parallel, open_parallel
-from lm.experiment.problems.protocol import Descent, Prepared, Start, Summary
+from lm.experiment.parallel import open_parallel
+from lm.experiment.problems.protocol import Descent, Prepared, Splits, Start, Summary
 from lm.experiment.stored import Stored, trainable_network
 from lm.inference.kinds.translator import Translator
 from lm.models import EncoderDecoder
@@ -43,11 +43,11 @@ class Translation:
         require_encoder_decoder(origin)
         config.problem.prefix = self.prefix or origin.config["problem"].get("prefix", "")
 
-    def open(self, config: ConfigDict) -> Parallel:
+    def open(self, config: ConfigDict) -> Splits[Pairs]:
         require_choice("vocabulary", self.vocabulary, ("shared", "separate"))
         return open_parallel(config)
 
-    def prepare(self, config: ConfigDict, data: Parallel, start: Start) -> Prepared:
+    def prepare(self, config: ConfigDict, data: Splits[Pairs], start: Start) -> Prepared:
         tokenizer = start.tokenizer or self._new_tokenizer(config, data.train)
         require(
             self.vocabulary == "shared" or isinstance(tokenizer, TwoSided),
@@ -76,7 +76,7 @@ class Translation:
             stored.name,
         )
 
-    def summary(self, model: Translator, data: Parallel) -> Summary:
+    def summary(self, model: Translator, data: Splits[Pairs]) -> Summary:
         count = max(min(SUMMARY_PAIRS, int(SUMMARY_WORK / model.parameters)), 1)
         faults = _encode(data.valid, model.format, model.network.context)[2]
         pairs = data.valid.select((faults == "") & (np.cumsum(faults == "") <= count))

@@ -18,12 +18,6 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-def jit(function):
-    """`jax.jit` with XLA's older code generator, which compiles about twice as fast."""
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-    return jax.jit(function, compiler_options=older)
-
-
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
@@ -60,7 +54,7 @@ def run_stack(stack, x, positions, causal=True, capacity=0):
     state = stack.init_state(len(x), x.shape[-1], capacity, x.dtype)
     inputs = x, state, Context(positions, causal=causal)
     params = random_params(stack, *inputs)
-    return np.asarray(jit(stack.apply)({"params": params}, *inputs).layers[-1]), params
+    return np.asarray(jax.jit(stack.apply)({"params": params}, *inputs).layers[-1]), params
 
 
 def bare(mixer, encoding=None, length=0):

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from layers.harness import jit, normal
+from layers.harness import normal
 from scipy.special import expit, softmax
 
 from lm.errors import UserError
@@ -38,7 +38,7 @@ def test_it_follows_the_formula_through_padding_and_in_chunks(attention):
     shapes = jax.eval_shape(mixer.init, jax.random.key(0), *first)
     variables = jax.tree.map(lambda leaf: normal(*leaf.shape, seed=leaf.size), shapes)
 
-    @jit
+    @jax.jit
     def in_two_chunks(variables):
         head, state = mixer.apply(variables, *first)
         # With no memory: the state holds the source and its keys.

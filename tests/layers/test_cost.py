@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 import pytest
-from layers.harness import WIDTH, count, jit, shapes
+from layers.harness import WIDTH, count, shapes
 
 from lm.layers import Attention, Context, LocalAttention, StridedAttention, TopKBlockAttention
 
@@ -18,7 +18,7 @@ def cost(mixer, length):
     def loss(params, x, ctx):
         return mixer.apply({"params": params}, x, state, ctx)[0].sum()
 
-    program = jit(jax.grad(loss)).lower(shapes(mixer, x, state, ctx), x, ctx).compile()
+    program = jax.jit(jax.grad(loss)).lower(shapes(mixer, x, state, ctx), x, ctx).compile()
     return np.array(
         [program.cost_analysis()["flops"], program.memory_analysis().temp_size_in_bytes]
     )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layers.harness import assert_close, bare, jit, layout, normal, random_params
+from layers.harness import assert_close, bare, layout, normal, random_params
 
 from lm.layers import Attention, Buckets, Context, LocalAttention, Rotary, fused
 from lm.training.sharding import MeshShape, make_mesh
@@ -30,7 +30,7 @@ def output_and_gradients(mixer, causal=True, encoding=None):
         )
         return y, back(jnp.asarray(normal(*X.shape, seed=1)))
 
-    return jax.tree.leaves(jit(both)(random_params(stack, X, state, ctx), X))
+    return jax.tree.leaves(jax.jit(both)(random_params(stack, X, state, ctx), X))
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,9 @@ def test_each_device_runs_the_kernel_on_its_own_rows_and_heads():
     def attend():
         return fused.attend("flash", query, keys, values, Context(POSITIONS), window=50)
 
-    alone = jit(attend)()
+    alone = jax.jit(attend)()
     with jax.set_mesh(make_mesh(MeshShape(2, 1, 2), batch_size=2)):
-        spread = jit(attend)()
+        spread = jax.jit(attend)()
     assert spread.addressable_shards[0].data.shape == (1, 140, 2, 8)
     assert_close(spread, alone)
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from layers.harness import WIDTH, assert_close, count, jit, normal, random_params
+from layers.harness import WIDTH, assert_close, count, normal, random_params
 
 from lm.layers import LSTM, RNN, Bidirectional, Block, Context, Stack
 
@@ -41,7 +41,7 @@ def test_outputs_and_gradients_match_torch(kind, both_ways):
         y = stack.apply({"params": params}, x, state, ctx).layers[-1]
         return (y * cotangent).sum(), y
 
-    (by_params, by_x), y = jit(jax.grad(loss, (0, 1), has_aux=True))(params, x)
+    (by_params, by_x), y = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, x)
 
     peer = getattr(torch.nn, kind.__name__)(WIDTH, hidden, 2, bidirectional=both_ways)
     weights = {name: torch.zeros_like(value) for name, value in peer.state_dict().items()}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from layers import formulas
-from layers.harness import WIDTH, assert_close, count, jit, layout, normal, random_params, shapes
+from layers.harness import WIDTH, assert_close, count, layout, normal, random_params, shapes
 
 from lm.layers import (
     LSTM,
@@ -53,7 +53,7 @@ def hybrid(kind, mixers, **settings):
 def bound(model):
     """`model` as a compiled function on random weights."""
     variables = {"params": random_params(model, TOKENS, COUNT)}
-    apply = jit(model.apply)
+    apply = jax.jit(model.apply)
     return lambda *inputs: jax.tree.map(np.asarray, apply(variables, *inputs))
 
 
@@ -124,7 +124,7 @@ def test_logits_equal_the_formula(tied):
     x = x + formulas.lstm(layer["mixer"], formulas.norm("rms", layer["mixer_norm"], x))
     output = params["embedding"].T if tied else params["unembedding"]["kernel"]
     expected = formulas.norm("rms", params["final_norm"], x) @ output + params["output_bias"]
-    assert_close(jit(model.apply)({"params": params}, TOKENS, COUNT)[0][0], expected)
+    assert_close(jax.jit(model.apply)({"params": params}, TOKENS, COUNT)[0][0], expected)
 
 
 def names(params):
@@ -163,7 +163,7 @@ def test_one_template_used_everywhere_shares_no_weights():
     model = network(
         Encoder, 2, mixer=Bidirectional(Pair((linear, linear))), mlp=linear, norm="none"
     )
-    params = jit(model.init)(jax.random.key(0), TOKENS, COUNT)["params"]["stack"]
+    params = jax.jit(model.init)(jax.random.key(0), TOKENS, COUNT)["params"]["stack"]
     kernels = [np.asarray(w) for w in jax.tree.leaves(params) if w.shape == (WIDTH, WIDTH)]
     assert len({w.tobytes() for w in kernels}) == len(kernels) == 2 * (2 * 2 + 1)
 
@@ -185,7 +185,7 @@ def loss_and_gradient(model, params, train=False):
         assert logits.dtype == jnp.float32
         return -target_logprobs(logits, TOKENS[::-1]).mean(where=positions >= 0)
 
-    return jax.tree.map(np.asarray, jit(jax.value_and_grad(loss))(params))
+    return jax.tree.map(np.asarray, jax.jit(jax.value_and_grad(loss))(params))
 
 
 def test_rematerialisation_changes_nothing_with_dropout_on():
@@ -227,7 +227,7 @@ def test_target_logprobs_and_its_gradient_equal_the_formula():
     logits, weights = 50 * normal(4, LENGTH, VOCAB), normal(4, LENGTH, seed=1)
     logits[..., 0], targets = -np.inf, np.maximum(TOKENS, 1)
 
-    @jit
+    @jax.jit
     def both(logits):
         values, backward = jax.vjp(lambda z: target_logprobs(z, targets), logits)
         return values, *backward(weights)

@@ -30,7 +30,7 @@ from lm.layers import (
     StridedAttention,
     TopKBlockAttention,
 )
-from lm.training import cpu
+from lm.training import MeshShape, cpu
 
 LENGTHS, TINY_LENGTHS = (256, 512, 1024, 2048, 4096, 8192), (64, 128)
 WIDTH, HEADS = 64, 4
@@ -99,7 +99,7 @@ def draw(figure: Any, lengths: Sequence[int], results: dict[str, Any]) -> None:
 def main(_: Sequence[str]) -> None:
     plotting = import_extra("matplotlib.figure", "plots") if OUTPUT.value else None
     lengths = TINY_LENGTHS if TINY.value else LENGTHS
-    cpu.keep_freed_memory()  # As `lm train` does. Page faults would add to the long lengths alone.
+    cpu.set_up(MeshShape())  # As `lm train` does. Page faults would add to the long lengths alone.
     device = jax.devices()[0].device_kind
     results = {name: curves(name, lengths, REPEATS.value) for name in MIXERS}
     if JSON.value:

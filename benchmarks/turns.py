@@ -20,8 +20,7 @@ def load_as_the_command(name: str, overrides: dict[str, Any] | None = None) -> A
 
     gc.set_threshold(50_000)
     config = lm.load_config(name, overrides)
-    cpu.keep_freed_memory()
-    cpu.make_devices_for(MeshShape(**config.mesh))
+    cpu.set_up(MeshShape(**config.mesh))
     return config
 
 

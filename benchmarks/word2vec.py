@@ -21,7 +21,7 @@ from lm.data.formats.vector_files import write_vectors
 from lm.experiment import load_word_vectors
 from lm.inference import WordVectors
 from lm.tasks.word2vec import METHODS
-from lm.training import cpu
+from lm.training import MeshShape, cpu
 
 TOLERANCE = 0.03
 
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
     if len(argv) != 3:
         raise app.UsageError("Name gcide.dict.dz, and a folder to work in.")
     logging.set_verbosity(logging.ERROR)
-    cpu.keep_freed_memory()
+    cpu.set_up(MeshShape())
     folder, rows, behind = Path(argv[2]), [], False
     folder.mkdir(parents=True, exist_ok=True)
     train, valid = folder / "train.txt", folder / "valid.txt"

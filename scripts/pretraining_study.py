@@ -19,7 +19,7 @@ from lm.cli.output import print_table
 from lm.data import Tagged, read_tagged
 from lm.data.download import data_path
 from lm.metrics import paired_interval
-from lm.training import cpu
+from lm.training import MeshShape, cpu
 
 EWT = "ud_english_ewt/en_ewt-ud-{}.conllu.gz"
 SMALL = {"model.width": 64, "data.context": 48, "train.batch_size": 32, "train.eval_batches": 10}
@@ -80,7 +80,7 @@ def main(argv: list[str]) -> None:
     if len(argv) != 2:
         raise app.UsageError("Name one folder to work in.")
     logging.set_verbosity(logging.ERROR)  # orbax tells of every file.
-    cpu.keep_freed_memory()
+    cpu.set_up(MeshShape())
     train, dev, test = (read_tagged(data_path(EWT.format(p))) for p in ("train", "dev", "test"))
     folder = Path(argv[1], PRETRAINING.value)
     folder.mkdir(parents=True, exist_ok=True)

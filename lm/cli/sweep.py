@@ -126,10 +126,9 @@ def _split(text: str) -> list[str]:
 def _set_up_devices(flags: FlagValues, overrides: dict[str, str]) -> None:
     from lm.training import MeshShape, cpu
 
-    cpu.keep_freed_memory()
     if not flags.launcher:
         keys = {key: value for key, value in overrides.items() if key.startswith("mesh.")}
-        cpu.make_devices_for(MeshShape(**lm.load_config(flags.config, keys | {"init": ""}).mesh))
+        cpu.set_up(MeshShape(**lm.load_config(flags.config, keys | {"init": ""}).mesh))
 
 
 def _print(table: "Table", format: str) -> None:

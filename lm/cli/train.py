@@ -65,9 +65,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from lm.training import MeshShape, cpu, processes
     from lm.training.profiling import profile
 
-    cpu.keep_freed_memory()
-    if flags.cluster is None and (flags.num_processes or 1) == 1:
-        cpu.make_devices_for(MeshShape(**config.mesh))
+    alone = flags.cluster is None and (flags.num_processes or 1) == 1
+    cpu.set_up(MeshShape(**config.mesh) if alone else None)
     peers = flags.coordinator, flags.num_processes, flags.process_id, flags.cluster
     processes.join(*peers, flags.heartbeat_timeout, flags.connect_timeout)
     leader = processes.is_leader()

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
+from lm.layers.pinning import pinned
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
 from lm.layers.sharding import shard
@@ -102,13 +103,12 @@ class Attention(nn.Module):
 
         The weights are sown as the intermediate `attention`, beside each key's `distance`.
         """
-        hidden = jnp.finfo(jnp.float32).min  # Not -inf: padding sees nothing, and would be NaN.
         encoding = ctx.encoding
         scores = [
-            jnp.where(view.visible, view.scores + encoding.score_bias(query, view.distance), hidden)
+            _hide(view.scores + encoding.score_bias(query, view.distance), view.visible)
             for view in views
         ]
-        weights = nn.softmax(jnp.concatenate(scores, -1))
+        weights = _softmax(jnp.concatenate(scores, -1))
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "attention", weights)
             distances = [jnp.broadcast_to(view.distance, view.scores.shape) for view in views]
@@ -198,6 +198,20 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
         visible[:, None],
         lambda w: jnp.einsum("bgts,bgsd->bgtd", by_group(w), values).reshape(query.shape),
     )
+
+
+def _hide(scores: Array, visible: Array) -> Array:
+    hidden = jnp.finfo(jnp.float32).min  # Not -inf: padding sees nothing, and would be NaN.
+    # A CPU reads a mask of floats several times as fast as one of booleans.
+    return jnp.where(pinned(visible.astype(jnp.float32)) > 0, scores, hidden)
+
+
+def _softmax(scores: Array) -> Array:
+    """`nn.softmax`, with pins for the CPU."""
+    scores = pinned(scores)
+    peak = pinned(jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+    powers = pinned(jnp.exp(scores - peak))
+    return powers * pinned(1 / powers.sum(-1, keepdims=True))
 
 
 def _write(cache: Cache, new: Cache, documents: Array) -> Cache:

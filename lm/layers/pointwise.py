@@ -10,6 +10,7 @@ from flax import linen as nn
 from jax import Array
 
 from lm.errors import require, require_choice
+from lm.layers.pinning import pinned
 from lm.layers.sharding import shard
 from lm.layers.weights import matrix, times
 
@@ -50,13 +51,31 @@ def dense(x: Array, width: int, name: str, bias: bool = True, zero_init: bool = 
     return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], width)
 
 
+class _Norm(nn.Module):
+    """`nn.LayerNorm` if it is `centred` and `nn.RMSNorm` if not, with pins for the CPU."""
+
+    centred: bool
+    bias: bool
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if self.centred:
+            y = pinned(y - pinned(y.mean(-1, keepdims=True)))
+        y = pinned(y * pinned(jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.epsilon)))
+        y *= self.param("scale", nn.initializers.ones, x.shape[-1:])
+        if self.bias:
+            y += self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return y.astype(x.dtype)
+
+
 def normalize(kind: str, x: Array, name: str, bias: bool = True, epsilon: float = 1e-5) -> Array:
     """LayerNorm (`layer`), RMSNorm (`rms`) or `none` over the last axis, computed in float32."""
     require_choice("norm", kind, ("layer", "rms", "none"))
     require(epsilon > 0, f"A norm's epsilon must be above 0, not {epsilon}.")
-    if kind == "layer":
-        return nn.LayerNorm(epsilon, x.dtype, use_bias=bias, use_fast_variance=False, name=name)(x)
-    return nn.RMSNorm(epsilon, x.dtype, name=name)(x) if kind == "rms" else x
+    centred = kind == "layer"
+    return x if kind == "none" else _Norm(centred, centred and bias, epsilon, name=name)(x)
 
 
 def drop(x: Array, rate: float, train: bool, shared_axes: tuple[int, ...] = ()) -> Array:

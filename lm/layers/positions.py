@@ -102,8 +102,8 @@ class Rotary(Positions):
         )
         angles = _angles(positions, self._frequencies(x.shape[-1]))[:, :, None, None]
         cos, sin = pinned((jnp.cos(angles), jnp.sin(angles) * np.array([[-1], [1]], np.float32)))
-        halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-        return (halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape).astype(x.dtype)
+        halves = pinned(x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1))
+        return pinned(halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape).astype(x.dtype)
 
     def _frequencies(self, width: int) -> np.ndarray:
         require(self.stretch >= 1, f"The rotary stretch must be at least 1, not {self.stretch}.")

@@ -1,5 +1,6 @@
 """Sets this process up to train on a CPU."""
 
+import contextlib
 import ctypes
 import dataclasses
 import importlib.util
@@ -9,22 +10,23 @@ import platform
 from typing import Any
 
 import jax
+import numpy as np
 
 from lm.training.sharding import MeshShape
 
-# glibc's M_ARENA_MAX, M_MMAP_MAX, M_TOP_PAD and M_TRIM_THRESHOLD.
-_MALLOC_SETTINGS = {-8: 1, -4: 0, -2: 2**27, -1: 2**31 - 1}
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8  # From glibc's malloc.h.
 
 
-def make_devices_for(mesh: MeshShape) -> None:
-    """A virtual CPU device for each place that `mesh` asks for, up to one per core.
+def set_up(mesh: MeshShape | None) -> None:
+    """Call it from the main thread, before jax first uses a device.
 
-    By default that is a single device, which spreads its products over all the cores.
+    `mesh` is None in one process of several, whose devices are its launcher's to choose.
     """
-    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen and jax.config.values["jax_num_cpu_devices"] < 1:
-        places = max(abs(math.prod(dataclasses.astuple(mesh))), 1)
-        jax.config.update("jax_num_cpu_devices", min(places, os.cpu_count() or 1))
+    one_device = mesh is not None and _make_devices(mesh) == 1
+    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not accelerated
+    if on_cpu and platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory(one_device)
 
 
 def compiler_options() -> dict[str, Any]:
@@ -33,10 +35,30 @@ def compiler_options() -> dict[str, Any]:
     return {"xla_disable_hlo_passes": "cse_barrier_expander"} if on_cpu else {}
 
 
-def keep_freed_memory() -> None:
+def _make_devices(mesh: MeshShape) -> int:
+    """A virtual device for each place that `mesh` asks for, up to one per core, and their number.
+
+    By default that is a single device, which spreads its products over all the cores. A number that
+    the user chose stays, and is -1 if it is in XLA's flags.
+    """
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.values["jax_num_cpu_devices"] < 1:
+        places = max(abs(math.prod(dataclasses.astuple(mesh))), 1)
+        jax.config.update("jax_num_cpu_devices", min(places, os.cpu_count() or 1))
+    return jax.config.values["jax_num_cpu_devices"]
+
+
+def _keep_freed_memory(one_device: bool) -> None:
     """Stops glibc from unmapping each step's scratch space, only to fault it in again."""
-    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not accelerated
-    if on_cpu and platform.libc_ver()[0] == "glibc":
-        for setting, value in _MALLOC_SETTINGS.items():
-            ctypes.CDLL(None).mallopt(setting, value)
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TOP_PAD, 2**27)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # Only the main thread's heap keeps a block of over 64 MB. So that thread launches each step,
+    # which it can for one device. Otherwise all threads share its heap, and queue for it.
+    if one_device:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    else:
+        mallopt(_M_ARENA_MAX, 1)
+    with contextlib.suppress(MemoryError):
+        np.empty(2**30, np.uint8)  # NumPy asks for huge pages here, and the heap keeps them.

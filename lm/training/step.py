@@ -188,14 +188,14 @@ class Stepper:
         (grads, metrics), carry = self._summed(gradient, state.carry, batch)
         loss = metrics["loss"]
         divisor = factor * jnp.where(loss.weight > 0, loss.weight, 1)
-        grads = jax.tree.map(lambda grad: grad / divisor, grads)
-        grad_norm = optax.tree.norm(grads)
+        grad_norm = optax.tree.norm(grads) / divisor
         finite = jnp.isfinite(grad_norm) & jnp.isfinite(loss.total)
 
         rate = self.optimizer.schedule(controls.step) * controls.rate_factor
 
         def update(params: Tree, moments: Tree) -> tuple[Tree, Tree]:
-            changes, moments = self._rule.update(grads, moments, params)
+            means = optax.tree.scale(1 / divisor, grads)
+            changes, moments = self._rule.update(means, moments, params)
             return jax.tree.map(
                 lambda x, change, learns: x + (rate * change).astype(x.dtype) if learns else x,
                 *(params, changes, self._learns(params)),

@@ -28,7 +28,7 @@ BENCHMARKS = {
     "ngram": "kneser_ney:rows",
     "linear": "fasttext_linear:rows",
     "help": "commands:help_rows",
-    "loop": "commands:loop_rows",
+    "loop": "whole_loop:rows",
     "restart": "commands:start_rows",
 }
 CACHES = ("LM_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")

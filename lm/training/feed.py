@@ -1,6 +1,7 @@
 """Gets batches onto the devices ahead of time. A process reads only its own devices' rows."""
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -11,31 +12,31 @@ from jax.sharding import Mesh
 from lm.training.protocols import Batches, Tree
 from lm.training.sharding import by_rows
 
-PREFETCH = 2
+# Batches are made in bursts, because each waking of the reader holds up a CPU's step.
+FEWEST_AHEAD, BURST = 2, 16
 
 
 def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh) -> Iterator[Tree]:
     sharding = by_rows(mesh)
 
+    @functools.cache
+    def own_rows(count: int) -> np.ndarray:
+        parts = sharding.addressable_devices_indices_map((count,)).values()
+        return np.unique(np.concatenate([np.arange(count)[part] for part in parts]))
+
     def load(cursor: int) -> Tree:
-        every_row = np.arange(data.rows_in(cursor, shuffle))
-        parts = sharding.addressable_devices_indices_map(every_row.shape)
-        rows = np.unique(np.concatenate([every_row[part] for part in parts.values()]))
-
-        def place(x: np.ndarray) -> jax.Array:
-            shards = [x[np.searchsorted(rows, every_row[part])] for part in parts.values()]
-            return jax.make_array_from_single_device_arrays(
-                (len(every_row), *x.shape[1:]), sharding, jax.device_put(shards, list(parts))
-            )
-
-        return jax.tree.map(place, data.batch(cursor, shuffle, rows))
+        count = data.rows_in(cursor, shuffle)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])),
+            data.batch(cursor, shuffle, own_rows(count)),
+        )
 
     with ThreadPoolExecutor(1) as reader:
         ahead: collections.deque[Future[Tree]] = collections.deque()
         for cursor in cursors:
             ahead.append(reader.submit(load, cursor))
-            if len(ahead) > PREFETCH:
-                yield ahead.popleft().result()
+            if len(ahead) == FEWEST_AHEAD + BURST:
+                yield from (ahead.popleft().result() for _ in range(BURST))
         while ahead:
             yield ahead.popleft().result()
 

@@ -16,7 +16,7 @@ from lm.layers.context import Context, Shared, State
 from lm.layers.pinning import pinned
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
-from lm.layers.sharding import shard
+from lm.layers.sharding import in_halves, shard
 
 
 class Cache(NamedTuple):
@@ -93,9 +93,15 @@ class Attention(nn.Module):
         visible = (documents[:, :, None] == key_documents[:, None]) & (seen.positions[:, None] >= 0)
         if ctx.causal:
             visible &= distance >= 0
-        query = query.swapaxes(1, 2)
-        view = _whole_view(query, seen.keys, seen.values, distance, visible)
-        return self.attend(query, [view], ctx).swapaxes(1, 2), cache
+
+        def read(query: Array, *seen: Array) -> Array:
+            query = query.swapaxes(1, 2)
+            return self.attend(query, [_whole_view(query, *seen)], ctx).swapaxes(1, 2)
+
+        arrays = query, seen.keys, seen.values, distance, visible
+        # Dropout's mask and a heat map are each of the whole batch.
+        apart = ctx.train and not self.dropout and not self.is_mutable_collection("intermediates")
+        return in_halves(read, *arrays) if apart else read(*arrays), cache
 
     @nn.nowrap
     def attend(self, query: Array, views: Sequence[View], ctx: Context) -> Array:

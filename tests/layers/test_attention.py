@@ -4,7 +4,17 @@ import jax
 import numpy as np
 import pytest
 from layers import formulas
-from layers.harness import WIDTH, assert_close, bare, count, layout, normal, run_stack, shapes
+from layers.harness import (
+    WIDTH,
+    assert_close,
+    bare,
+    count,
+    layout,
+    normal,
+    random_params,
+    run_stack,
+    shapes,
+)
 
 from lm.layers import (
     Attention,
@@ -122,3 +132,21 @@ def test_sinusoids_fill_an_odd_width():
 def test_a_position_beyond_the_learned_table_is_nan_and_not_another_positions_vector():
     y, _ = run_stack(bare(Attention(), Learned(), 3), normal(1, 1, WIDTH), np.array([[3]]))
     assert np.isnan(y).all()
+
+
+@pytest.mark.parametrize(("rows", "capacity"), [(1, 0), (2, 0), (5, 0), (5, 8)])
+@pytest.mark.parametrize("encoding", [Rotary(), Shaw(3), ONE_SIDED], ids=lambda x: type(x).__name__)
+def test_training_in_halves_equals_one_pass_over_the_batch(encoding, rows, capacity):
+    stack, x = bare(Attention(kv_heads=2), encoding), normal(rows, 37, WIDTH)
+    state = stack.init_state(rows, WIDTH, capacity, x.dtype)
+    params = random_params(stack, x, state, Context(POSITIONS[:rows]))
+
+    def results(train):
+        def run(params, x):
+            ctx = Context(POSITIONS[:rows], train=train)
+            return stack.apply({"params": params}, x, state, ctx).layers[-1]
+
+        y, pull_back = jax.vjp(run, params, x)
+        return y, pull_back(normal(*x.shape, seed=2))
+
+    jax.tree.map(assert_close, *(jax.jit(results, static_argnums=0)(t) for t in (True, False)))

@@ -97,7 +97,7 @@ def measure(case: Case, work: str, targets: dict[str, float], options: Options) 
         for name, side in peers.items():
             if not np.isclose(mine.result, side.result, rtol=1e-4):
                 raise CannotRun(f"{work}: our loss is {mine.result}, and {name}'s {side.result}.")
-        take_turns([mine, *peers.values()], options.rounds(7))
+        take_turns([mine, *peers.values()], options.rounds(21))
         for name, side in peers.items():
             yield compare(work, name, targets[name], mine, side, steps_in_a_turn=case.steps)
 
@@ -110,14 +110,14 @@ def transformer_rows(options: Options) -> Iterator[Row]:
         return
     targets = {"eager PyTorch": 1.2, "torch.compile": 1.0}
     for architecture in ("nanoGPT", "shakespeare"):
-        for width, steps in [(128, 16), (256, 5)]:
+        for width, steps in [(128, 8), (256, 3)]:
             case = Case(architecture, width, (12, 64, 68), steps)
             yield from measure(case, f"step of {architecture}, width {width}", targets, options)
 
 
 def lstm_rows(options: Options) -> Iterator[Row]:
     """At the batch and vocabulary that Zaremba et al. (2014) use for the Penn Treebank."""
-    cases = [Case("LSTM", 200, (20, 20, 10_000), 10), Case("LSTM", 650, (20, 35, 10_000), 2)]
+    cases = [Case("LSTM", 200, (20, 20, 10_000), 5), Case("LSTM", 650, (20, 35, 10_000), 1)]
     for case in [Case("LSTM", 16, (2, 8, 68), 3)] if options.tiny else cases:
         work = f"step of an LSTM, 2 x {case.width}"
         yield from measure(case, work, {"torch.nn.LSTM": 1.0}, options)

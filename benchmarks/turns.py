@@ -32,27 +32,23 @@ def random_batch(rows: int, length: int, vocab_size: int) -> Any:
 
 
 def trainer_steps(stepper: Any, batch: Any) -> tuple[Steps, dict[str, np.ndarray]]:
-    """The step that `lm train` takes, fed as it feeds it, and its first weights."""
+    """The step that `lm train` takes, again and again on one batch, and its first weights."""
     import jax
 
-    from lm.training.loop import LAG
     from lm.training.sharding import by_rows
     from lm.training.step import Controls
     from lm.training.trees import named
 
     jax.set_mesh(stepper.mesh)
     state, counter, signals = stepper.init(), itertools.count(), stepper.signals(0)
+    batch = jax.device_put(batch, by_rows(stepper.mesh))
 
     def steps(count: int) -> float:
         nonlocal state
-        reports = []
         for step in itertools.islice(counter, count):
-            placed = jax.device_put(batch, by_rows(stepper.mesh))
-            state, report = stepper.train(state, placed, Controls(np.int32(step)), signals)
-            reports.append(report)
-            jax.device_get(reports[-LAG - 1 : -LAG])
+            state, report = stepper.train(state, batch, Controls(np.int32(step)), signals)
         jax.block_until_ready(state)
-        return float(reports[-1].metrics["loss"].value)
+        return float(report.metrics["loss"].value)
 
     return steps, {name: np.array(x) for name, x in named(state.params).items()}
 

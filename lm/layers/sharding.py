@@ -34,7 +34,7 @@ def on_each_device(attend: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def in_halves(work: Callable[..., Array], *arrays: Array) -> Array:
-    """`work`, which must treat each row alone. A lone CPU takes two halves of the rows side by side.
+    """`work`, which must treat each row alone. One CPU device takes the rows in two halves.
 
     XLA gives a batch of small products to one core, but runs independent operations at once.
     """

@@ -83,7 +83,7 @@ class Attention(nn.Module):
         if cache.positions.shape[1] == 0:
             seen, key_documents = new, documents
         elif query.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
-            seen = cache = _write(cache, new, documents)
+            seen = cache = pinned(_write(cache, new, documents))
             key_documents = documents
         else:
             seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.

@@ -1,6 +1,6 @@
 """Steers XLA's CPU compiler, which would rather compute a value again than store it.
 
-A pin holds only in a program compiled with `lm.training.cpu.compiler_options`. It changes no value.
+A pin holds only in a program compiled with `lm.xla.compiler_options`. It changes no value.
 """
 
 from typing import Any, TypeVar

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from lm.errors import require
+from lm.layers.pinning import pinned
 from lm.layers.weights import Weight, is_matrix
 
 GROUP = 16  # Weights that share a range, in 4 bits.
@@ -65,8 +66,11 @@ class Int8(Weight):
         # whole model as floats. Codes that seem to depend on `x` are unpacked as they are used.
         zero = ((x[0, 0] < 0) & (x[0, 0] > 0)).astype(self.codes.dtype)
         steps = self.replace(codes=self.codes + zero)._decode(slice(None), x.dtype)
-        # In just this spelling, the CPU fuses the unpacking into a product with one row.
-        y = jnp.matmul(x * self.spread.astype(x.dtype), steps.T, preferred_element_type=jnp.float32)
+        stretched = pinned(x * self.spread.astype(x.dtype))  # Or each output would make it again.
+        if len(x) == 1:  # In just this spelling, the CPU fuses the unpacking into the product.
+            y = jnp.matmul(stretched, steps.T, preferred_element_type=jnp.float32)
+        else:  # With the matrix on the left, it is not transposed as well as unpacked.
+            y = pinned(jnp.matmul(steps, pinned(stretched.T), preferred_element_type=jnp.float32)).T
         return y * self.scale + jnp.sum(x * self.centre, -1, keepdims=True)
 
     @staticmethod

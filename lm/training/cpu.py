@@ -7,7 +7,6 @@ import importlib.util
 import math
 import os
 import platform
-from typing import Any
 
 import jax
 import numpy as np
@@ -27,12 +26,6 @@ def set_up(mesh: MeshShape | None) -> None:
     on_cpu = jax.config.values["jax_platforms"] == "cpu" or not accelerated
     if on_cpu and platform.libc_ver()[0] == "glibc":
         _keep_freed_memory(one_device)
-
-
-def compiler_options() -> dict[str, Any]:
-    """Keeps `jax.lax.optimization_barrier`s, which the CPU's compiler drops before it fuses."""
-    on_cpu = jax.default_backend() == "cpu"
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if on_cpu else {}
 
 
 def _make_devices(mesh: MeshShape) -> int:

@@ -13,7 +13,6 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lm.metrics.mean import Mean
-from lm.training.cpu import compiler_options
 from lm.training.optimizers import Optimizer
 from lm.training.options import Options
 from lm.training.protocols import Task, Tree
@@ -21,6 +20,7 @@ from lm.training.sharding import AXES, by_rows, weight_shardings
 from lm.training.signals import STOP_SIGNALS
 from lm.training.speed import matmul_flops
 from lm.training.trees import name_of, named
+from lm.xla import compiler_options
 
 FIRST_SCALE, LARGEST_SCALE, STEPS_PER_DOUBLING = 2.0**15, 2.0**24, 1000
 

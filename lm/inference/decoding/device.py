@@ -10,6 +10,7 @@ from jax import Array
 
 from lm.inference.protocol import State
 from lm.layers.context import Shared
+from lm.xla import compiler_options
 
 xp = jnp
 loop = jax.lax.while_loop
@@ -18,7 +19,12 @@ top = jax.lax.top_k
 
 @functools.cache
 def compiled(function: Callable[..., Any], donated: str | None = None) -> Callable[..., Any]:
-    return jax.jit(function, static_argnames="backend", donate_argnames=donated)
+    return jax.jit(
+        function,
+        static_argnames="backend",
+        donate_argnames=donated,
+        compiler_options=compiler_options(),
+    )
 
 
 def gumbel(seeds: Array, step: Array, size: int, needed: Array) -> Array:

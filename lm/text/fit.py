@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import sentencepiece
 
 from lm.errors import require, require_choice
@@ -14,12 +15,14 @@ from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordToken
 from lm.text.subword import SubwordTokenizer
 from lm.text.terms import split_terms
 from lm.text.tokenizer import SPACE_MARK, SPECIALS, Tokenizer, prepare
+from lm.text.word_cache import WordCache
 
 KINDS = ("bytes", "chars", "words", "terms", "bpe", "unigram")
 
 SAMPLE_BYTES = 2_000_000
 SAMPLE_BYTES_PER_PIECE = 500  # A vocabulary above 4,000 earns a larger sample.
 SLICE_CHARACTERS = 1000
+CACHED_WORDS, TEXTS_AT_ONCE = 500_000, 500  # For counting words. They change only its speed.
 FIXED_PIECES = len(SPECIALS) + 256
 SMALL_ALPHABET, LARGEST_ALPHABET = 100, 4000
 
@@ -103,9 +106,15 @@ def _count_chars(texts: Iterable[str]) -> dict[str, int]:
 
 
 def _count_words(texts: Iterable[str]) -> dict[str, int]:
-    words = itertools.chain.from_iterable(text.encode().split() for text in texts)
-    counts = collections.Counter(words)
-    return dict(zip(map(bytes.decode, counts), counts.values(), strict=True))
+    ids: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
+    cache = WordCache(lambda words: np.fromiter(map(ids.__getitem__, words), int), CACHED_WORDS)
+    counts, texts = np.zeros(0, int), iter(texts)
+    while batch := list(itertools.islice(texts, TEXTS_AT_ONCE)):
+        found, _ = cache.look_up([" ".join(batch).encode()])
+        if len(counts) < len(ids):
+            counts = np.pad(counts, (0, len(ids)))
+        np.add.at(counts, found, 1)
+    return dict(zip(map(bytes.decode, ids), counts[: len(ids)].tolist(), strict=True))
 
 
 def _commonest(counts: dict[str, int], vocab_size: int, min_count: int) -> list[str]:

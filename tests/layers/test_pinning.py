@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from layers.harness import assert_close, layout, normal
 
+from lm.inference.decoding import device
 from lm.layers import recurrent
 from lm.layers.pinning import pinned, product
 from lm.xla import compiler_options
@@ -45,3 +46,10 @@ def test_a_pin_outlives_the_compiler_only_with_the_trainers_options():
     lowered = jax.jit(lambda x: pinned(jnp.cos(x))[:, None] * x).lower(normal(8))
     assert "opt-barrier" in lowered.compile(compiler_options()).as_text()
     assert "opt-barrier" not in lowered.compile().as_text()
+
+
+def test_a_pin_outlives_the_compiler_in_a_decoding_loop():
+    def step(x, backend):
+        return pinned(backend.xp.cos(x))[:, None] * x
+
+    assert "opt-barrier" in device.compiled(step).lower(normal(8), device).compile().as_text()

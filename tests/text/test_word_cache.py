@@ -1,9 +1,12 @@
+import collections
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.text import ByteTokenizer
+from lm.text import ByteTokenizer, fit, fit_tokenizer
 from lm.text.plain import TermTokenizer, WordTokenizer
 from lm.text.word_cache import WordCache
 
@@ -44,3 +47,13 @@ def test_encoding_in_bulk_equals_one_by_one(kind, chunks, vocabulary, lowercase)
     found = [part.tolist() for part in np.split(ids, lengths.cumsum()[:-1])]
     assert found == [tokenizer.encode(chunk).tolist() for chunk in chunks]
     assert lengths.sum() == len(ids)
+
+
+@given(st.lists(texts), st.sampled_from([1, 1000]), st.integers(1, 3))
+def test_words_counted_through_the_cache_rank_as_a_counter_ranks_them(chunks, size, min_count):
+    chunks = [*chunks, "x x x"]
+    counts = collections.Counter(word for chunk in chunks for word in chunk.encode().split())
+    ranked = sorted((-n, word.decode()) for word, n in counts.items() if n >= min_count)
+    with mock.patch.multiple(fit, CACHED_WORDS=size, TEXTS_AT_ONCE=2):
+        tokenizer = fit_tokenizer(chunks, 0, "words", min_count=min_count)
+    assert list(tokenizer.tokens[3:]) == [word for _, word in ranked]

@@ -22,7 +22,7 @@ KINDS = ("bytes", "chars", "words", "terms", "bpe", "unigram")
 SAMPLE_BYTES = 2_000_000
 SAMPLE_BYTES_PER_PIECE = 500  # A vocabulary above 4,000 earns a larger sample.
 SLICE_CHARACTERS = 1000
-CACHED_WORDS, TEXTS_AT_ONCE = 500_000, 500  # For counting words. They change only its speed.
+CACHED_WORDS, CHARACTERS_AT_ONCE = 500_000, 1 << 16  # They change only the speed of counting.
 FIXED_PIECES = len(SPECIALS) + 256
 SMALL_ALPHABET, LARGEST_ALPHABET = 100, 4000
 
@@ -108,13 +108,24 @@ def _count_chars(texts: Iterable[str]) -> dict[str, int]:
 def _count_words(texts: Iterable[str]) -> dict[str, int]:
     ids: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
     cache = WordCache(lambda words: np.fromiter(map(ids.__getitem__, words), int), CACHED_WORDS)
-    counts, texts = np.zeros(0, int), iter(texts)
-    while batch := list(itertools.islice(texts, TEXTS_AT_ONCE)):
-        found, _ = cache.look_up([" ".join(batch).encode()])
+    counts = np.zeros(0, int)
+    for text in _joined(texts):
+        found, _ = cache.look_up([text.encode()])
         if len(counts) < len(ids):
             counts = np.pad(counts, (0, len(ids)))
         np.add.at(counts, found, 1)
     return dict(zip(map(bytes.decode, ids), counts[: len(ids)].tolist(), strict=True))
+
+
+def _joined(texts: Iterable[str]) -> Iterator[str]:
+    """The same words in fewer, longer texts."""
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text) + 1) >= CHARACTERS_AT_ONCE:
+            yield " ".join(batch)
+            batch, size = [], 0
+    yield " ".join(batch)
 
 
 def _commonest(counts: dict[str, int], vocab_size: int, min_count: int) -> list[str]:

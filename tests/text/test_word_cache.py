@@ -54,6 +54,6 @@ def test_words_counted_through_the_cache_rank_as_a_counter_ranks_them(chunks, si
     chunks = [*chunks, "x x x"]
     counts = collections.Counter(word for chunk in chunks for word in chunk.encode().split())
     ranked = sorted((-n, word.decode()) for word, n in counts.items() if n >= min_count)
-    with mock.patch.multiple(fit, CACHED_WORDS=size, TEXTS_AT_ONCE=2):
+    with mock.patch.multiple(fit, CACHED_WORDS=size, CHARACTERS_AT_ONCE=50):
         tokenizer = fit_tokenizer(chunks, 0, "words", min_count=min_count)
     assert list(tokenizer.tokens[3:]) == [word for _, word in ranked]

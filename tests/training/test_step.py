@@ -94,10 +94,12 @@ def test_the_loss_scale_halves_at_an_overflow_and_doubles_after_a_calm_spell():
 def test_an_overflow_in_float16_is_skipped_until_the_scale_fits(monkeypatch):
     monkeypatch.setattr("lm.training.step.FIRST_SCALE", 2.0**24)
     _, _, reports = run(dtype="float16", steps=14)
-    skipped = sum(not np.isfinite(report.grad_norm) for report in reports)
+    # The skips need not all come first: a scale that fits one step may overflow in the next.
+    taken = [report for report in reports if np.isfinite(report.grad_norm)]
+    skipped = len(reports) - len(taken)
     assert 0 < skipped < 12
     assert reports[-1].loss_scale == 2.0 ** (24 - skipped)
-    np.testing.assert_allclose(losses(reports)[skipped:][:3], losses(run()[2]), rtol=2e-3)
+    np.testing.assert_allclose(losses(taken)[:3], losses(run()[2]), rtol=2e-3)
 
 
 def test_frozen_parameters_stay_and_need_no_optimizer_state():

@@ -157,6 +157,8 @@ def test_auto_split(tmp_path):
     [
         ("gone.txt", "gone.txt does not exist"),
         ("*.csv", "No file matches"),
+        ("To be,\nor not to be?", "is text, where a path is wanted"),
+        pytest.param("word " * 1000, "^.{,200}$", id="a long text is not repeated"),
         ("hollow", "holds no files"),
         ("pipe", "not a regular file"),
     ],

@@ -13,6 +13,7 @@ from lm.storage import PARTIAL_SUFFIX, PathLike, as_path, children, is_remote
 
 Source = PathLike | Sequence[PathLike]
 
+_LONGEST_PATH = 4096
 _WILDCARD = re.compile(r"[*?[]")
 # What editors, file managers, archivers and batch jobs leave beside the data.
 _LITTER = re.compile(
@@ -56,6 +57,11 @@ def stamp(path: epath.Path) -> tuple[int, int]:
 
 
 def _find(name: str) -> list[epath.Path]:
+    require(
+        len(name) <= _LONGEST_PATH and ("\n" not in name or os.path.exists(name)),
+        f"{name[:40]!r}... is text, where a path is wanted. Save it in a file, or in Python give "
+        "lm.data.Corpus.from_text(text).",
+    )
     path = as_path(name)
     if path.is_dir():
         found = set(_files_under(path))

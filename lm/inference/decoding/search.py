@@ -18,6 +18,7 @@ from lm.inference.protocol import Array, LanguageModel, State
 from lm.inference.sliding import in_view
 
 _BURST = 8  # Steps between two looks from the host, which streams text and finds stop strings.
+_SHORT_CONTEXT = 64  # Is read whole: that costs less than another program once the window slides.
 
 DEAD_END = (
     "The model gives no token any probability after this text. Try another prompt, a smoothed "
@@ -105,8 +106,12 @@ def _read(model: LanguageModel, rows: list[np.ndarray], wanted: int) -> tuple[Ar
     rows, context = [in_view(model, row) for row in rows], model.context
     longest = max(map(len, rows))
     # Padding lets the prompts of a bucket share a program. A translator's are all the same.
-    has_source = getattr(model, "memory", None) is not None
-    padded = longest if has_source else bucket_length(longest, context)
+    if getattr(model, "memory", None) is not None:
+        padded = longest
+    elif context and context <= _SHORT_CONTEXT:
+        padded = context
+    else:
+        padded = bucket_length(longest, context)
     capacity = roomy(padded + wanted - 1)  # The last token is never read.
     capacity = min(capacity, context or capacity)
     return *model.start(*pad(rows, length=padded), capacity), capacity - longest + 1

@@ -11,6 +11,7 @@ from scipy import stats
 from toy_models import Rule
 
 from lm.inference import Decoding, beam_search, sample
+from lm.inference.decoding.sampling import sample_gradually
 from lm.inference.mixture import Mixture
 from lm.layers import LSTM, Attention, CrossAttention
 from lm.models import Decoder, NeuralLM
@@ -31,15 +32,15 @@ def model():
 def one_pass(model, tokens):
     bound = model.decoder.bind({"params": model.params})
     memory = {"memory": model.memory, "memory_mask": model.memory_mask}
-    return bound.logits(bound.read(tokens, count(1, CONTEXT), **memory).final)
+    return bound.logits(bound.read(tokens, count(1, model.context), **memory).final)
 
 
 def uncached(model):
     def predict(history):
-        logits = one_pass(model, np.resize(history, (1, CONTEXT)))
+        logits = one_pass(model, np.resize(history, (1, model.context)))
         return np.asarray(logits, float)[0, len(history) - 1]
 
-    return Rule(predict, VOCAB, CONTEXT)
+    return Rule(predict, VOCAB, model.context)
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,15 @@ def assert_same(found, expected):
 
 def test_cached_greedy_decoding_of_a_batch_equals_uncached(model, oracle):
     assert_same(sample(model, PROMPTS, GREEDY), [sample(oracle, [p], GREEDY)[0] for p in PROMPTS])
+
+
+@pytest.mark.parametrize("tokens", [22, 80])  # In a cache shorter than the context, and beyond it.
+def test_a_long_context_that_is_read_in_buckets_equals_uncached(tokens):
+    decoder = Decoder(VOCAB, 72, WIDTH, 1, Attention(heads=2), mlp=None, tied=False)
+    model = NeuralLM(decoder, random_params(decoder, count(1, 4), count(1, 4)))
+    decoding = Decoding(tokens, beams=2)
+    for beams, prompt in zip(beam_search(model, PROMPTS, decoding), PROMPTS, strict=True):
+        assert_same(beams, beam_search(uncached(model), [prompt], decoding)[0])
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -118,6 +128,16 @@ def test_other_lengths_seeds_temperatures_and_weights_compile_nothing(model, com
     assert not compilations
     jax.jit(lambda x: x + 1)(1)
     assert compilations
+
+
+def test_sliding_a_short_context_compiles_nothing(compilations):
+    decoder = Decoder(VOCAB, 64, WIDTH, 1, Attention(heads=2), mlp=None)
+    model = NeuralLM(decoder, random_params(decoder, count(1, 4), count(1, 4)))
+    stages = sample_gradually(model, PROMPTS[:1], Decoding(100))
+    next(rows for rows in stages if len(rows[0].tokens) > 30)
+    compilations.clear()
+    assert len(list(stages)[-1][0].tokens) == 100
+    assert not compilations
 
 
 def test_beams_read_their_own_source_and_a_new_one_compiles_nothing(compilations):

@@ -20,7 +20,8 @@ from turns import load_as_the_command, random_batch, trainer_steps
 import lm
 
 RECIPE = "shakespeare"
-POLL_SECONDS = 0.005
+# Looking takes a core from the run. What a turn overshoots by, the next has less to do.
+POLL_SECONDS = 0.05
 
 
 def bare_steps(steps: int) -> Work:

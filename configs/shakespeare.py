@@ -26,5 +26,5 @@ def get_config(recipe: str = "best") -> ConfigDict:
         config.data.context = 32
         config.model.update(width=64, layers=2, embedding_std=0.1)
         config.optimizer.update(name="muon", learning_rate=2e-2, weight_decay=0.05)
-        config.train.update(steps=400, batch_size=48, eval_batches=0)
+        config.train.update(steps=340, batch_size=48, eval_batches=0)
     return config

@@ -18,6 +18,7 @@ FEWEST_AHEAD, BURST = 2, 16
 
 def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh) -> Iterator[Tree]:
     sharding = by_rows(mesh)
+    on_one_cpu = mesh.size == 1 and jax.default_backend() == "cpu"
 
     @functools.cache
     def own_rows(count: int) -> np.ndarray:
@@ -26,9 +27,12 @@ def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh) -> Ite
 
     def load(cursor: int) -> Tree:
         count = data.rows_in(cursor, shuffle)
+        batch = data.batch(cursor, shuffle, own_rows(count))
+        if on_one_cpu:  # The step takes NumPy's arrays sooner than they can be put on the device.
+            return batch
         return jax.tree.map(
             lambda x: jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])),
-            data.batch(cursor, shuffle, own_rows(count)),
+            batch,
         )
 
     with ThreadPoolExecutor(1) as reader:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from lm import storage
 from lm.errors import require_choice
@@ -151,7 +152,8 @@ class _Attempt:
                 clock += time.perf_counter() - before  # Compiling is no part of the speed.
                 state, report = train_step(state, batch, controls, signals(self.stop.signal))
                 unread.append((report, flops))
-            report, flops = jax.device_get(unread.popleft())
+            report, flops = unread.popleft()
+            report = jax.tree.map(np.asarray, report)  # Quicker than `device_get`, for scalars.
             now = time.perf_counter()
             self.seconds, clock = self.seconds + now - clock, now
             self._take_in(report, flops)

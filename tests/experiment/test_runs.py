@@ -12,9 +12,9 @@ from lm.errors import UserError
 from lm.experiment import builtin_configs
 from lm.experiment.preparing.assembly import abstract_stepper, planned_steps
 from lm.experiment.stored import is_neural
-from lm.training import Checkpoints
+from lm.training import Checkpoints, read_rows
 from lm.training.trees import count
-from support import ROOT, TINY, files_of, made_up_prose
+from support import ROOT, TINY, data_file, files_of, made_up_prose
 
 
 @pytest.fixture(scope="module")
@@ -237,6 +237,12 @@ def test_a_counted_model_trains_by_the_same_function(corpus, tmp_path):
 def test_the_length_of_a_run_follows_the_corpus_up_to_a_limit():
     config = lm.load_config("text", {"train.epochs": 2.0, "train.max_flops": 50 * 6.0 * 1024})
     assert [planned_steps(config, per_epoch, 1) for per_epoch in (3, 10_000)] == [6, 50]
+
+
+def test_the_fast_recipe_reaches_nanogpts_loss(tmp_path):
+    data_file("tinyshakespeare/input.txt.gz")
+    lm.train(lm.load_config("shakespeare:fast"), tmp_path)
+    assert read_rows(tmp_path / "metrics.jsonl")[-1]["valid_loss"] < 1.88
 
 
 RECIPES = [f"text:{family}" for family in text.FAMILIES] + [f"ptb:{name}" for name in ptb.RECIPES]

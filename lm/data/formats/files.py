@@ -57,17 +57,17 @@ def stamp(path: epath.Path) -> tuple[int, int]:
 
 
 def _find(name: str) -> list[epath.Path]:
-    require(
-        len(name) <= _LONGEST_PATH and ("\n" not in name or os.path.exists(name)),
-        f"{name[:40]!r}... is text, where a path is wanted. Save it in a file, or in Python give "
-        "lm.data.Corpus.from_text(text).",
-    )
     path = as_path(name)
     if path.is_dir():
         found = set(_files_under(path))
         require(found, f"The folder {name} holds no files, or only hidden ones. Give another.")
     elif path.exists():  # Before globbing, since "notes [old].txt" is a name.
         return [path]
+    elif "\n" in name or len(name) > _LONGEST_PATH:
+        raise UserError(
+            f"{name[:40]!r}... is text, where a path is wanted. Save it in a file, or in Python "
+            "give lm.data.Corpus.from_text(text)."
+        )
     elif _WILDCARD.search(name):
         base = next(parent for parent in path.parents if _is_literal(parent))
         matches = _matches(base, path.relative_to(base).parts)

@@ -12,6 +12,7 @@ from toy_models import Rule
 
 from lm.inference import Decoding, beam_search, sample
 from lm.inference.decoding.sampling import sample_gradually
+from lm.inference.decoding.search import last
 from lm.inference.mixture import Mixture
 from lm.layers import LSTM, Attention, CrossAttention
 from lm.models import Decoder, NeuralLM
@@ -136,7 +137,7 @@ def test_sliding_a_short_context_compiles_nothing(compilations):
     stages = sample_gradually(model, PROMPTS[:1], Decoding(100))
     next(rows for rows in stages if len(rows[0].tokens) > 30)
     compilations.clear()
-    assert len(list(stages)[-1][0].tokens) == 100
+    assert len(last(stages)[0].tokens) == 100
     assert not compilations
 
 

@@ -16,6 +16,7 @@ from support import ROOT, call_lm, files_of
 
 FOLDER = Path(__file__).with_name("artefacts")
 RECORDED = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
+STOPPED = {path.stem: json.loads(path.read_text()) for path in FOLDER.glob("unfinished/*.json")}
 UNSTABLE = ("seconds", "workdir", "warnings")
 
 # Each versioned file, and a command that must read it.
@@ -115,3 +116,17 @@ def test_each_format_is_stored_and_documented(unpacked):
     assert {name.replace("N", "0"): int(version) for name, version in rows} == stored
     writers = [file for file in (ROOT / "lm").rglob("*.py") if "\nFORMAT = " in file.read_text()]
     assert len(writers) == len(READERS) - 1, "A format is missing. (A sweep's two share a module.)"
+
+
+@pytest.mark.parametrize(
+    ("release", "run"), [(release, run) for release in STOPPED for run in STOPPED[release]]
+)
+def test_a_stopped_run_scores_alike_and_ends_alike(release, run, tmp_path, monkeypatch):
+    shutil.unpack_archive(FOLDER / "unfinished" / f"{release}.tar.xz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    recorded, done = STOPPED[release][run], len(losses(run))
+    assert 0 < done < len(recorded["losses"])
+    assert_holds(ask(recorded["question"]), recorded["before"])
+    assert f"Resuming from step {done} " in call_lm(*shlex.split(recorded["command"])).stderr
+    assert losses(run) == pytest.approx(recorded["losses"], rel=1e-3)
+    assert_holds(ask(recorded["question"]), recorded["after"])

@@ -15,6 +15,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from lm import xla
+
 BLOCK = 64
 WARPS, STAGES = 4, 3
 _HIDDEN, _LOG2_E = -1e30, math.log2(math.e)
@@ -83,7 +85,7 @@ def _launch(kernel: Callable[..., None], outputs: list[Any], *inputs: Array) -> 
         in_specs=list(map(part, inputs)),
         out_specs=list(map(part, outputs)),
         compiler_params=triton.CompilerParams(num_warps=WARPS, num_stages=STAGES),
-        interpret=jax.default_backend() == "cpu",
+        interpret=xla.platform() == "cpu",
         name=f"flash{kernel.__name__}",
     )(*inputs)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lm import xla
 from lm.errors import require_choice
 from lm.layers.context import Context
 from lm.layers.sharding import on_each_device
@@ -23,7 +24,7 @@ def choose(wanted: str, query: Array, ctx: Context, obstacle: str) -> str:
     kernel = wanted
     if wanted == "auto":
         on_gpu = "flash" if ctx.packed or not ctx.causal else "cudnn"
-        kernel = {"gpu": on_gpu, "tpu": "splash"}.get(jax.default_backend(), "plain")
+        kernel = {"gpu": on_gpu, "tpu": "splash"}.get(xla.platform(), "plain")
     if kernel == "plain" or (wanted == "auto" and query.shape[1] < SHORTEST):
         return "plain"
     if obstacle := obstacle or _obstacle(kernel, query, ctx):
@@ -44,14 +45,14 @@ def attend(
 
 
 def _obstacle(kernel: str, query: Array, ctx: Context) -> str:
-    backend, width = jax.default_backend(), query.shape[-1]
+    backend, width = xla.platform(), query.shape[-1]
     if ctx.encoding.biases:
         return "positions that bias the scores"
     # On a CPU the Pallas kernels are interpreted, which is how they are tested.
     if backend not in {"cudnn": ["gpu"], "flash": ["gpu", "cpu"], "splash": ["tpu", "cpu"]}[kernel]:
         return f"a {backend.upper()}"
     if backend == "gpu":
-        generation = str(jax.local_devices()[0].compute_capability).partition(".")[0]
+        generation = xla.device().compute_capability.partition(".")[0]
         if not generation.isdecimal() or int(generation) < 8:
             return "a GPU other than NVIDIA's from Ampere on"
         if query.dtype == jnp.float32:
@@ -112,7 +113,7 @@ def _splash(
     shape, sides = (positions.shape[1],) * 2, (reach, 0 if causal else reach)
     mask = splash.LocalMask(shape, sides, offset=0) if causal or window else splash.FullMask(shape)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * query.shape[2]), interpret=jax.default_backend() == "cpu"
+        splash.MultiHeadMask([mask] * query.shape[2]), interpret=xla.platform() == "cpu"
     )
     documents = jnp.where(positions >= 0, jnp.cumsum(positions == 0, 1), -1)
     heads = (_padded(x, 128).swapaxes(1, 2) for x in (query, keys, values))

@@ -10,17 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from lm import xla
+
 Tree = TypeVar("Tree")
 
 
 def pinned(x: Tree) -> Tree:
     """On a CPU, `x` and its gradient are each computed once, and not inside every use of them."""
-    return jax.lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
+    return jax.lax.optimization_barrier(x) if xla.platform() == "cpu" else x
 
 
 def product(x: Array, kernel: Array) -> Array:
     """`[N, in]` and `[in, out]` -> `[N, out]`."""
-    return _cpu_product(x, kernel) if jax.default_backend() == "cpu" else x @ kernel
+    return _cpu_product(x, kernel) if xla.platform() == "cpu" else x @ kernel
 
 
 def kernel_tangent(x: Array, d_kernel: Array) -> Array:

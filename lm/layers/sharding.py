@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from lm import xla
+
 _AXES = {"data", "fsdp", "tensor"}
 
 
@@ -39,7 +41,7 @@ def in_halves(work: Callable[..., Array], *arrays: Array) -> Array:
     XLA gives a batch of small products to one core, but runs independent operations at once.
     """
     rows = len(arrays[0])
-    if jax.default_backend() != "cpu" or jax.sharding.get_abstract_mesh().size > 1 or rows < 2:
+    if xla.platform() != "cpu" or jax.sharding.get_abstract_mesh().size > 1 or rows < 2:
         return work(*arrays)
     halves = zip(*(jnp.split(x, [rows // 2]) for x in arrays), strict=True)
     return jnp.concatenate([work(*half) for half in halves])

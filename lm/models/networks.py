@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
+from lm import xla
 from lm.errors import require, require_choice
 from lm.layers import MLP, Attention, Block, Context, Downsample, Positions, Stack, State
 from lm.layers.pointwise import dense, drop, normalize
@@ -24,7 +25,7 @@ def compute_dtype(name: str) -> jnp.dtype:
     """`auto` is bfloat16 on an accelerator, and float32 on a CPU, where bfloat16 is no faster."""
     require_choice("dtype", name, ("auto", "float32", "bfloat16", "float16"))
     if name == "auto":
-        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        name = "float32" if xla.platform() == "cpu" else "bfloat16"
     return jnp.dtype(name)
 
 

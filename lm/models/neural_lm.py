@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from lm import xla
 from lm.data.batches.buckets import Padded, bucket_length
 from lm.errors import require
 from lm.layers import State
@@ -112,7 +113,7 @@ class NeuralLM:
 
     def for_steps(self, rows: int) -> "NeuralLM":
         """The same model, as it is quickest to `step` through a batch of that size."""
-        gains = rows in FEW_ROWS and jax.default_backend() == "cpu"
+        gains = rows in FEW_ROWS and xla.platform() == "cpu"
         return self._for_few_rows if gains and takes_weights(self.decoder) else self
 
     @functools.cached_property

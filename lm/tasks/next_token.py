@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lm import xla
 from lm.data import TokenBatch
 from lm.errors import require
 from lm.layers import State
@@ -48,7 +49,7 @@ class NextToken:
         x, labels, carry = self._read(params, carry, batch, key)
         length = x.shape[1]
         rows = len(x) // max(jax.sharding.get_abstract_mesh().size, 1)
-        most = MOST_LOGITS.get(jax.default_backend(), MOST_LOGITS["gpu"])
+        most = MOST_LOGITS.get(xla.platform(), MOST_LOGITS["gpu"])
         needed = min(-(-rows * length * self.model.vocab_size // most), length)
         if needed <= 1:
             return {"loss": self._guesses(params, x, labels).cross_entropy()}, carry

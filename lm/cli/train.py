@@ -6,14 +6,14 @@ import re
 import shlex
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 import lm
 from lm import errors
-from lm.cli import config_flags, output
+from lm.cli import config_flags, dry_run, output
 from lm.cli.flags import define_json, define_trust
 
 if TYPE_CHECKING:
@@ -30,10 +30,9 @@ def define(flags: FlagValues) -> None:
     config_flags.define_config(flags, "demo")
     define_json(flags)
     define_trust(flags)
+    dry_run.define(flags)
     for kind, name, default, text in [
         ("string", "workdir", None, "The run's directory. Default: under runs/, by the config."),
-        ("bool", "dry_run", False, "Only compile, and show the size, cost and sharding."),
-        ("integer", "devices", 1, "How many devices --dry_run compiles for."),
         (
             "string",
             "profile",
@@ -57,10 +56,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     workdir = flags.workdir or _default_workdir(flags.config, overrides.get("data.train", ""))
     config = lm.load_config(flags.config, overrides, workdir, flags.trust_code)
     if flags.dry_run:
-        return _dry_run(config, flags)
-    errors.require(
-        not flags["devices"].present, "--devices is for --dry_run. A run uses the devices it finds."
-    )
+        return dry_run.run(config, flags)
+    dry_run.refuse_flags(flags)
 
     from lm.training import MeshShape, cpu, processes
     from lm.training.profiling import profile
@@ -127,33 +124,3 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     print(f"  lm report {shlex.quote(workdir)}{trust}")
     if flags.config == "demo":
         print("  lm train --config=text --config.data.train=YOUR_FILE.txt")
-
-
-def _dry_run(config: "ConfigDict", flags: FlagValues) -> int:
-    import jax
-
-    errors.require(flags.devices >= 1, f"--devices must be at least 1, not {flags.devices}.")
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", flags.devices)
-    plan = lm.dry_run(config)._asdict()
-    arrays = plan.pop("arrays")
-    _log.info(
-        "The scratch memory is the CPU compiler's. It widens bfloat16 and fuses no attention, "
-        "so an accelerator may need far less."
-    )
-    if flags.json:
-        output.print_json(plan | {"arrays": [array._asdict() for array in arrays]})
-        return 0
-    rows = [
-        (name, _joined(shape), _joined(a or "-" for a in axes) or "-", _joined(shard))
-        for name, shape, axes, shard in arrays
-    ]
-    output.print_table(rows, ("array", "shape", "split over", "on each device"))
-    print()
-    plan["mesh"] = " ".join(f"{axis}={size}" for axis, size in plan["mesh"].items())
-    output.print_table(plan.items())
-    return 0
-
-
-def _joined(parts: Any) -> str:
-    return " x ".join(map(str, parts))

@@ -1,0 +1,60 @@
+"""`lm train --dry_run`."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+import lm
+from lm import errors
+from lm.cli import output
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+_log = logging.getLogger(__name__)
+
+
+def define(flags: FlagValues) -> None:
+    text = "Only compile, and show the size, cost and sharding."
+    absl_flags.DEFINE_bool("dry_run", False, text, flag_values=flags)
+    text = "How many devices --dry_run compiles for."
+    absl_flags.DEFINE_integer("devices", 1, text, flag_values=flags)
+
+
+def refuse_flags(flags: FlagValues) -> None:
+    """For a real run."""
+    errors.require(
+        not flags["devices"].present, "--devices is for --dry_run. A run uses the devices it finds."
+    )
+
+
+def run(config: "ConfigDict", flags: FlagValues) -> int:
+    import jax
+
+    errors.require(flags.devices >= 1, f"--devices must be at least 1, not {flags.devices}.")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", flags.devices)
+    plan = lm.dry_run(config)._asdict()
+    arrays = plan.pop("arrays")
+    _log.info(
+        "The scratch memory is the CPU compiler's. It widens bfloat16 and fuses no attention, "
+        "so an accelerator may need far less."
+    )
+    if flags.json:
+        output.print_json(plan | {"arrays": [array._asdict() for array in arrays]})
+        return 0
+    rows = [
+        (name, _joined(shape), _joined(a or "-" for a in axes) or "-", _joined(shard))
+        for name, shape, axes, shard in arrays
+    ]
+    output.print_table(rows, ("array", "shape", "split over", "on each device"))
+    print()
+    plan["mesh"] = " ".join(f"{axis}={size}" for axis, size in plan["mesh"].items())
+    output.print_table(plan.items())
+    return 0
+
+
+def _joined(parts: Any) -> str:
+    return " x ".join(map(str, parts))

@@ -35,6 +35,7 @@ _FREE_KEYS = (
     "recovery",
     "model.remat",
     "model.mixer.kernel",
+    "train.deterministic",
     *(
         f"train.{key}"
         for key in ("steps", "epochs", "max_flops", "microbatches", "keep", "average")

@@ -12,7 +12,9 @@ class Device(NamedTuple):
     compute_capability: str = ""  # Of a GPU: "9.0" for NVIDIA's Hopper, "gfx942" for one of AMD's.
 
 
-_target = jax.make_user_context(None)  # A part of the key of jit's caches.
+# Both are part of the key of jit's caches.
+_target = jax.make_user_context(None)
+_deterministic = jax.make_user_context(True)
 
 
 def targeting(device: Device) -> AbstractContextManager[None]:
@@ -30,6 +32,16 @@ def device() -> Device:
 
 def platform() -> str:
     return device().platform
+
+
+def determinism(on: bool) -> AbstractContextManager[None]:
+    """Within it, `deterministic()` is `on`."""
+    return _deterministic(on)
+
+
+def deterministic() -> bool:
+    """Whether the program being traced must give the same bits each time that it runs."""
+    return _deterministic.value
 
 
 def compiler_options() -> dict[str, Any]:

@@ -20,6 +20,7 @@ class Options:
     average: int = 1  # With more than 1, the model is the mean of so many newest checkpoints.
     seed: int = 0
     loss_scaling: bool = False  # For a model that computes in float16.
+    deterministic: bool = True  # On a GPU, False gives up repeating a run bit for bit, for speed.
     mesh: MeshShape = dataclasses.field(default_factory=MeshShape)
     recovery: RecoveryPolicy = dataclasses.field(default_factory=RecoveryPolicy)
 

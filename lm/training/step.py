@@ -20,7 +20,7 @@ from lm.training.sharding import AXES, by_rows, weight_shardings
 from lm.training.signals import STOP_SIGNALS
 from lm.training.speed import matmul_flops
 from lm.training.trees import name_of, named
-from lm.xla import compiler_options
+from lm.xla import compiler_options, determinism
 
 FIRST_SCALE, LARGEST_SCALE, STEPS_PER_DOUBLING = 2.0**15, 2.0**24, 1000
 
@@ -120,7 +120,13 @@ class Stepper:
 
     def traced(self, batch: Tree) -> jax.stages.Traced:
         signals = jax.ShapeDtypeStruct((self.mesh.size, len(STOP_SIGNALS)), np.float32)
-        step = jax.jit(
+        with determinism(self.options.deterministic):
+            step = self._jitted
+            return step.trace(self.abstract_state, batch, Controls(), signals, self._seed)
+
+    @property
+    def _jitted(self) -> Any:
+        return jax.jit(
             self._train,
             in_shardings=(
                 self._shardings,
@@ -133,7 +139,6 @@ class Stepper:
             compiler_options=compiler_options(),
             donate_argnums=0,
         )
-        return step.trace(self.abstract_state, batch, Controls(), signals, self._seed)
 
     @functools.cached_property
     def validate(self) -> Callable[[Tree, Tree, Tree], tuple[dict[str, Mean], Tree]]:

@@ -1,4 +1,6 @@
-"""Your own text, with no tuning: `--config=text[:FAMILY] --config.data.train=FILE`."""
+"""Your own text, with no tuning: `--config=text[:FAMILY|SIZE] --config.data.train=FILE`."""
+
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -26,8 +28,27 @@ FINE_TUNING = {
 }
 
 
+class Size(NamedTuple):
+    layers: int
+    width: int
+    learning_rate: float
+    context: int
+    max_flops: float  # About 20 tokens for each parameter (Hoffmann et al., 2022).
+
+
+# For accelerators, and untuned. The shapes and rates are those of Pythia 70M, 160M and 410M
+# (Biderman et al., 2023). Contexts are shorter, so that a megabyte of text still fills a batch.
+SIZES = {
+    "small": Size(6, 512, 1e-3, 256, 5e16),
+    "medium": Size(12, 768, 6e-4, 512, 1e18),
+    "large": Size(24, 1024, 3e-4, 1024, 1e19),
+}
+
+
 def get_config(family: str = "transformer") -> ConfigDict:
-    require_choice("variant", family, FAMILIES)
+    require_choice("variant", family, [*FAMILIES, *SIZES])
+    if family in SIZES:
+        return _for_accelerators(SIZES[family])
     config = base_config()
     if family == "ngram":
         config.model = spec(fit_ngram)
@@ -61,4 +82,19 @@ def get_config(family: str = "transformer") -> ConfigDict:
         config.data.update(context=64, carry=family != "feedforward")
         config.train.batch_size = 32
     if_pretrained(config, FINE_TUNING)
+    return config
+
+
+def _for_accelerators(size: Size) -> ConfigDict:
+    config = base_config()
+    config.data.context = size.context
+    # A small corpus stops at the epochs. Dropout and the best checkpoint guard it from overfitting.
+    config.train.update(steps=0, epochs=20.0, max_flops=size.max_flops, batch_size=128)
+    config.train.update(eval_every=100, eval_batches=10, checkpoint_every=1000)
+    config.optimizer.update(learning_rate=size.learning_rate, decay="cosine", final=0.1, b2=0.95)
+    config.model.update(width=size.width, layers=size.layers, dropout=0.1)
+    config.model.remat = size.layers > 12  # Or else a batch would not fit on one card.
+    config.model.mixer.update(heads=size.width // 64, query_key_norm=True, zero_init=True)
+    config.model.mlp.zero_init = True
+    if_pretrained(config, {"optimizer.learning_rate": 1e-4, "train.epochs": 3.0})
     return config

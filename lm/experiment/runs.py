@@ -14,6 +14,7 @@ from lm.config.specs import plain
 from lm.errors import require
 from lm.experiment.configs import base_config
 from lm.experiment.directory import DATA_PATHS, RunDirectory, differences
+from lm.experiment.idle import warn_if_idle
 from lm.experiment.preparing.assembly import options_for
 from lm.experiment.preparing.preparation import prepare
 from lm.experiment.problems.protocol import Data, Descent, Fit, Prepared, Problem
@@ -106,7 +107,7 @@ def _descend(
             valid=descent.valid,
             params=descent.params,
             trainable=descent.trainable,
-            hooks=[show, *hooks],
+            hooks=[show, warn_if_idle(config), *hooks],
         )
 
 

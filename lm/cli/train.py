@@ -91,8 +91,9 @@ def _default_workdir(config: str, data: str) -> str:
 
 def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -> None:
     from lm.config import build
+    from lm.config.specs import foreign_calls
+    from lm.experiment.loading import load_trained
     from lm.experiment.problems.protocol import Summary
-    from lm.experiment.trust import foreign_calls
     from lm.training import Checkpoints, read_rows
 
     best_step = next(iter(Checkpoints(run.workdir).ranked()), 0)  # A fitted model's is step 0.
@@ -109,7 +110,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     }
     summary = Summary("in validation", {}, "eval --data=FILE")
     if config.mesh.fsdp == config.mesh.tensor == 1:  # Otherwise one device may not hold the model.
-        summary = build(config.problem).summary(lm.load(workdir, trust_code=True), run.data)
+        model = load_trained(workdir, config, flags.trust_code)
+        summary = build(config.problem).summary(model, run.data)
     figures |= summary.figures
     if flags.json:
         output.print_json(figures | {"sample": summary.sample})
@@ -118,7 +120,7 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     output.print_table(figures.items())
     if summary.sample is not None:
         print("\nSample:", *map(output.visible, summary.sample.split("\n")), sep="\n")
-    trust = " --trust_code" if foreign_calls(config) else ""
+    trust = " --trust_code" if foreign_calls([config.problem, config.model, config.head]) else ""
     command, _, rest = summary.command.partition(" ")
     print(f"\nNext:\n  lm {command} --model={shlex.quote(workdir)}{trust} {rest}")
     print(f"  lm report {shlex.quote(workdir)}{trust}")

@@ -12,17 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from lm import storage
+from lm.config.trust import StoredName
 from lm.errors import UserError, did_you_mean, require
 
-_TRUSTED_PACKAGES = (
-    "lm.classical",
-    "lm.classical.classifiers",
-    "lm.experiment.problems",
-    "lm.layers",
-    "lm.models",
-    "lm.tasks",
-    "lm.training",
-)
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _folders: set[str] = set()  # Those that this module has put on the path.
 
@@ -41,21 +33,16 @@ def name_of(target: Callable[..., Any]) -> str:
     return f"{next(public, module)}.{name}"
 
 
-def is_trusted(name: str) -> bool:
-    """Whether a stranger's run may have this called without `--trust_code`."""
-    package, _, attribute = name.rpartition(".")
-    # Classes and these functions make a thing. Others, such as `write_arpa`, act on files.
-    makes = attribute[:1].isupper() or attribute.startswith(("fit_", "make_"))
-    ours = makes and package in _TRUSTED_PACKAGES
-    return ours and attribute in importlib.import_module(package).__all__
-
-
-def resolve(name: str, code: storage.PathLike | None = None) -> Any:
-    """What `name` stands for. A file is looked for in `code`, or else among those imported."""
+def resolve(name: str) -> Any:
+    """What `name` stands for. A file is a stored model's own, or else one that was imported."""
+    if isinstance(name, StoredName):
+        name.require_allowed()
     if ":" in name:
         file, _, attribute = name.rpartition(":")
-        loaded = None if code else loaded_module(file)
-        module = loaded or import_file(storage.as_path(code) / file if code else file)
+        if isinstance(name, StoredName):
+            module = import_file(name.code / file)
+        else:
+            module = loaded_module(file) or import_file(file)
     else:
         package, _, attribute = name.rpartition(".")
         try:

@@ -6,11 +6,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from lm import storage
-from lm.config.names import is_trusted, name_of, resolve
+from lm.config.names import name_of, resolve
+from lm.config.trust import CALL, is_part
 from lm.errors import UserError, require_choice
-
-CALL = "call"
 
 
 def section(**values: Any) -> ConfigDict:
@@ -33,25 +31,21 @@ def spec(target: Callable[..., Any], /, **arguments: Any) -> ConfigDict:
     return section(**{CALL: name_of(target)}, **defaults(target) | arguments)
 
 
-def build(
-    config: ConfigDict | Mapping[str, Any], code: storage.PathLike | None = None, /, **more: Any
-) -> Any:
-    """Calls what `config` names, after building its arguments. `code` holds the user's files."""
+def build(config: ConfigDict | Mapping[str, Any], /, **more: Any) -> Any:
+    """Calls what `config` names, after building its arguments."""
 
     def built(value: Any) -> Any:
         if isinstance(value, ConfigDict | Mapping):
-            return build(value, code)
+            return build(value)
         return tuple(map(built, value)) if isinstance(value, list | tuple) else value
 
     arguments = {key: built(value) for key, value in config.items() if key != CALL}
-    return resolve(config[CALL], code)(**arguments | more) if CALL in config else arguments
+    return resolve(config[CALL])(**arguments | more) if CALL in config else arguments
 
 
-def wanted(
-    config: ConfigDict | Mapping[str, Any], code: storage.PathLike | None = None, /, **offered: Any
-) -> dict[str, Any]:
+def wanted(config: ConfigDict | Mapping[str, Any], /, **offered: Any) -> dict[str, Any]:
     """Those of the `offered` arguments that the callable takes, and that `config` does not set."""
-    signature = inspect.signature(resolve(config[CALL], code))
+    signature = inspect.signature(resolve(config[CALL]))
     return {k: v for k, v in offered.items() if k not in config and _takes(signature, k)}
 
 
@@ -85,7 +79,7 @@ def completed(saved: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, A
     Those of a `spec` are its callable's, if that is lm's own, and any others are in `usual`.
     """
     if CALL in saved:
-        usual = plain(defaults(resolve(saved[CALL]))) if is_trusted(saved[CALL]) else {}
+        usual = plain(defaults(resolve(saved[CALL]))) if is_part(saved[CALL]) else {}
     return dict(usual) | {
         key: completed(value, usual.get(key) or {}) if isinstance(value, Mapping) else value
         for key, value in saved.items()
@@ -104,11 +98,16 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 def called(config: Any) -> list[str]:
     """Every name that building `config` would call."""
     if isinstance(config, ConfigDict | Mapping):
-        own = [str(config[CALL])] if CALL in config else []
+        own = [config[CALL]] if CALL in config else []
         return own + called(list(config.values()))
     return (
         [n for value in config for n in called(value)] if isinstance(config, list | tuple) else []
     )
+
+
+def foreign_calls(config: Any) -> list[str]:
+    """Those of `called` that are not lm's own parts."""
+    return [name for name in called(config) if not is_part(name)]
 
 
 def _takes(signature: inspect.Signature, name: str) -> bool:

@@ -19,7 +19,7 @@ from lm.errors import UserError, require, require_choice
 from lm.experiment.directory import RunDirectory
 from lm.experiment.loading import open_origin
 from lm.experiment.problems.language_model import LanguageModelling
-from lm.experiment.stored import Stored
+from lm.experiment.stored import Stored, is_neural
 from lm.text import fit_tokenizer
 
 _NOT_BY_NAME = {
@@ -104,11 +104,11 @@ def if_pretrained(config: ConfigDict, settings: Mapping[str, Any]) -> None:
 def _adopt(config: ConfigDict, origin: Stored) -> None:
     saved = origin.config
     require(
-        origin.fitted is None,
+        origin.fitted is None and is_neural(saved),
         f"{origin.name} is not a neural network, so no run can start from it. Leave out init.",
     )
     for call in called(saved["model"]):
-        resolve(call, origin.code)
+        resolve(call)  # So that the new run finds the files to copy.
     config.model = from_plain(completed(saved["model"], {}))
     if "tokenizer" in saved:
         own = {key: config.tokenizer[key] for key in ("sampling", "samples")}  # Ways to train.

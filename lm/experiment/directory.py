@@ -17,6 +17,7 @@ import lm
 from lm import storage
 from lm.config.names import source_files
 from lm.config.specs import called, completed, flatten
+from lm.config.trust import stored_config
 from lm.errors import UserError, require
 from lm.text import Tokenizer, load_tokenizer
 
@@ -55,7 +56,7 @@ _log = logging.getLogger(__name__)
 
 class RunDirectory:
     def __init__(self, path: storage.PathLike):
-        self.path = storage.as_path(path)
+        self.name, self.path = str(path), storage.as_path(path)
         self.code = self.path / "code"
         self.fitted = self.path / "checkpoints" / "fitted"
         self._record, self._tokenizer = self.path / "config.json", self.path / "tokenizer"
@@ -71,7 +72,7 @@ class RunDirectory:
         ours = self._provenance.exists() or not self.has_begun
         return not ours and b'"first_steps"' not in self._record.read_bytes()
 
-    def read(self) -> dict[str, Any]:
+    def read(self, trust_code: bool = False) -> dict[str, Any]:
         """`config`, `facts`, the hashes of the `data` and `tokenizer`, and the first length."""
         require(self.path.exists(), f"{self.path} does not exist. Give a run's directory.")
         require(self.has_begun, f"{self.path} is not a run: it has no config.json. Check the path.")
@@ -80,7 +81,9 @@ class RunDirectory:
             all(key in record for key in ("config", "facts", "data", "tokenizer", "first_steps")),
             f"{self._record} is not that of a run. Choose another directory.",
         )
-        return record
+        return record | {
+            "config": stored_config(record["config"], self.name, self.code, trust_code)
+        }
 
     def tokenizer(self) -> Tokenizer | None:
         if self.read()["tokenizer"] is None:
@@ -169,6 +172,11 @@ class RunDirectory:
                     version = hashlib.sha256(old).hexdigest()[:8]
                     copy.with_name(f"{copy.name}.{version}").write_bytes(old)
                 storage.write_bytes(copy, content)
+
+    def has_code_of(self, name: str) -> bool:
+        """Whether the run's copies of the user's files behind `name` equal those files."""
+        copies = {file: self.code / file.name for file in source_files(name)}
+        return all(c.read_bytes() == file.read_bytes() for file, c in copies.items() if c.exists())
 
     def _check_writable(self) -> None:
         if storage.is_remote(self.path):

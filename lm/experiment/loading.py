@@ -1,18 +1,22 @@
 """Opens any kind of model."""
 
+import dataclasses
 import functools
 from collections.abc import Collection
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from lm import storage
 from lm.classical import read_arpa
+from lm.config.specs import called
+from lm.config.trust import StoredName
 from lm.data.formats.vector_files import holds_vectors, read_vectors
 from lm.errors import require
 from lm.experiment.converting.mixture_folder import is_mixture, load_mixture
 from lm.experiment.converting.quantized_folder import is_quantized, open_quantized
 from lm.experiment.directory import RunDirectory
 from lm.experiment.stored import Stored, Tree
-from lm.experiment.trust import require_trust
 from lm.inference import TextModel, WordVectors
 from lm.storage import HUB
 
@@ -27,6 +31,24 @@ def load(model: storage.PathLike, trust_code: bool = False, kinds: Collection[st
     if kinds:
         require_kind(loaded, kinds)
     return loaded
+
+
+def load_trained(workdir: storage.PathLike, config: ConfigDict, trust_code: bool) -> Any:
+    """The run that was trained from the user's own `config`, whose code needs no `trust_code`.
+
+    The directory may yet be a stranger's. So the user's files are run, and only if they equal its.
+    """
+    stored = open_stored(workdir, trust_code)
+    own = {name: name for name in called(config) if RunDirectory(workdir).has_code_of(name)}
+
+    def vouched(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: vouched(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(vouched, value))
+        return own.get(value, value) if isinstance(value, StoredName) else value
+
+    return dataclasses.replace(stored, config=vouched(stored.config)).restore()
 
 
 def require_kind(model: Any, kinds: Collection[str]) -> None:
@@ -48,7 +70,7 @@ def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
         if is_quantized(path):
             return open_quantized(path, str(model), trust_code)
         if not RunDirectory(path).is_foreign:
-            return _open_run(RunDirectory(path), str(model), trust_code)
+            return _open_run(RunDirectory(model), trust_code)
 
     from lm.experiment.converting.imported import open_imported
 
@@ -81,12 +103,10 @@ def _load(model: storage.PathLike, trust_code: bool) -> Any:
     return TextModel(ngram, tokenizer, ngram.parameters, "lines", name=str(model))
 
 
-def _open_run(directory: RunDirectory, name: str, trust_code: bool) -> Stored:
-    record = directory.read()
+def _open_run(directory: RunDirectory, trust_code: bool) -> Stored:
+    record = directory.read(trust_code)
     config = record["config"]
     fitted = directory.fitted if directory.fitted.exists() else None
-    # A fitted model is read from its files, and the code that fitted it is not run.
-    require_trust(name, {"problem": config["problem"]} if fitted else config, trust_code)
 
     def read_params() -> Tree:
         from lm.experiment.preparing.adaptation import model_params
@@ -97,4 +117,4 @@ def _open_run(directory: RunDirectory, name: str, trust_code: bool) -> Stored:
         return model_params(config, params)
 
     contents = directory.tokenizer(), record["facts"], None if fitted else read_params
-    return Stored(name, config, *contents, fitted, directory.code)
+    return Stored(directory.name, config, *contents, fitted, directory.code)

@@ -82,7 +82,7 @@ class Stored:
 
     def restore(self) -> Any:
         """The model, ready for use."""
-        return build(self.config["problem"], self.code).restore(self)
+        return build(self.config["problem"]).restore(self)
 
     def made_by(self, problem: str) -> bool:
         """Whether its problem is the one of that name in `lm.experiment.problems`."""
@@ -95,15 +95,14 @@ class Stored:
 
     def network(self) -> Any:
         assert self.tokenizer is not None, "a network has a tokenizer"
-        return build_network(self.config, self.tokenizer.vocab_size, self.code)
+        require(is_neural(self.config), f"{self.name} is not a neural network, and this needs one.")
+        return build_network(self.config, self.tokenizer.vocab_size)
 
 
-def build_network(
-    config: ConfigDict | Mapping[str, Any], vocab_size: int, code: epath.Path | None = None
-) -> Any:
+def build_network(config: ConfigDict | Mapping[str, Any], vocab_size: int) -> Any:
     """`config.model`. One that was imported has a vocabulary size and a context of its own."""
     sizes = {"vocab_size": vocab_size, "context": config["data"]["context"]}
-    return build(config["model"], code, **wanted(config["model"], code, **sizes))
+    return build(config["model"], **wanted(config["model"], **sizes))
 
 
 def trainable_network(config: ConfigDict, vocab_size: int) -> Any:

@@ -65,7 +65,7 @@ def sentence_encoder(stored: Stored, body_params: Tree = None) -> Any:
 
     body = text_reader(stored)
     if stored.made_by("Contrast"):
-        head, params = build(stored.config["head"], stored.code), stored.device_params()
+        head, params = build(stored.config["head"]), stored.device_params()
     else:
         stored = _part(stored, stored.body_params)
         head, params = SentenceHead(), {"body": body_params or stored.device_params()}

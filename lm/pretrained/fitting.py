@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from flax import linen as nn
 
 from lm.config import build
-from lm.config.names import is_trusted
-from lm.config.specs import called
+from lm.config.specs import foreign_calls
 from lm.errors import UserError, require
 from lm.layers import MLP, Attention, Positions
 from lm.layers.positions import position_encoding
@@ -34,7 +33,7 @@ class Fit(NamedTuple):
 
 def find_fit(model: Pretrained) -> Fit:
     refusal = f"{model.name} cannot be written for transformers"
-    foreign = [call for call in called([model.network, model.head]) if not is_trusted(call)]
+    foreign = foreign_calls([model.network, model.head])
     require(not foreign, f"{refusal}: it has code of its own ({', '.join(foreign)}). {_AS_IT_IS}")
     network, head = build(model.network), model.head and build(model.head)
     for part, kind in (("mixer", Attention), ("mlp", MLP)):

@@ -4,8 +4,9 @@ import pytest
 
 import lm
 from lm.config import build, override, section, spec
-from lm.config.names import is_trusted, resolve
+from lm.config.names import import_file
 from lm.config.specs import flatten, from_plain, plain
+from lm.config.trust import is_part
 from lm.errors import UserError
 from lm.layers import LSTM, Bidirectional, LocalAttention, Rotary
 from lm.models import Encoder
@@ -75,7 +76,7 @@ def test_each_file_gets_the_helper_that_lies_beside_it(tmp_path):
         (folder := tmp_path / str(number)).mkdir()
         (folder / "helper_of_mine.py").write_text(f"NUMBER = {number}")
         (folder / "main.py").write_text("from helper_of_mine import NUMBER")
-        assert resolve("main.py:NUMBER", folder) == number
+        assert number == import_file(folder / "main.py").NUMBER
 
 
 @pytest.mark.parametrize(
@@ -83,8 +84,8 @@ def test_each_file_gets_the_helper_that_lies_beside_it(tmp_path):
     ["os.system", "lm.data.fetch_data_set", "lm.layers.attention.jax", "lm.classical.write_arpa"],
 )
 def test_only_public_building_blocks_are_trusted(name):
-    assert all(is_trusted(v) for k, v in flatten(lm.load_config("text")).items() if "call" in k)
-    assert not is_trusted(name)
+    assert all(is_part(v) for k, v in flatten(lm.load_config("text")).items() if "call" in k)
+    assert not is_part(name)
 
 
 @pytest.mark.parametrize(

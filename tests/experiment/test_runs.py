@@ -6,7 +6,7 @@ import pytest
 
 import lm
 import toy
-from lm.config.names import is_trusted
+from lm.config.trust import is_part
 from lm.configs import ptb, text
 from lm.errors import UserError
 from lm.experiment import builtin_configs
@@ -253,7 +253,7 @@ SIZES = {"gpt2_124m": 124_439_808, "llama_7b": 6_738_415_616}
 @pytest.mark.parametrize("name", RECIPES + sorted(set(builtin_configs()) - {"text", "ptb"}))
 def test_every_recipe_assembles(name):
     config = lm.load_config(name)
-    assert is_trusted(config.problem.call)
+    assert is_part(config.problem.call)
     if not config.problem.call.endswith("LanguageModelling"):
         return  # The others need data, and their own tests train them.
     assert is_neural(config) != name.endswith(("ngram", "kn5"))

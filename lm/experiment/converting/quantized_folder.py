@@ -8,9 +8,9 @@ from etils import epath
 from lm import storage
 from lm.config.names import resolve
 from lm.config.specs import called
+from lm.config.trust import stored_config
 from lm.errors import require
 from lm.experiment.stored import Stored, Tree
-from lm.experiment.trust import require_trust
 from lm.text import load_tokenizer
 
 FORMAT = 1
@@ -58,7 +58,7 @@ def open_quantized(folder: epath.Path, name: str, trust_code: bool) -> Stored:
         all(key in saved for key in _KEYS) and saved["bits"] in (4, 8),
         f"{folder / DESCRIPTION} is damaged. Quantize the model again.",
     )
-    require_trust(name, saved["config"], trust_code)
+    saved["config"] = stored_config(saved["config"], name, folder / "code", trust_code)
     tokenizer = load_tokenizer(folder / "tokenizer")
     require(
         tokenizer.digest == saved["tokenizer"],
@@ -89,5 +89,5 @@ def _read_params(file: epath.Path, saved: dict[str, Any]) -> Tree:
         leaves[name] = BY_BITS[saved["bits"]](**leaves[name], is_kernel=is_kernel)
     params = traverse_util.unflatten_dict(leaves, sep="/")
     parts = called([saved["config"]["model"], saved["config"]["head"]])
-    classes = [resolve(name, file.parent / "code") for name in parts]
+    classes = [resolve(name) for name in parts]
     return params if takes_weights(classes) else unpacked(params)

@@ -5,9 +5,8 @@ import logging
 from ml_collections import ConfigDict
 
 from lm.config import build
-from lm.config.specs import CALL
+from lm.config.specs import CALL, foreign_calls
 from lm.errors import UserError
-from lm.experiment.trust import foreign_calls
 
 _log = logging.getLogger(__name__)
 
@@ -16,7 +15,7 @@ def check_own_mixers(model: ConfigDict) -> None:
     """Refuses a language model's mixer that is not causal, and warns of any other broken law."""
     given = model.get("mixer") or {}
     for mixer in [given] if CALL in given else given.values():
-        if not foreign_calls({"model": mixer}):
+        if not foreign_calls(mixer):
             continue
         from lm.testing import check_mixer  # Imports jax, which counting can skip.
 

@@ -56,7 +56,7 @@ def _start(config: ConfigDict, directory: RunDirectory, has_weights: bool) -> St
     origin = None
     if config.init and not has_weights:
         _log.info("The model, its weights and its tokenizer are those of %s.", config.init)
-        origin = open_origin(config.init, trust_code=True)  # `load_config` has asked for trust.
+        origin = open_origin(config.init, trust_code=False)  # Its code is run as config's.
     if tokenizer := directory.saved_tokenizer():
         return Start(tokenizer, directory.read()["facts"], origin)
     return Start(origin.tokenizer, origin.facts, origin) if origin else Start(None, {}, None)

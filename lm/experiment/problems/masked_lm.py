@@ -60,7 +60,7 @@ class MaskedLM:
         return Prepared(tokenizer, start.facts, descent)
 
     def restore(self, stored: Stored) -> MaskFiller:
-        network = Headed(stored.network(), build(stored.config["head"], stored.code))
+        network = Headed(stored.network(), build(stored.config["head"]))
         params, data = stored.device_params(), stored.config["data"]
         encoder = sentence_encoder(stored, params["body"])
         reading = data["split"], data["text_field"]

@@ -32,7 +32,7 @@ def head_for(origin: Stored) -> ConfigDict:
     """A classifier's own head, or else the usual one for such a body."""
     model = origin.config["model"]
     require(
-        hasattr(resolve(model["call"], origin.code), "read"),
+        hasattr(resolve(model["call"]), "read"),
         f"{origin.name} is not an encoder or a decoder alone. Set init to one of those.",
     )
     if origin.made_by("Classification"):
@@ -85,14 +85,14 @@ def restore_network(stored: Stored) -> NeuralClassifier:
     assert stored.tokenizer is not None, "a network has a tokenizer"
     labels = stored.facts["labels"]
     require(len(labels) > 1, f"{stored.name} gives one score, and no labels. Use a classifier.")
-    network = _headed(stored.network(), stored.config["head"], labels, stored.code)
+    network = _headed(stored.network(), stored.config["head"], labels)
     reading = stored.tokenizer, stored.config["data"]["context"]
     return NeuralClassifier(labels, network, stored.device_params(), *reading, stored.parameters)
 
 
-def _headed(body: Any, head: Any, labels: Sequence[str], code: Any = None) -> Headed:
+def _headed(body: Any, head: Any, labels: Sequence[str]) -> Headed:
     require(head, "A network needs a head. Set config.head = spec(lm.models.SentenceHead).")
-    return Headed(body, build(head, code, outputs=len(labels)))
+    return Headed(body, build(head, outputs=len(labels)))
 
 
 def _inherited(origin: Stored, head: Any, keep_output: bool) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Tagging:
         assert stored.tokenizer is not None
         labels, data = stored.facts["labels"], stored.config["data"]
         return Tagger(
-            _headed(stored.network(), stored.config["head"], stored.facts, stored.code),
+            _headed(stored.network(), stored.config["head"], stored.facts),
             stored.device_params(),
             stored.tokenizer,
             labels,
@@ -109,8 +109,8 @@ def _scheme(facts: dict[str, Any]) -> str:
     return str(facts.get("scheme", find_scheme([by_kind])))
 
 
-def _headed(body: Any, head: Any, facts: dict[str, Any], code: Any = None) -> Headed:
-    built = head and build(head, code, outputs=len(facts["labels"]))
+def _headed(body: Any, head: Any, facts: dict[str, Any]) -> Headed:
+    built = head and build(head, outputs=len(facts["labels"]))
     require(isinstance(built, TokenHead), "A tagger's head is lm.models.TokenHead or CRFHead.")
     return Headed(body, built)
 

@@ -6,8 +6,7 @@ from ml_collections import ConfigDict
 
 from lm import storage
 from lm.config import build
-from lm.config.names import is_trusted, resolve
-from lm.config.specs import called, completed, from_plain, plain
+from lm.config.specs import completed, from_plain, plain
 from lm.errors import UserError, require
 from lm.experiment.configs import base_config
 from lm.experiment.directory import DATA_PATHS, RunDirectory
@@ -24,24 +23,15 @@ class Subject(NamedTuple):
 
 
 def open_subject(directory: RunDirectory, trust_code: bool) -> Subject:
-    saved = directory.read()["config"]
-    # Reading the data builds the task and the optimizer too, so this asks more than `lm.load`.
-    foreign = sorted({call for call in called(saved) if not is_trusted(call)})
-    require(
-        trust_code or not foreign,
-        f"It runs code from outside lm ({', '.join(foreign)}). If you trust it, add --trust_code.",
-    )
-    config = from_plain(completed(saved, plain(base_config())))
+    stored = open_stored(directory.path, trust_code)
+    config = from_plain(completed(stored.config, plain(base_config())))
     require(
         config.mesh.fsdp == config.mesh.tensor == 1,
         "Its weights are sharded, and one device may not hold them.",
     )
     config.mesh.data, config.train.microbatches = -1, 1  # This may be another machine.
     config.distil.teacher = config.data.unlabelled = ""  # A teacher may be far away, or hold code.
-    for call in foreign:
-        resolve(call, directory.code)  # So that the run's own copy is the one that is found.
-    stored = _with_weights(open_stored(directory.path, trust_code=True), directory)
-    problem = build(stored.config["problem"], stored.code)
+    stored, problem = _with_weights(stored, directory), build(config.problem)
     return Subject(stored, problem.restore(stored), problem, config)
 
 

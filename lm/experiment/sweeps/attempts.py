@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from lm import errors
 from lm.config import build
 from lm.experiment.directory import RunDirectory
-from lm.experiment.loading import load
+from lm.experiment.loading import load, load_trained
 from lm.experiment.record import read_record
 from lm.experiment.runs import train
 from lm.experiment.sweeps.checks import Recipe
@@ -103,7 +103,8 @@ class Attempts:
             record = read_record(outcome.workdir)
             if record.status == "diverged":
                 raise errors.Diverged("The loss was not finite at the end of training.")
-            model, gauge = load(outcome.workdir, trust_code=True), gauge_for(config, data)
+            model = load_trained(outcome.workdir, config, self.recipe.trust_code)
+            gauge = gauge_for(config, data)
             read = gauge.read(Trained(model, data, config, outcome.workdir, self.plan.valid_bytes))
             figures = {name: read.figures[name] for name in gauge.better}
             outcome = dataclasses.replace(

@@ -167,7 +167,7 @@ def test_a_run_that_is_going_may_prune_the_checkpoint_being_read(
         assert files_of(run) == before
 
 
-@pytest.mark.parametrize("part", ["model", "optimizer"])
+@pytest.mark.parametrize("part", ["model", "problem"])
 def test_a_runs_own_code_is_run_only_if_it_is_trusted(tmp_path, page, part):
     run, proof = shutil.copytree("word2vec", tmp_path / "run"), tmp_path / "ran"
     record = json.loads((run / "config.json").read_text())

@@ -1,0 +1,80 @@
+"""What a config that was read from a model's files may call.
+
+Each name in such a config is a `StoredName`, and stays one wherever it is copied. `names.resolve`,
+which alone turns a name into code, refuses any that is not allowed.
+"""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from lm.errors import require
+
+CALL = "call"
+
+_LAYERS = ("lm.layers", "lm.models")
+# By the section of a config: the packages whose public classes it may name, at any depth.
+_CLASSES = {
+    "problem": ("lm.experiment.problems",),
+    "model": _LAYERS,
+    "head": _LAYERS,
+    "task": ("lm.tasks",),
+}
+# These may be a section, and nothing deeper. Other functions, such as `write_arpa`, act on files.
+_WHOLE_SECTIONS = {
+    "lm.classical.fit_ngram": "model",
+    "lm.classical.classifiers.fit_generative": "model",
+    "lm.classical.classifiers.fit_linear": "model",
+    "lm.classical.classifiers.fit_perceptron": "model",
+    "lm.classical.classifiers.fit_rules": "model",
+    "lm.tasks.Word2Vec": "model",
+    "lm.training.make_optimizer": "optimizer",
+}
+
+
+class StoredName(str):
+    model: str  # Whose config it is from.
+    place: tuple[str, ...]  # The keys that lead to it.
+    code: epath.Path  # The folder of the files that it may name.
+    trusted: bool  # Whether the user gave `trust_code`.
+
+    def require_allowed(self) -> None:
+        whose = "outside lm" if not self.startswith("lm.") else "a part of lm not meant for it"
+        require(
+            self.trusted or is_part(self, self.place),
+            f"{self.model} runs code from {whose}: {self}. If you trust it, add --trust_code (in "
+            "Python, trust_code=True).",
+        )
+
+
+def stored_config(config: Any, model: str, code: epath.Path, trust_code: bool) -> dict[str, Any]:
+    """A plain `config` from the files of `model`, with each of its names marked as such."""
+
+    def marked(value: Any, place: tuple[str, ...]) -> Any:
+        if place[-1:] == (CALL,):
+            name = StoredName(value)
+            name.model, name.place, name.code, name.trusted = model, place[:-1], code, trust_code
+            return name
+        if isinstance(value, Mapping):
+            return {key: marked(inner, (*place, key)) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [marked(inner, (*place, str(i))) for i, inner in enumerate(value)]
+        return value
+
+    require(isinstance(config, Mapping), f"The config of {model} is damaged. Restore it.")
+    return dict(marked(config, ()))
+
+
+def is_part(name: str, place: tuple[str, ...] | None = None) -> bool:
+    """Whether it is one of lm's own parts of a config and, given a `place`, belongs there."""
+    if name in _WHOLE_SECTIONS:
+        return place in (None, (_WHOLE_SECTIONS[name],))
+    package, _, attribute = name.rpartition(".")
+    sections = _CLASSES if place is None else place[:1]
+    return (
+        any(package in _CLASSES.get(section, ()) for section in sections)
+        and attribute[:1].isupper()
+        and attribute in importlib.import_module(package).__all__
+    )

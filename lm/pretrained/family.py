@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -15,6 +16,14 @@ BLOCK = "stack/layer_{}/"
 
 _log = logging.getLogger(__name__)
 
+_KINDS = {
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    int: "a whole number",
+    float: "a fraction",
+    bool: "true or false",
+}
 _ACTIVATIONS = {  # An export uses the first spelling.
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -80,6 +89,18 @@ class Unsupported(UserError):
     def __init__(self, setting: str, value: object, implemented: object = None):
         only = "" if implemented is None else f" (only {implemented})"
         super().__init__(f"sets {setting} to {value!r}, which lm does not implement{only}")
+
+
+class Malformed(UserError):
+    """A value in one of a model's JSON files that no library could use."""
+
+
+def expect(setting: str, value: Any, *kinds: type) -> Any:
+    """`value`, which came from a file, if it is of one of the `kinds`."""
+    if type(value) not in kinds:
+        wanted = " or ".join(_KINDS[kind] for kind in kinds)
+        raise Malformed(f"{setting} is {reprlib.repr(value)}, not {wanted}")
+    return value
 
 
 def our_activation(config: Config, setting: str) -> str:

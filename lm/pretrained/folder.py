@@ -19,6 +19,8 @@ _log = logging.getLogger(__name__)
 class Folder:
     """A local folder."""
 
+    commit = ""  # Only the Hub has them.
+
     def __init__(self, name: str):
         self.name = name
 
@@ -76,7 +78,7 @@ class _Hub(Folder):
         self._repository, _, revision = name.removeprefix(HUB).partition("@")
         self._revision, self._offline = revision or "main", False
         if (config := self._download(CONFIG_FILE)) is not None:
-            self._revision = config.parent.name  # A commit, so that all files are of one version.
+            self._revision = self.commit = config.parent.name  # So all files are of one version.
 
     def has(self, file: str) -> bool:
         import huggingface_hub as hub

@@ -19,3 +19,4 @@ class Pretrained:
     length: int  # The most tokens that it is meant to read.
     labels: tuple[str, ...] = ()
     decoder_prompt: tuple[int, ...] = ()  # What an encoder-decoder's output starts with.
+    commit: str = ""  # The Hub commit that was read. A folder has none.

@@ -58,7 +58,7 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
     mention_decoding(folder.name, given | generation)
     length = min(network["context"], (sentences and sentences.length) or network["context"])
     parts = network, head, tokenizer, read_params
-    return Pretrained(folder.name, architecture.task, *parts, length, labels, prompt)
+    return Pretrained(folder.name, architecture.task, *parts, length, labels, prompt, folder.commit)
 
 
 def _decoder_prompt(config: Config, generation: Config) -> tuple[int, ...]:

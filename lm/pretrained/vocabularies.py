@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
-
 from lm.errors import UserError, require
-from lm.pretrained.family import Config, Family
+from lm.pretrained.family import Config, Family, Malformed, expect
 from lm.pretrained.folder import Folder
+from lm.text import definitions
+from lm.text.definitions import Definition, Rejected, byte_level, define
 from lm.text.imported import ImportedTokenizer
 
 TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
@@ -23,17 +22,20 @@ def read_tokenizer(
     named = {role: _content(settings[role]) for role in _ROLES if role in settings}
     roles = {role: token for role, token in {**family.roles, **named}.items() if token}
     try:
-        backend = _backend(folder, settings, roles)
-        _add_tokens(backend, folder, settings)
-    except UserError:
-        raise
-    except Exception as error:  # The library raises nothing narrower.
+        definition = _definition(folder, settings, roles)
+        _add_tokens(definition, folder, settings)
+        template = _chat_template(folder, settings)
+    except Malformed as error:
         raise folder.damaged("The tokenizer", error) from error
-    backend.no_truncation()
-    backend.no_padding()
-    vocabulary, rows = backend.get_vocab(), config["vocab_size"]
-    special = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
-    backend.add_special_tokens(sorted((set(roles.values()) - special) & vocabulary.keys()))
+    except Rejected as error:
+        raise UserError(
+            f"The tokenizer of {folder} cannot be read ({error}). Get a fresh copy of it or, if it "
+            "is intact, install the release of tokenizers that its publisher used."
+        ) from error
+    vocabulary, rows = definitions.vocabulary(definition), config["vocab_size"]
+    special = {token["content"] for token in definition["added_tokens"] if token["special"]}
+    unmarked = (set(roles.values()) - special) & vocabulary.keys()
+    definitions.add_special_tokens(definition, sorted(unmarked))
     # No text becomes a special token, so one may lack a row, as a summarising BART's mask does.
     lacking = {token for token, id in vocabulary.items() if id >= rows}
     require(
@@ -52,72 +54,84 @@ def read_tokenizer(
     stops = ids(("eos_token", "sep_token"), "eos_token_id")
     require(stops, f"{folder} has no end token. Set eos_token in its {TOKENIZER_SETTINGS_FILE}.")
     starts = ids(("bos_token", "cls_token"), "bos_token_id", "decoder_start_token_id") or stops
-    template = _chat_template(folder, settings)
-    return ImportedTokenizer(backend.to_str(), rows, starts[0], stops, roles, template, lowercase)
+    text = definitions.to_text(definition)
+    return ImportedTokenizer(text, rows, starts[0], stops, roles, template, lowercase)
 
 
-def _backend(folder: Folder, settings: Config, roles: dict[str, str]) -> tokenizers.Tokenizer:
+def _definition(folder: Folder, settings: Config, roles: dict[str, str]) -> Definition:
     if folder.has(TOKENIZER_FILE):
-        return _as_trained(tokenizers.Tokenizer.from_str(folder.text(TOKENIZER_FILE)))
+        return _as_trained(definitions.from_text(folder.text(TOKENIZER_FILE)))
     if folder.has("vocab.json") and folder.has("merges.txt"):
         lines = folder.text("merges.txt").split("\n")
-        merges: list[Any] = [
-            tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")
-        ]
-        backend = tokenizers.Tokenizer(models.BPE(folder.json("vocab.json"), merges))
-        space = bool(settings.get("add_prefix_space"))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=space)
-        backend.decoder = decoders.ByteLevel()
-        frame: Any = processors.RobertaProcessing
+        merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+        definition = define(
+            {"type": "BPE", "vocab": folder.json("vocab.json"), "merges": merges},
+            pre_tokenizer=byte_level(add_prefix_space=bool(settings.get("add_prefix_space"))),
+            decoder=byte_level(),
+        )
+        frame, options = "RobertaProcessing", {"trim_offsets": True, "add_prefix_space": True}
     elif folder.has("vocab.txt"):
         lines = folder.text("vocab.txt").rstrip("\n").split("\n")
         pieces = {piece.rstrip(" "): id for id, piece in enumerate(lines)}
-        backend = tokenizers.Tokenizer(models.WordPiece(pieces, unk_token=roles["unk_token"]))
-        backend.normalizer = normalizers.BertNormalizer(
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-            strip_accents=settings.get("strip_accents"),
-            lowercase=settings.get("do_lower_case", True),
+        definition = define(
+            {"type": "WordPiece", "vocab": pieces, "unk_token": roles.get("unk_token")},
+            normalizer={
+                "type": "BertNormalizer",
+                "clean_text": True,
+                "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+                "strip_accents": settings.get("strip_accents"),
+                "lowercase": settings.get("do_lower_case", True),
+            },
+            pre_tokenizer={"type": "BertPreTokenizer"},
+            decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
         )
-        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        backend.decoder = decoders.WordPiece()
-        frame = processors.BertProcessing
+        frame, options = "BertProcessing", {}
     else:
         raise UserError(
             f"{folder} has no tokenizer that lm reads: {TOKENIZER_FILE}, vocab.json with "
             "merges.txt, or vocab.txt. Load its tokenizer in transformers, and save_pretrained."
         )
     if "cls_token" in roles:
-        ends = (roles["sep_token"], roles["cls_token"])
-        if None in map(backend.token_to_id, ends):
-            raise ValueError(f"its vocabulary lacks {' or '.join(ends)}")
-        backend.post_processor = frame(*((token, backend.token_to_id(token)) for token in ends))
-    return backend
+        ids = definition["model"]["vocab"]
+        tokens = {end: roles.get(f"{end}_token", f"a {end}_token") for end in ("sep", "cls")}
+        if lacking := [token for token in tokens.values() if token not in ids]:
+            raise Malformed(f"its vocabulary lacks {' and '.join(lacking)}")
+        ends = {end: [token, ids[token]] for end, token in tokens.items()}
+        definition["post_processor"] = {"type": frame, **ends, **options}
+    return definitions.from_text(definitions.to_text(definition))
 
 
-def _as_trained(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+def _as_trained(definition: Definition) -> Definition:
     """T5 and XLM-R never saw a run of white space, yet some of their files keep one."""
-    splitter = backend.pre_tokenizer
-    if isinstance(splitter, pre_tokenizers.Metaspace) and "Precompiled" in str(backend.normalizer):
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.WhitespaceSplit(), splitter]
-        )
-    return backend
+    splitter = definition.get("pre_tokenizer") or {}
+    normalizer = definition.get("normalizer") or {}
+    steps = [step.get("type") for step in normalizer.get("normalizers", [normalizer])]
+    if splitter.get("type") == "Metaspace" and "Precompiled" in steps:
+        both = [{"type": "WhitespaceSplit"}, splitter]
+        definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": both}
+    return definition
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, folder: Folder, settings: Config) -> None:
+def _add_tokens(definition: Definition, folder: Folder, settings: Config) -> None:
     """Those that are listed beside the tokenizer's own file, and not in it."""
-    special = [_content(token) for token in settings.get("additional_special_tokens") or []]
+    extra = settings.get("additional_special_tokens") or []
+    special = list(map(_content, expect("additional_special_tokens", extra, list)))
     listed = {
-        id: {"content": token, "special": token in special}
+        expect(f"the id of {token}", id, int): {"content": token, "special": token in special}
         for token, id in folder.json("added_tokens.json").items()
     }
-    listed |= {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
-    known = backend.get_added_tokens_decoder()
-    for id in sorted(listed.keys() - known.keys()):
-        token = tokenizers.AddedToken(**listed[id])
-        backend.add_tokens([token])
-        if backend.token_to_id(token.content) != id:
-            raise ValueError(f"the added token {token.content!r} cannot have the id {id}")
+    described = expect("added_tokens_decoder", settings.get("added_tokens_decoder") or {}, dict)
+    for key, token in described.items():
+        if not key.isdecimal():
+            raise Malformed(f"added_tokens_decoder has {key!r} for an id")
+        listed[int(key)] = expect(f"the added token {key}", token, dict)
+        expect(f"the content of the added token {key}", token.get("content"), str)
+    new = sorted(listed.keys() - {token["id"] for token in definition["added_tokens"]})
+    definitions.add_tokens(definition, [listed[id] for id in new])
+    ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
+    for id in new:
+        if ids.get(content := listed[id]["content"]) != id:
+            raise Malformed(f"the added token {content!r} cannot have the id {id}")
 
 
 def _chat_template(folder: Folder, settings: Config) -> str:
@@ -125,8 +139,9 @@ def _chat_template(folder: Folder, settings: Config) -> str:
         return folder.text(TEMPLATE_FILE)
     template = settings.get("chat_template") or ""
     if isinstance(template, list):
-        return str(next((t.get("template") for t in template if t.get("name") == "default"), ""))
-    return str(template)
+        named = [expect("a chat_template", entry, dict) for entry in template]
+        template = next((t.get("template") for t in named if t.get("name") == "default"), "")
+    return str(expect("chat_template", template, str))
 
 
 def _content(token: Any) -> str:

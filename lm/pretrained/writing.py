@@ -12,12 +12,12 @@ from lm import storage
 from lm.config import build
 from lm.errors import require
 from lm.layers.weights import unpacked
-from lm.pretrained.conversion import portable
 from lm.pretrained.family import Config
 from lm.pretrained.fitting import find_fit
 from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE
 from lm.pretrained.model import Pretrained
 from lm.pretrained.names import named_weights
+from lm.pretrained.portable import portable
 from lm.pretrained.sentences import sentence_files
 from lm.pretrained.tensors import INDEX_FILE, WEIGHTS_FILE
 from lm.pretrained.vocabularies import TEMPLATE_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE

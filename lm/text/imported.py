@@ -2,14 +2,15 @@
 
 import functools
 import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from lm import storage
+from lm.text.definitions import Engine, normalize_first, to_text
 from lm.text.tokenizer import SPACE_MARK, Tokenizer, prepare, printable
 
 DEFINITION_FILE = "definition.json"
@@ -48,15 +49,15 @@ class ImportedTokenizer(Tokenizer):
         self.definition, self.roles, self.chat_template = definition, dict(roles), chat_template
         self.vocab_size, self.lowercase = vocab_size, lowercase
         self.bos_id, self.eos_id, self._stop_ids = bos_id, stop_ids[0], tuple(stop_ids)
-        self._backend = backend = tokenizers.Tokenizer.from_str(definition)
-        backend.encode_special_tokens = True  # That is, as the characters that spell them.
-        self._added = backend.get_added_tokens_decoder()
-        self._byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
-        spells_all = self._byte_level or backend.token_to_id("<0x00>") is not None
+        self._engine = Engine(definition, spell_specials=True)
+        parts = json.loads(definition)
+        self._added = {token["id"]: token for token in parts["added_tokens"]}
+        self._byte_level = (parts["decoder"] or {}).get("type") == "ByteLevel"
+        spells_all = self._byte_level or self.id_of("<0x00>") is not None
         self.unk_id = None if spells_all else self.id_of_role("unk_token")
         self.mask_id, self.pad_id = self.id_of_role("mask_token"), self.id_of_role("pad_token")
         self.special_ids = frozenset(
-            id for id, t in self._added.items() if t.special and id < vocab_size
+            id for id, t in self._added.items() if t["special"] and id < vocab_size
         )
 
     @property
@@ -65,14 +66,13 @@ class ImportedTokenizer(Tokenizer):
 
     @functools.cached_property
     def frame(self) -> tuple[Sequence[int], Sequence[int]]:
-        framed = self._backend.encode("a")
-        text = np.flatnonzero(np.equal(framed.special_tokens_mask, 0))
-        return framed.ids[: text[0]], framed.ids[text[-1] + 1 :]
+        bare, framed = self._engine.encode("a"), self._engine.encode("a", framed=True)
+        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
 
     def id_of(self, token: str) -> int | None:
         """The id of a token as the definition spells it, such as `<extra_id_0>`."""
-        id: int | None = self._backend.token_to_id(token)
-        return id
+        return self._engine.id_of(token)
 
     def id_of_role(self, role: str) -> int | None:
         return self.id_of(self.roles[role]) if role in self.roles else None
@@ -93,7 +93,7 @@ class ImportedTokenizer(Tokenizer):
         from lm.text.chat import render  # jinja2 is slow to import.
 
         # Only the template may write a special token. Within a message each is broken in two.
-        tokens = (self._added[id].content for id in self.special_ids)
+        tokens = (self._added[id]["content"] for id in self.special_ids)
         special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
         def broken(text: str) -> str:
@@ -103,11 +103,10 @@ class ImportedTokenizer(Tokenizer):
         text = render(
             self.chat_template, harmless, add_generation_prompt=add_generation_prompt, **self.roles
         )
-        ids = self._markup.encode(prepare(text, False), add_special_tokens=False).ids
-        return np.array(ids, np.int32)
+        return np.array(self._markup.encode(prepare(text, False)), np.int32)
 
     def piece(self, id: int) -> str:
-        token = self._backend.id_to_token(int(id))
+        token = self._engine.token_of(int(id))
         if token is None:
             return f"<unused:{id}>"
         if not self._byte_level or id in self._added:
@@ -123,19 +122,22 @@ class ImportedTokenizer(Tokenizer):
         super().save(directory)
 
     @functools.cached_property
-    def _markup(self) -> tokenizers.Tokenizer:
+    def _markup(self) -> Engine:
         """Finds special tokens first, and only then takes the breaks out of the text."""
-        backend = tokenizers.Tokenizer.from_str(self.definition)
-        steps = [tokenizers.normalizers.Replace(_BREAK, ""), backend.normalizer]
-        backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
-        specials = [self._added[id] for id in sorted(self.special_ids)]
-        backend.add_special_tokens(
-            [
-                tokenizers.AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-                for t in specials
-            ]
-        )
-        return backend
+        definition = json.loads(self.definition)
+        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        normalize_first(definition, mend)
+        for token in definition["added_tokens"]:
+            if token["id"] in self.special_ids:
+                token.update(normalized=False, single_word=False)
+        return Engine(to_text(definition))
+
+    @functools.cached_property
+    def _bare(self) -> Engine:
+        """The vocabulary's model, with none of the steps around it."""
+        definition = json.loads(self.definition)
+        kept = {key: definition[key] for key in ("version", "model")}
+        return Engine(to_text(dict.fromkeys(definition) | kept | {"added_tokens": []}))
 
     def _description(self) -> dict[str, Any]:
         names = ("vocab_size", "bos_id", "stop_ids", "roles", "chat_template")
@@ -145,7 +147,7 @@ class ImportedTokenizer(Tokenizer):
         }
 
     def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        ids = self._engine.encode(text)
         # A unigram model lists `</s>` among its ordinary pieces, and so finds it all the same.
         found = self.special_ids.intersection(ids) - {self.unk_id}
         if not found:
@@ -153,11 +155,8 @@ class ImportedTokenizer(Tokenizer):
         return [part for id in ids for part in (self._spell(id) if id in found else [id])]
 
     def _spell(self, id: int) -> list[int]:
-        return [
-            part.id for c in self._added[id].content for part in self._backend.model.tokenize(c)
-        ]
+        return [part for c in self._added[id]["content"] for part in self._bare.encode(c)]
 
     def _decode(self, ids: list[int]) -> str:
         silent = {self.pad_id, *self.stop_ids}
-        text: str = self._backend.decode([id for id in ids if id not in silent], False)
-        return text
+        return self._engine.decode([id for id in ids if id not in silent])

@@ -7,6 +7,7 @@ from etils import epath
 
 from lm import storage
 from lm.errors import UserError, require
+from lm.text.definitions import Rejected
 from lm.text.imported import DEFINITION_FILE, ImportedTokenizer
 from lm.text.masking import WithMask
 from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
@@ -49,6 +50,12 @@ def _from_description(saved: dict[str, Any], path: epath.Path) -> Tokenizer:
         hashlib.sha256(model).hexdigest() == expected,
         f"{model_path} does not match the hash in {DESCRIPTION_FILE}. Restore it from a copy.",
     )
-    if settings:
+    if not settings:
+        return SubwordTokenizer(model, kind, lowercase)
+    try:
         return ImportedTokenizer(model.decode(), **settings, lowercase=lowercase)
-    return SubwordTokenizer(model, kind, lowercase)
+    except Rejected as error:
+        raise UserError(
+            f"{model_path} is intact, but the installed library cannot run it ({error}). Install "
+            "the release of tokenizers that it was made with."
+        ) from error

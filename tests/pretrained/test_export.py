@@ -22,7 +22,7 @@ from lm.experiment.stored import Stored
 from lm.layers import LSTM, MLP, Attention
 from lm.models import Decoder
 from lm.pretrained import writing
-from lm.pretrained.conversion import portable
+from lm.pretrained.portable import portable
 from lm.text import ByteTokenizer, fit_tokenizer
 from lm.text.masking import WithMask
 from support import call_lm, made_up_prose

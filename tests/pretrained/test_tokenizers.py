@@ -3,16 +3,22 @@
 import json
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import PIECES, SPECIALS, VOCAB_SIZE, write_json, write_model, write_tokenizer
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tiny_models import (
+    PIECES,
+    SPECIALS,
+    VOCAB_SIZE,
+    numbered,
+    write_json,
+    write_model,
+    write_tokenizer,
+)
 
 from lm.data import Corpus, chunking, tokenize_corpus
 from lm.errors import UserError
 from lm.pretrained import read_pretrained, write_pretrained
-from lm.text import ByteTokenizer, load_tokenizer
+from lm.text import ByteTokenizer, definitions, load_tokenizer
 from lm.text.imported import BYTE_OF, ImportedTokenizer
 
 TEMPLATE = (
@@ -23,38 +29,39 @@ TEMPLATE = (
 )
 
 
-def imported(backend, template=""):
-    backend.add_special_tokens(SPECIALS)
+def imported(model, template="", **steps):
+    definition = definitions.define(model, **steps)
+    definitions.add_special_tokens(definition, SPECIALS)
     roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    return ImportedTokenizer(
-        backend.to_str(), backend.get_vocab_size() + 1, 0, [2], roles, template
-    )
+    rows = len(definitions.vocabulary(definition)) + 1
+    return ImportedTokenizer(definitions.to_text(definition), rows, 0, [2], roles, template)
 
 
 def byte_level(template=""):
     pieces = [*SPECIALS, *BYTE_OF, "Ġa", "ĊĠ", "Ã©"]
     merges = [("Ġ", "a"), ("Ċ", "Ġ"), ("Ã", "©")]
-    backend = tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return imported(backend, template)
+    return imported(
+        {"type": "BPE", "vocab": numbered(pieces), "merges": merges},
+        template,
+        pre_tokenizer=definitions.byte_level(add_prefix_space=False),
+        decoder=definitions.byte_level(),
+    )
 
 
 def leading_space():
     """As Llama 2's, which puts a space before every text."""
-    backend = tokenizers.Tokenizer(
-        models.BPE({p: i for i, p in enumerate([*PIECES, "▁a"])}, [("▁", "a")])
-    )
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    return imported(backend)
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    model = {"type": "BPE", "vocab": numbered([*PIECES, "▁a"]), "merges": [("▁", "a")]}
+    return imported(model, normalizer={"type": "Sequence", "normalizers": steps})
 
 
 def unigram():
     """As T5's, whose special tokens are its likeliest pieces."""
     scored = [(p, 0.0 if p in SPECIALS else -5.0) for p in [*PIECES, *"</>"]]
-    return imported(tokenizers.Tokenizer(models.Unigram(scored, 3)))
+    return imported({"type": "Unigram", "vocab": scored, "unk_id": 3})
 
 
 BYTE_LEVEL = byte_level(TEMPLATE)

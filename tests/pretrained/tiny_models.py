@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
+
+from lm.text.definitions import add_special_tokens, define
 
 REFERENCES = Path(__file__).with_name("references.json")
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
@@ -43,15 +43,21 @@ def weights(name):
     return {key: weight(key, shape) for key, shape in references()[name]["tensors"].items()}
 
 
+def numbered(pieces):
+    return {piece: id for id, piece in enumerate(pieces)}
+
+
 def write_tokenizer(folder, framed=True, **settings):
-    backend = tokenizers.Tokenizer(
-        models.BPE({p: i for i, p in enumerate(PIECES)}, [], unk_token="<unk>")
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    frame = {"type": "BertProcessing", "sep": ["</s>", 2], "cls": ["<s>", 0]}
+    definition = define(
+        {"type": "BPE", "vocab": numbered(PIECES), "unk_token": "<unk>"},
+        pre_tokenizer=spaces,
+        post_processor=frame if framed else None,
+        decoder=spaces,
     )
-    backend.add_special_tokens(SPECIALS)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    if framed:
-        backend.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 0))
-    backend.save(str(folder / "tokenizer.json"))
+    add_special_tokens(definition, SPECIALS)
+    write_json(folder / "tokenizer.json", definition)
     roles = {f"{role}_token": token for role, token in ROLES.items()}
     write_json(folder / "tokenizer_config.json", roles | settings)
 

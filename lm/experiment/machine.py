@@ -10,15 +10,10 @@ from typing import Any
 import jax
 
 from lm.experiment.directory import versions
+from lm.layers import fused
 from lm.models.networks import compute_dtype
 from lm.storage import cache_dir
 
-# What `lm.layers.fused.choose` picks by default, where nothing is in the way.
-_KERNELS = {
-    "gpu": "fused: cuDNN, or Pallas flash for packed documents and encoders",
-    "tpu": "fused: Pallas splash",
-    "cpu": "plain: two matrix products around a float32 softmax",
-}
 _LOW_DISK_BYTES = 2**30
 
 
@@ -40,11 +35,28 @@ def examine(workdir: str = ".") -> dict[str, Any]:
         "backend": backend,
         "devices": dict(collections.Counter(device.device_kind for device in devices)),
         "dtype": backend and compute_dtype("auto").name,
-        "attention_kernel": backend and _KERNELS.get(backend, _KERNELS["cpu"]),
+        "attention_kernel": backend and _attention_kernel(),
         "versions": versions(),
         "free_disk_bytes": free,
         "warnings": warnings,
     }
+
+
+def _attention_kernel() -> str:
+    """What `kernel=auto` gives a typical decoder here, after the same check as a run makes."""
+    packed = fused.Case(compute_dtype("auto"))
+    cases = {
+        "running text": packed._replace(packed=False),
+        "packed documents": packed,
+        "windows in them": packed._replace(window=64),
+    }
+    found = {
+        use: ": ".join(filter(None, fused.select("auto", case, length=1024)))
+        for use, case in cases.items()
+    }
+    if len(set(found.values())) == 1:
+        return found["running text"]
+    return "; ".join(f"{kernel} for {use}" for use, kernel in found.items())
 
 
 def _nvidia_gpu() -> str:

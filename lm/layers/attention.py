@@ -10,7 +10,7 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import DTypeLike
 
-from lm.errors import UserError, require
+from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
 from lm.layers.pinning import pinned
@@ -57,7 +57,7 @@ class Attention(nn.Module):
     dropout: float = 0.0  # Of the attention weights.
     bias: bool = False
     zero_init: bool = False  # Start the output projection at zero, so the block is the identity.
-    kernel: str = "auto"  # Or "plain", "cudnn", "flash" or "splash": see `fused.py`.
+    kernel: str = "auto"  # Or another of `fused.KERNELS`.
 
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> Cache:
         shape = (batch, capacity, *self._kv_shape(width))
@@ -76,8 +76,8 @@ class Attention(nn.Module):
 
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
         """Queries `[B, T, H, d]` and this chunk's keys -> `[B, T, H, d]` and the next cache."""
-        if (kernel := self._kernel(query, cache, ctx)) != "plain":
-            return fused.attend(kernel, query, new.keys, new.values, ctx, window=0), cache
+        if (kernel := self._kernel(query, new, cache, ctx)) != "plain":
+            return fused.attend(kernel, query, new.keys, new.values, ctx), cache
         documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
         new = new.swapped()
         if cache.positions.shape[1] == 0:
@@ -128,11 +128,14 @@ class Attention(nn.Module):
         return sum(reads[1:], reads[0]).astype(query.dtype)
 
     @nn.nowrap
-    def _kernel(self, query: Array, cache: Cache, ctx: Context) -> str:
+    def _kernel(self, query: Array, new: Cache, cache: Cache, ctx: Context, window: int = 0) -> str:
+        require_choice("attention kernel", self.kernel, fused.KERNELS)
+        if self.is_initializing():
+            return "plain"  # Only the parameters are kept, so no kernel would run.
         if cache.positions.size or self.is_mutable_collection("intermediates"):
             return "plain"  # Decoding needs the cache, and a heat map the weights.
         obstacle = "dropout of the attention weights" if self.dropout and ctx.train else ""
-        return fused.choose(self.kernel, query, ctx, obstacle)
+        return fused.choose(self.kernel, query, new.keys, ctx, window, obstacle)
 
     @nn.nowrap
     def _project(self, x: Array, part: str, width: int) -> Array:

@@ -43,7 +43,7 @@ class LocalAttention(_SparseAttention):
         return super().init_state(batch, width, min(capacity, self.window - 1), dtype)
 
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
-        if (kernel := self._kernel(query, cache, ctx)) == "plain":
+        if (kernel := self._kernel(query, new, cache, ctx, self.window)) == "plain":
             return super().mix(query, new, cache, ctx)
         (query, new), restore = timeline.close_gaps((query, new), ctx.real)
         ctx = ctx.replace(positions=new.positions)

@@ -21,7 +21,7 @@ _HELP = {
     "beams": "Search with this many beams, and draw nothing.",
     "length_penalty": "Beams are ranked by log-probability / length ** this.",
     "n": "Texts for each prompt: the best beams, or independent samples.",
-    "stop": r"End just before this string, in which \n, \t and \\ are escapes. Can be repeated.",
+    "stop": r"End just before this string, in which \n, \t and \\ are escapes.",
     "long_prompt": "What to do if the context does not hold a prompt: cut, or refuse.",
 }
 _DEFINERS = {
@@ -31,6 +31,8 @@ _DEFINERS = {
     tuple: absl_flags.DEFINE_multi_string,
 }
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
+
+FLAG_GROUP = "Decoding"
 
 
 def define_decoding(flags: FlagValues, names: Iterable[str] = _HELP, **defaults: Any) -> None:

@@ -92,7 +92,9 @@ def _dispatch(argv: list[str]) -> int:
     flags = absl_flags.FlagValues()
     command.define(flags)
     if {"-h", "--help"} & set(argv):
-        print(f"{command.__doc__}\n\n{flags.module_help(command) or flags.get_help()}")
+        from lm.cli.help import help_text
+
+        print(help_text(command, flags))
         return 0
     try:
         arguments = flags(argv, known_only=True)[1:]

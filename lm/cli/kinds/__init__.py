@@ -16,12 +16,12 @@ from lm.errors import require
 
 
 def define(command: str, flags: FlagValues) -> None:
-    for kind, module in _serving(command).items():
+    for module in _serving(command).values():
         own = _own_flags(module, command)
         for name in own:
             if name not in flags:
-                own[name].help = f"[{kind.replace('_', ' ')}] {own[name].help}"
                 flags[name] = own[name]
+            flags.register_flag_by_module(module.__name__, own[name])
 
 
 def run(command: str, model: Any, flags: FlagValues) -> None:

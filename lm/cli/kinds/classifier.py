@@ -13,6 +13,8 @@ from lm.data.labelled import read_unlabelled
 from lm.metrics.classification import ClassificationScores
 from lm.readable import visible
 
+FLAG_GROUP = "For a classifier"
+
 if TYPE_CHECKING:
     from lm.inference.kinds.classifier import Classifier, Prediction
 

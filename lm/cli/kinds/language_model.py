@@ -17,6 +17,8 @@ from lm.inference.ablation import MODES, Ablation
 from lm.inference.calibration import Calibration
 from lm.inference.sliding import Sliding
 
+FLAG_GROUP = "For a language model"
+
 _log = logging.getLogger(__name__)
 
 

@@ -13,6 +13,8 @@ from lm.data import Corpus, read_inputs
 from lm.data.text_pairs import holds_scored_pairs
 from lm.readable import visible
 
+FLAG_GROUP = "For a masked language model"
+
 if TYPE_CHECKING:
     from lm.inference.kinds.mask_filler import MaskFiller
 

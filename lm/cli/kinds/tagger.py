@@ -11,6 +11,8 @@ from lm.cli.flags import text_field
 from lm.cli.output import print_json, print_table, print_text
 from lm.data.untagged import FORMATS, column_for_tags, read_untagged
 
+FLAG_GROUP = "For a tagger"
+
 if TYPE_CHECKING:
     from lm.inference.kinds.tagger import Tagger
 

@@ -11,6 +11,8 @@ from lm.cli.output import print_json, print_table, print_text
 from lm.data.parallel import read_sources
 from lm.metrics.bleu import BLEU_TOKENIZERS
 
+FLAG_GROUP = "For a translator"
+
 if TYPE_CHECKING:
     from lm.inference.kinds.translator import Translator
 

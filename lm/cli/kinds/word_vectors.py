@@ -7,6 +7,8 @@ from absl.flags import FlagValues
 
 from lm.cli.output import print_json, print_table
 
+FLAG_GROUP = "For word vectors"
+
 
 def define_eval(flags: FlagValues) -> None:
     """It has no flags of its own."""

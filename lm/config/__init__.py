@@ -1,6 +1,7 @@
 """Configs: `spec` describes a call, and `build` makes it."""
 
 from lm.config.overrides import override
-from lm.config.specs import build, section, spec
+from lm.config.sections import section
+from lm.config.specs import build, spec
 
 __all__ = ["build", "override", "section", "spec"]

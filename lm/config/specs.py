@@ -7,13 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from lm.config.names import name_of, resolve
+from lm.config.sections import given_keys, mark_defaults, section
 from lm.config.trust import CALL, is_part
 from lm.errors import UserError, require_choice
-
-
-def section(**values: Any) -> ConfigDict:
-    """A config to which a typo cannot add a key, but in which a value may change its type."""
-    return ConfigDict(values, type_safe=False).lock()
 
 
 def defaults(target: Callable[..., Any]) -> dict[str, Any]:
@@ -28,7 +24,10 @@ def spec(target: Callable[..., Any], /, **arguments: Any) -> ConfigDict:
     for name in arguments:
         if not _takes(signature, name):
             require_choice(f"setting of {target.__name__}", name, signature.parameters)
-    return section(**{CALL: name_of(target)}, **defaults(target) | arguments)
+    config = section(**{CALL: name_of(target)}, **defaults(target) | arguments)
+    if target.__module__.startswith("lm."):  # The defaults of the user's own class are the user's.
+        mark_defaults(config, {*given_keys(config)} - (defaults(target).keys() - arguments.keys()))
+    return config
 
 
 def build(config: ConfigDict | Mapping[str, Any], /, **more: Any) -> Any:

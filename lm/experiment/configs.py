@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from lm import storage
 from lm.config import build, override, section, spec
 from lm.config.names import import_file, resolve
+from lm.config.sections import given_keys, mark_builtin, mark_defaults
 from lm.config.specs import called, completed, defaults, flatten, from_plain, plain
 from lm.errors import UserError, require, require_choice
 from lm.experiment.directory import RunDirectory
@@ -36,7 +37,7 @@ def base_config() -> ConfigDict:
 
     schedule = defaults(training.Options)
     del schedule["seed"], schedule["loss_scaling"]
-    return section(
+    config = section(
         seed=0,
         problem=spec(LanguageModelling),
         init="",
@@ -66,6 +67,7 @@ def base_config() -> ConfigDict:
         mesh=section(**defaults(training.MeshShape)),
         recovery=section(**defaults(training.RecoveryPolicy)),
     )
+    return mark_defaults(config)
 
 
 def load_config(
@@ -81,9 +83,14 @@ def load_config(
     """
     source, variant = split_name(name)
     config, overrides = _from_file(source, variant).lock(), overrides or {}
+    if not source.endswith(".py"):
+        mark_builtin(config, name)
     if init := overrides.get("init", config.init):
+        given = set(given_keys(config))
+        given.update(key for key, *_ in config.if_pretrained if "if_pretrained" in given)
         begun = workdir and RunDirectory(workdir).saved_tokenizer()
         _adopt(config, open_origin(workdir if workdir and begun else init, trust_code))
+        mark_defaults(config, given)
     # A part is replaced before its own keys are set.
     for key in sorted(overrides, key=lambda key: key.count(".")):
         if key in _NOT_BY_NAME and isinstance(overrides[key], str):

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import platform
+import re
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -85,6 +86,14 @@ class RunDirectory:
             "config": stored_config(record["config"], self.name, self.code, trust_code)
         }
 
+    def builtin(self) -> str | None:
+        """The built-in config that the run began as, "" for none, or None if it does not say."""
+        if "builtin" in (record := self.read()):
+            return str(record["builtin"])
+        first_start = next(iter(storage.read_rows(self._provenance)), {})
+        named = re.search(r"--config[= ]([\w:]+)(?!\S)", " ".join(first_start.get("command", ())))
+        return named and named[1]
+
     def tokenizer(self) -> Tokenizer | None:
         if self.read()["tokenizer"] is None:
             return None
@@ -139,6 +148,7 @@ class RunDirectory:
         data: dict[str, str],
         tokenizer: Tokenizer | None,
         devices: list[str],
+        builtin: str,
     ) -> None:
         digest = tokenizer and tokenizer.digest
         record = {"format": FORMAT, "config": config, "data": data, "tokenizer": digest}
@@ -147,6 +157,7 @@ class RunDirectory:
             f"The tokenizer of {self.path} is missing. Restore it from a copy.",
         )
         first_steps = self.read()["first_steps"] if self.has_begun else config["train"]["steps"]
+        record["builtin"] = builtin
         storage.write_json(self._record, record | {"first_steps": first_steps, "facts": facts})
         if tokenizer and self.saved_tokenizer() is None:
             tokenizer.save(self._tokenizer)

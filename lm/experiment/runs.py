@@ -1,6 +1,5 @@
 """Trains the model of a config in a run directory, or goes on doing so."""
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from ml_collections import ConfigDict
 
 from lm import storage, training
 from lm.config import build
+from lm.config.sections import builtin_of
 from lm.config.specs import plain
 from lm.errors import require
 from lm.experiment.configs import base_config
@@ -18,6 +18,7 @@ from lm.experiment.idle import warn_if_idle
 from lm.experiment.preparing.assembly import options_for
 from lm.experiment.preparing.preparation import prepare
 from lm.experiment.problems.protocol import Data, Descent, Fit, Prepared, Problem
+from lm.experiment.resuming import resumed
 from lm.training import processes
 from lm.training.display import show_progress
 from lm.training.journal import Journal, Row
@@ -37,9 +38,10 @@ def train(
     config: ConfigDict, workdir: storage.PathLike, hooks: Sequence[Callable[[Row], None]] = ()
 ) -> Run:
     """What `lm train` does. Nothing is written until the config and the data have been checked."""
-    config, directory = copy.deepcopy(config), RunDirectory(workdir)
-    problem: Problem = build(config.problem)
+    directory = RunDirectory(workdir)
     jax.devices()  # Every process must take part in starting them, so before any waits for another.
+    config = processes.on_all(lambda: resumed(config, directory))
+    problem: Problem = build(config.problem)
     data = processes.on_all(lambda: problem.open(config))
     _require_agreement(config, processes.on_all(lambda: data.digests))
     # Process 0 prepares while the others wait. They then find its tokenizer, and its tokens too if
@@ -71,7 +73,9 @@ def _begin(config: ConfigDict, data: Data, prepared: Prepared, directory: RunDir
     # Again, now that no other run can change it.
     directory.check(record, data.digests, plain(base_config()))
     devices = [f"{d.device_kind} {d.process_index}:{d.id}" for d in jax.devices()]
-    directory.write(record, prepared.facts, data.digests, prepared.tokenizer, devices)
+    directory.write(
+        record, prepared.facts, data.digests, prepared.tokenizer, devices, builtin_of(config)
+    )
     finished = config.train.steps in training.Checkpoints(directory.path).steps()
     directory.copy_code(record, replace=not finished)
 

@@ -88,12 +88,10 @@ def test_an_index_does_not_vouch_for_its_model():
 
 
 def test_a_sweep_does_not_vouch_for_its_runs():
-    for run in Path("sweep/runs").glob(
-        "*/seed-1"
-    ):  # The first of each is checked against its config.
+    for run in Path("sweep/runs").glob("*/seed-1"):
         plant(run, "problem")
     shutil.rmtree("sweep/results")
-    call_lm(*shlex.split(SWEEP), "--launcher=local", "--processes=1", status=1)
+    assert "--trust_code" in call_lm(*shlex.split(SWEEP), "--launcher=local").stderr
     call_lm("report", "sweep", "--output=page.html")
     assert not Path("trace").exists()
 

@@ -1,0 +1,55 @@
+"""A config that knows which of its keys the user set, and which hold a built-in default."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ml_collections import ConfigDict
+
+
+class Section(ConfigDict):
+    """Setting a key, even to the value that it has, takes it out of `_at_default`."""
+
+    _at_default: frozenset[str] = frozenset()
+    _builtin: str = ""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        vars(self)["_at_default"] = self._at_default - {key}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # A copy is made of the fields alone.
+        vars(self).update({key: state[key] for key in ("_at_default", "_builtin") if key in state})
+
+
+def section(**values: Any) -> ConfigDict:
+    """A config to which a typo cannot add a key, but in which a value may change its type."""
+    return Section(values, type_safe=False).lock()
+
+
+def given_keys(config: ConfigDict, prefix: str = "") -> Iterator[str]:
+    """The dotted keys of the values that are not marked as defaults."""
+    for key, value in config.items():
+        if isinstance(value, ConfigDict):
+            yield from given_keys(value, f"{prefix}{key}.")
+        elif key not in vars(config).get("_at_default", ()):
+            yield prefix + key
+
+
+def mark_defaults(config: ConfigDict, given: Collection[str] = (), prefix: str = "") -> ConfigDict:
+    """Marks all values as defaults, but for those of the dotted keys that are `given`."""
+    vars(config)["_at_default"] = frozenset(key for key in config if prefix + key not in given)
+    for key, value in config.items():
+        if isinstance(value, ConfigDict):
+            mark_defaults(value, given, f"{prefix}{key}.")
+    return config
+
+
+def mark_builtin(config: ConfigDict, name: str) -> ConfigDict:
+    """Says that `config` is the built-in one of this name, as it is shipped."""
+    vars(config)["_builtin"] = name
+    return mark_defaults(config)
+
+
+def builtin_of(config: ConfigDict) -> str:
+    """The built-in config that it began as, such as `text:lstm`, if any."""
+    return str(vars(config).get("_builtin", ""))

@@ -10,6 +10,7 @@ from typing import Any
 
 import surface
 
+from lm.cli.help import flag_groups, meaning
 from lm.cli.main import COMMANDS
 from lm.config.names import resolve
 from lm.config.specs import CALL, called, completed, defaults, flatten, plain
@@ -24,17 +25,21 @@ def commands() -> Iterator[str]:
     yield "| command | job |\n|---|---|"
     yield from (f"| [`lm {name}`](#lm-{name}) | {job} |" for name, job in COMMANDS.items())
     for name in COMMANDS:
-        about = inspect.getdoc(importlib.import_module(f"lm.cli.{name}")) or ""
-        about = re.sub(r"(?m)^(usage:| ).*(\n .*)*", r"```text\n\g<0>\n```", about)
+        module = importlib.import_module(f"lm.cli.{name}")
+        about = re.sub(
+            r"(?m)^(usage:| ).*(\n .*)*", r"```text\n\g<0>\n```", inspect.getdoc(module) or ""
+        )
         yield f"\n## lm {name}\n\n{about}\n\n| flag | default | meaning |\n|---|---|---|"
-        flags = surface.command_flags(name)
-        for flag in sorted(flags):
-            default = flags[flag].default
-            shown = "" if default in (None, "", []) else f"`{default}`"
-            text = re.sub(r"<(\S+\|\S+)>:", r"`\1`.", " ".join(flags[flag].help.split()))
-            text = re.sub("; repeat this option.*", " Repeatable.", text)
-            text = text.replace(sys.executable, "the launcher's own")
-            yield f"| `--{flag}` | {shown} | {_cell(text)} |"
+        for index, (title, flags) in enumerate(
+            flag_groups(module, surface.command_flags(name)).items()
+        ):
+            yield from [f"| **{title}** | | |"] if index else []
+            for flag in flags:
+                shown = "" if flag.default in (None, "", []) else f"`{flag.default}`"
+                choices = "|".join(getattr(flag.parser, "enum_values", ()))
+                text = (f"`{choices}`. " if choices else "") + meaning(flag)
+                text = text.replace(sys.executable, "the launcher's own")
+                yield f"| `--{flag.name}` | {shown} | {_cell(text)} |"
 
 
 def configs() -> Iterator[str]:

@@ -1,18 +1,11 @@
-"""The public surface, read from the code: names and their arguments, flags, and config keys.
-
-Run it to record additions in `tests/frozen/surface.json`. It refuses to record a removal.
-"""
+"""What users can name, read from the code: for the reference, and for the tests of the docs."""
 
 import dataclasses
 import functools
 import importlib
 import inspect
-import json
 import pkgutil
-import sys
 import typing
-from collections.abc import Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,13 +14,10 @@ from flax import linen as nn
 
 import lm
 import lm.launch
-from lm.cli.main import COMMANDS
-from lm.config.specs import flatten, plain
+from lm.config.specs import plain
 from lm.errors import UserError
-from lm.experiment import base_config, builtin_configs, problems
+from lm.experiment import problems
 
-LISTING = Path(__file__).parent.parent / "tests" / "frozen" / "surface.json"
-BASE = "every config"
 PARTS = ("problem", "model", "head", "task")  # A config replaces these, keys and all.
 
 # Methods that other parts of lm call, and that are no promise to users.
@@ -44,8 +34,6 @@ INTERNAL = {
     "Translator": "bind measure read",
     "WordVectors": "find of_tokens rows solves",
 }
-
-Listing = dict[str, dict[str, str]]
 
 
 def public_modules() -> list[ModuleType]:
@@ -102,37 +90,6 @@ def parameters(target: Any) -> list[inspect.Parameter]:
     return [p for p in inspect.signature(target).parameters.values() if p.name not in hidden]
 
 
-def arguments(target: Any) -> str:
-    """Such as `a b= * c= **`: `=` marks a default, and those after `*` are keywords."""
-    words: list[str] = []
-    for p in parameters(target) if callable(target) and is_ours(target) else []:
-        if p.kind is p.KEYWORD_ONLY and not {"*", "..."} & set(words):
-            words.append("*")
-        variadic = {p.VAR_POSITIONAL.name: "...", p.VAR_KEYWORD.name: "**"}
-        words.append(variadic.get(p.kind.name, p.name + "=" * (p.default is not p.empty)))
-    return " ".join(words)
-
-
-def api() -> Iterator[tuple[str, Any]]:
-    """Each public name with its value. `f().x` is a field of the result of `f`."""
-    for module in public_modules():
-        for name in module.__all__:
-            yield from _with_members(f"{module.__name__}.{name}", getattr(module, name))
-    for kind, cls in sorted(loaded_kinds().items()):
-        for name, value in members(cls).items():
-            yield from _with_members(f"lm.load({kind}).{name}", value)
-
-
-def _with_members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    yield name, value
-    if inspect.isclass(value):
-        # A problem is public as a name for configs, and only lm calls it.
-        for member, inner in () if ".problems." in name else members(value).items():
-            yield f"{name}.{member}", inner
-    elif fields := result_fields(value):
-        yield from ((f"{name}().{field}", None) for field in fields)
-
-
 def result_fields(function: Any) -> list[str]:
     """The fields of what it returns, if that is a record, and not a model with methods."""
     result = result_of(function)
@@ -160,59 +117,3 @@ def variants(name: str) -> dict[str, dict[str, Any]]:
             listed = str(error).rpartition("Choose from: ")[2].rstrip(".").split(", ")
             found |= {f"{name}:{variant}": get_config(variant) for variant in listed}
     return {full: plain(config) for full, config in found.items()}
-
-
-def current() -> Listing:
-    flags = {}
-    for command in COMMANDS:
-        defined = command_flags(command)
-        choices = ((n, getattr(defined[n].parser, "enum_values", ())) for n in sorted(defined))
-        words = (word for n, values in choices for word in (n, *(f"{n}={v}" for v in values)))
-        flags[f"lm {command}"] = " ".join(words)
-    shared = {key for key in flatten(base_config()) if key.partition(".")[0] not in PARTS}
-    keys = {BASE: " ".join(sorted(shared))}
-    for name in builtin_configs():
-        for full, config in variants(name).items():
-            keys[full] = " ".join(sorted(flatten(config).keys() - shared))
-    return {"api": {name: arguments(value) for name, value in api()}, "flags": flags, "keys": keys}
-
-
-def losses(old: Listing, new: Listing) -> list[str]:
-    """What would stop a program that was written against `old`."""
-    found = []
-    for part, entries in old.items():
-        for name, words in entries.items():
-            if name not in new[part]:
-                found.append(f"{name} is gone")
-            elif part == "api":
-                if not _accepts_calls(words, new[part][name]):
-                    found.append(f"{name} took ({words}) and takes ({new[part][name]})")
-            else:
-                present = f"{new[part][name]} {new[part].get(BASE, '')}".split()
-                found += [f"{name} has lost {w}" for w in words.split() if w not in present]
-    return found
-
-
-def _accepts_calls(old: str, new: str) -> bool:
-    def in_order(words: str) -> list[str]:
-        return words.partition("*")[0].partition("...")[0].replace("=", "").split()
-
-    def required(words: str) -> set[str]:
-        return set(filter(str.isidentifier, words.split()))
-
-    return (
-        in_order(new)[: len(in_order(old))] == in_order(old)
-        and set(old.replace("=", "").split()) - {"*"} <= set(new.replace("=", "").split())
-        and required(new) <= required(old)
-    )
-
-
-def main() -> None:
-    listing = current()
-    if LISTING.exists() and (lost := losses(json.loads(LISTING.read_text()), listing)):
-        sys.exit("\n".join(["What is released must stay:", *lost]))
-    LISTING.write_text(json.dumps(listing, indent=1, sort_keys=True) + "\n")
-
-
-if __name__ == "__main__":
-    main()

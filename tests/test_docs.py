@@ -18,6 +18,7 @@ import made_up
 from lm.cli import config_flags
 from lm.cli.main import COMMANDS
 from lm.config.specs import flatten
+from lm.experiment import builtin_configs
 from lm.experiment.stored import is_neural
 from support import ROOT, call_lm
 
@@ -207,12 +208,13 @@ def test_links_lead_somewhere_and_the_readme_to_every_page():
 
 
 @pytest.fixture(scope="module")
-def listing():
-    return surface.current()
+def config_keys():
+    configs = (c for name in builtin_configs() for c in surface.variants(name).values())
+    return {key for config in configs for key in flatten(config)}
 
 
 @each_page
-def test_the_names_flags_and_keys_in_the_text_exist(page, listing):
+def test_the_names_flags_and_keys_in_the_text_exist(page, config_keys):
     spans = re.findall(r"`([^`]+)`", prose(page))
     for span in spans:
         if name := re.match(r"lm(\.(?!harness)\w+)+", span):
@@ -220,9 +222,8 @@ def test_the_names_flags_and_keys_in_the_text_exist(page, listing):
         if command := re.match(r"lm (\w+)(.*)", span):
             assert command[1] in COMMANDS
             flags = re.findall(r"--(\w+)(?![\w.])", command[2])
-            assert set(flags) <= {"help", *listing["flags"][f"lm {command[1]}"].split()}, span
-    known = set(" ".join(listing["keys"].values()).split())
-    known |= {key.rpartition(".")[0] for key in known}
+            assert set(flags) <= {"help", *surface.command_flags(command[1])}, span
+    known = config_keys | {key.rpartition(".")[0] for key in config_keys}
     sections = "|".join({key.partition(".")[0] for key in known if "." in key})
     named = (re.match(rf"(?:--config\.)?((?:{sections})(\.\w+)+)(=|$)", span) for span in spans)
     files = (".json", ".jsonl", ".model", ".txt", ".py")

@@ -37,10 +37,19 @@ def private_caches(tmp_path_factory):
     os.environ["LM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """With LM_NO_SKIPS set, as in CI, a test that would be skipped fails."""
-    report = yield
-    if report.skipped and os.environ.get("LM_NO_SKIPS"):
+def refuse_skip(report, is_marked):
+    """CI runs the marked tests in a second stage, so with LM_NO_SKIPS=unmarked those may skip."""
+    allowed = {"all": False, "unmarked": is_marked}.get(os.environ.get("LM_NO_SKIPS"), True)
+    if report.skipped and not allowed:
         report.outcome, report.longrepr = "failed", f"Skipped under LM_NO_SKIPS: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return refuse_skip((yield), any(map(item.get_closest_marker, ("data", "hub", "peer"))))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return refuse_skip((yield), is_marked=True)  # The second stage collects every module.

@@ -252,7 +252,7 @@ SIZES = {"gpt2_124m": 124_439_808, "llama_7b": 6_738_415_616}
 
 @pytest.mark.parametrize("name", RECIPES + sorted(set(builtin_configs()) - {"text", "ptb"}))
 def test_every_recipe_assembles(name):
-    config = lm.load_config(name)
+    config = lm.load_config(name, {"init": ""})  # Its model may be on the Hub.
     assert is_part(config.problem.call)
     if not config.problem.call.endswith("LanguageModelling"):
         return  # The others need data, and their own tests train them.

@@ -13,6 +13,7 @@ from lm.pretrained.family import (
     Architecture,
     Config,
     Family,
+    expect,
     inner_width,
     our_activation,
     their_activation,
@@ -76,7 +77,9 @@ def _architectures(
 
     def dropout(c: Config) -> float:
         own = c.get("classifier_dropout")
-        return float(c[_key(c, "hidden_dropout_prob")] if own is None else own)
+        if own is None:
+            return float(c[_key(c, "hidden_dropout_prob")])
+        return float(expect("classifier_dropout", own, int, float))
 
     def sentence(c: Config) -> ConfigDict:
         rate = float(c.get("seq_classif_dropout", dropout(c)))

@@ -13,6 +13,7 @@ from lm.pretrained.family import (
     Architecture,
     Config,
     Family,
+    Malformed,
     Unsupported,
     head_width,
     inner_width,
@@ -37,10 +38,12 @@ _SCALINGS = {
 def _rotary(c: Config) -> ConfigDict:
     setting = "rope_scaling" if c["rope_scaling"] else "rope_parameters"  # transformers 4 and 5.
     rope = {key: value for key, value in c[setting].items() if value is not None}
-    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    kind = str(rope.pop("rope_type", rope.pop("type", "default")))
     base = rope.pop("rope_theta", c["rope_theta"])
     if kind not in _SCALINGS:
         raise Unsupported(f"the rope_type of {setting}", kind, ", ".join(_SCALINGS))
+    if lacking := [theirs for theirs in _SCALINGS[kind] if theirs not in rope]:
+        raise Malformed(f"{setting} lacks {', '.join(map(repr, lacking))}")
     scaling = {ours: rope.pop(theirs) for theirs, ours in _SCALINGS[kind].items()}
     if not all(type(value) in (int, float) for value in (base, *scaling.values())):
         raise Unsupported(setting, c[setting], "numbers")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,11 +15,11 @@ from lm.config.specs import plain
 from lm.errors import UserError, require
 from lm.models import Headed
 from lm.pretrained.families import FAMILIES
-from lm.pretrained.family import Architecture, Config, Family, Unsupported
-from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE, Folder, open_folder
+from lm.pretrained.family import Architecture, Config, Family, Malformed, Unsupported, expect
+from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE, BucketFolder, Folder
 from lm.pretrained.model import Pretrained
 from lm.pretrained.names import Tree, read_weights, stores_own_output
-from lm.pretrained.sentences import read_sentence_files
+from lm.pretrained.sentences import MODULES_FILE, read_sentence_files
 from lm.pretrained.settings import checked, mention_decoding
 from lm.pretrained.tensors import open_tensors
 from lm.pretrained.vocabularies import read_tokenizer
@@ -27,12 +28,14 @@ from lm.pretrained.vocabularies import read_tokenizer
 def read_pretrained(model: storage.PathLike) -> Pretrained:
     """A folder, or `hf:ORG/NAME`. This starts no device, as a run has yet to choose its own."""
     folder = open_folder(model)
-    given, generation = folder.json(CONFIG_FILE), folder.json(GENERATION_FILE)
+    given = folder.json(CONFIG_FILE)
     family = _family(folder, given)
-    with _blaming(folder):  # All that can be refused by name is, before the large download.
+    generates = next(iter(family.architectures.values())).task in ("next_token", "translate")
+    generation = folder.json(GENERATION_FILE) if generates else {}
+    with _naming(folder):  # All that can be refused by name is, before the large download.
         config = checked(given, family)
         network = plain(family.network(config)) | {"vocab_size": config["vocab_size"]}
-        sentences = read_sentence_files(folder)
+        sentences = read_sentence_files(folder) if _is_pooled(folder, family, config) else None
         architecture = _architecture(family, config, sentences is not None)
         usual_head = architecture.head and architecture.head(config)
         head = plain(sentences.head if sentences else usual_head)
@@ -61,12 +64,35 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
     return Pretrained(folder.name, architecture.task, *parts, length, labels, prompt, folder.commit)
 
 
+def open_folder(model: storage.PathLike) -> Folder:
+    name = os.fspath(model)
+    if name.startswith(storage.HUB):
+        from lm.pretrained.hub import HubFolder  # huggingface_hub is slow to import.
+
+        return HubFolder(name)
+    folder = BucketFolder(name) if storage.is_remote(name) else Folder(name)
+    if not folder.has(CONFIG_FILE):
+        raise folder.lacks(CONFIG_FILE)
+    return folder
+
+
+def _is_pooled(folder: Folder, family: Family, config: Config) -> bool:
+    """A sentence model's config may call it a bare or a masked encoder, so then we must know."""
+    named = family.architectures.get(_architecture_name(family, config))
+    if named is None or named.task in ("embed", "masked_lm"):
+        return folder.has(MODULES_FILE)
+    return folder.surely_has(MODULES_FILE)
+
+
 def _decoder_prompt(config: Config, generation: Config) -> tuple[int, ...]:
     both = config | {key: value for key, value in generation.items() if value is not None}
     forced = both.get("forced_bos_token_id")
     if forced is None and both.get("force_bos_token_to_be_generated"):  # The older spelling.
-        forced = both["bos_token_id"]
-    prompt = (both["decoder_start_token_id"], *([] if forced is None else [forced]))
+        forced = expect("bos_token_id", both.get("bos_token_id"), int)
+    prompt: tuple[Any, ...] = (
+        both.get("decoder_start_token_id"),
+        *([] if forced is None else [forced]),
+    )
     if not all(type(id) is int and 0 <= id < config["vocab_size"] for id in prompt):
         raise Unsupported("decoder_start_token_id and forced_bos_token_id", prompt, "ids of tokens")
     return prompt
@@ -89,7 +115,7 @@ def _family(folder: Folder, given: Config) -> Family:
 
 def _architecture(family: Family, config: Config, pooled: bool) -> Architecture:
     known = family.architectures
-    name = next(iter(known if pooled else config.get("architectures") or known))
+    name = next(iter(known)) if pooled else _architecture_name(family, config)
     if name not in known:
         raise Unsupported("architectures", name, ", ".join(known))
     if pooled and known[name].task != "embed":
@@ -97,10 +123,17 @@ def _architecture(family: Family, config: Config, pooled: bool) -> Architecture:
     return known[name]
 
 
+def _architecture_name(family: Family, config: Config) -> str:
+    names = expect("architectures", config.get("architectures") or [*family.architectures], list)
+    return str(names[0])
+
+
 def _labels(config: Config) -> tuple[str, ...]:
-    names = config.get("id2label") or {
-        str(i): f"LABEL_{i}" for i in range(config.get("num_labels", 2))
+    names = expect("id2label", config.get("id2label", {}), dict) or {
+        str(i): f"LABEL_{i}" for i in range(expect("num_labels", config.get("num_labels", 2), int))
     }
+    if names.keys() != set(map(str, range(len(names)))):
+        raise Malformed(f"id2label does not number its labels from 0 to {len(names) - 1}")
     labels = tuple(str(names[str(index)]) for index in range(len(names)))
     if len(set(labels)) < max(len(labels), 2):  # A lone output is a score, and not a label.
         raise Unsupported("id2label", names, "two or more different labels")
@@ -117,8 +150,8 @@ def _shapes(network: Mapping[str, Any], head: Mapping[str, Any] | None, outputs:
 
 
 @contextlib.contextmanager
-def _blaming(folder: Folder) -> Iterator[None]:
-    """Turns what a wrong value in one of the JSON files raises into a message."""
+def _naming(folder: Folder) -> Iterator[None]:
+    """Says which model has the setting that a check refused."""
     try:
         yield
     except Unsupported as error:
@@ -126,9 +159,5 @@ def _blaming(folder: Folder) -> Iterator[None]:
             f"{folder} {error}. Choose another model or, if that does not change what this one "
             "computes, take the setting out of a copy of its folder."
         ) from None
-    except UserError:
-        raise
-    except KeyError as error:
-        raise folder.damaged("The config", f"it lacks {error}") from error
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise folder.damaged("The config", error) from error
+    except Malformed as error:
+        raise folder.damaged("The config", error) from None

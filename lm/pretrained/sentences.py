@@ -1,16 +1,16 @@
 """The files that sentence-transformers adds to an encoder: pooling, normalising and a length."""
 
-from pathlib import PurePosixPath
+import math
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from lm.config import spec
 from lm.models import SentenceHead
-from lm.pretrained.family import Unsupported
+from lm.pretrained.family import Malformed, Unsupported, expect
 from lm.pretrained.folder import Folder
 
-_MODULES_FILE, _SETTINGS_FILE = "modules.json", "sentence_bert_config.json"
+MODULES_FILE, _SETTINGS_FILE = "modules.json", "sentence_bert_config.json"
 _MODULES = ("Transformer", "Pooling", "Normalize")
 _POOLINGS = {"cls_token": "first", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "last"}
 _FLAG = "pooling_mode_"
@@ -24,16 +24,20 @@ class Sentences(NamedTuple):
 
 def read_sentence_files(folder: Folder) -> Sentences | None:
     """None for a model that has none."""
-    modules = folder.json(_MODULES_FILE, list)
-    kinds = tuple(module["type"].rpartition(".")[2] for module in modules)
+    modules = [expect("a module", module, dict) for module in folder.json(MODULES_FILE, list)]
+    types = [expect("a module's type", module.get("type"), str) for module in modules]
+    kinds = tuple(name.rpartition(".")[2] for name in types)
     if kinds in ((), _MODULES[:1]):
         return None
-    if kinds not in (_MODULES[:2], _MODULES) or modules[0]["path"]:
-        raise Unsupported(f"the modules of {_MODULES_FILE}", kinds, ", ".join(_MODULES))
-    pooling = folder.json(f"{PurePosixPath(modules[1]['path']).name}/config.json")
+    if kinds not in (_MODULES[:2], _MODULES) or modules[0].get("path"):
+        raise Unsupported(f"the modules of {MODULES_FILE}", kinds, ", ".join(_MODULES))
+    file = expect("the pooling module's path", modules[1].get("path"), str) + "/config.json"
+    if not folder.has(file):
+        raise Malformed(f"{MODULES_FILE} names {file}, which is missing")
+    pooling = folder.json(file)
     modes = [key.removeprefix(_FLAG) for key, on in pooling.items() if key.startswith(_FLAG) and on]
     if word := pooling.get("pooling_mode"):  # The newer spelling.
-        modes = [next((mode for mode in _POOLINGS if mode.split("_")[0] == word), word)]
+        modes = [next((mode for mode in _POOLINGS if mode.split("_")[0] == word), str(word))]
     if len(modes) != 1 or modes[0] not in _POOLINGS:
         raise Unsupported("pooling_mode", modes, "one of " + ", ".join(_POOLINGS))
     if prompt := folder.json("config_sentence_transformers.json").get("default_prompt_name"):
@@ -42,6 +46,8 @@ def read_sentence_files(folder: Folder) -> Sentences | None:
     length = settings.get("max_seq_length") or folder.json("tokenizer_config.json").get(
         "model_max_length"
     )
+    if not 0 <= expect("max_seq_length", length or 0, int, float) < math.inf:
+        raise Malformed(f"max_seq_length is {length}")
     head = spec(SentenceHead, pooling=_POOLINGS[modes[0]], unit_length=kinds == _MODULES)
     return Sentences(head, int(length or 0), bool(settings.get("do_lower_case")))
 
@@ -57,7 +63,7 @@ def sentence_files(head: Any, width: int, length: int) -> dict[str, Any]:
     paths = ("", "1_Pooling", "2_Normalize")[: 2 + head.unit_length]
     flags = {_FLAG + mode: ours == head.pooling for mode, ours in _POOLINGS.items()}
     return {
-        _MODULES_FILE: [
+        MODULES_FILE: [
             {
                 "idx": i,
                 "name": str(i),

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 
-from lm.pretrained.family import Config, Family, Unsupported
+from lm.pretrained.family import Config, Family, Malformed, Unsupported
 
 _log = logging.getLogger(__name__)
 
@@ -80,4 +80,4 @@ def _check_type(setting: str, value: object, default: object) -> None:
     else:
         wanted, fits = f"a {type(default).__name__}", type(value) is type(default)
     if not fits:
-        raise ValueError(f"{setting} is {value!r}, not {wanted}")
+        raise Malformed(f"{setting} is {value!r}, not {wanted}")

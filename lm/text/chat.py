@@ -36,9 +36,17 @@ def _refuse(reason: str) -> NoReturn:
     raise UserError(f"The model's chat template refuses these messages: {reason}")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """jinja2's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """jinja2's own filter escapes for HTML. No option takes a function to call unchecked."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 class _Generation(jinja2.ext.Extension):

@@ -13,8 +13,17 @@ from lm.text.masking import WithMask
 from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
 from lm.text.sentinels import WithSentinels
 from lm.text.subword import MODEL_FILE, SubwordTokenizer
-from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, Tokenizer
+from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, SPECIALS, Tokenizer
 from lm.text.two_sided import SOURCE_FOLDER, TwoSided
+
+_LISTED = {"chars": CharTokenizer, "words": WordTokenizer, "terms": TermTokenizer}
+_SETTINGS = {
+    "vocab_size": int,
+    "bos_id": int,
+    "stop_ids": list,
+    "roles": dict,
+    "chat_template": str,
+}
 
 
 def load_tokenizer(directory: storage.PathLike) -> Tokenizer:
@@ -29,20 +38,30 @@ def load_tokenizer(directory: storage.PathLike) -> Tokenizer:
 
 
 def _from_description(saved: dict[str, Any], path: epath.Path) -> Tokenizer:
-    try:
-        kind, lowercase = saved["kind"], saved["lowercase"]
-        if kind == "bytes":
-            return ByteTokenizer(lowercase)
-        if kind == "chars":
-            return CharTokenizer(saved["tokens"], lowercase)
-        if kind == "words":
-            return WordTokenizer(saved["tokens"], lowercase)
-        if kind == "terms":
-            return TermTokenizer(saved["tokens"], lowercase)
-        expected = saved["model_sha256"]
-        settings = saved["settings"] if kind == ImportedTokenizer.kind else {}
-    except (AttributeError, KeyError, TypeError, UserError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
+    def field(name: str, wanted: type, within: dict[str, Any] = saved) -> Any:
+        require(
+            type(within.get(name)) is wanted,
+            f"{path} is damaged (it has no {wanted.__name__} under {name!r}). Restore it from a "
+            "copy.",
+        )
+        return within[name]
+
+    kind, lowercase = field("kind", str), field("lowercase", bool)
+    if kind == "bytes":
+        return ByteTokenizer(lowercase)
+    if kind in _LISTED:
+        tokens = field("tokens", list)
+        require(
+            all(type(token) is str and (len(token) == 1 or kind != "chars") for token in tokens)
+            and len({*SPECIALS, *tokens}) == len(SPECIALS) + len(tokens),
+            f"{path} is damaged (it must list different {kind}). Restore it from a copy.",
+        )
+        listed: Tokenizer = _LISTED[kind](tokens, lowercase)
+        return listed
+    expected, settings = field("model_sha256", str), {}
+    if kind == ImportedTokenizer.kind:
+        given = field("settings", dict)
+        settings = {name: field(name, wanted, given) for name, wanted in _SETTINGS.items()}
     model_path = path.with_name(DEFINITION_FILE if settings else MODEL_FILE)
     require(model_path.exists(), f"{model_path} is missing. Restore it from a copy.")
     model = model_path.read_bytes()

@@ -1,42 +1,58 @@
 """`hf:ORG/NAME`: the real client against a hub on loopback, and real models on request."""
 
 import hashlib
+import itertools
 import re
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from check_pretrained import compare
-from huggingface_hub import constants
-from tiny_models import write_model
+from huggingface_hub import constants, hf_hub_download
+from test_reading import sentence_model
+from tiny_models import write_json, write_model
 
 import lm
 from lm.errors import UserError
 from lm.pretrained import read_pretrained
 from support import call_lm, hub_model
 
-COMMIT = "0123456789" * 4
+COMMIT, NEWER = "0123456789" * 4, "abcde" * 8
 REFUSALS = {"gated": (401, "GatedRepo"), "closed": (403, ""), "down": (503, "")}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves each folder of `server.root` as `org/FOLDER`."""
+    """Serves each folder of `server.root` as `org/FOLDER`, or `FOLDER@COMMIT` if there is one.
+
+    `server.failing` maps a pattern of files to the statuses that it answers next. A `mirror`
+    does not say why it refuses.
+    """
 
     def do_HEAD(self):
-        name, revision, file = re.fullmatch("/org/([^/]+)/resolve/([^/]+)/(.+)", self.path).groups()
-        path = self.server.root / name / file
+        server = self.server
+        server.requests.append(self.path)
+        found = re.fullmatch("/org/([^/]+)/resolve/([^/]+)/(.+)", self.path)
+        name, revision, file = found.groups() if found else ("", "main", "no such service")
+        commit = server.head if revision == "main" else revision
+        folder = server.root / f"{name}@{commit}"
+        path = (folder if folder.exists() else server.root / name) / file
+        failures = (left for key, left in server.failing.items() if re.fullmatch(key, file))
         status, error = 200, ""
-        if not (self.server.root / name).exists():
+        if failure := next(next(failures, iter(())), None):
+            status = failure
+        elif not (server.root / name).exists():
             status, error = REFUSALS.get(name, (401, "RepoNotFound"))
-        elif revision not in ("main", COMMIT):
+        elif commit not in (COMMIT, NEWER):
             status, error = 404, "RevisionNotFound"
         elif not path.exists():
             status, error = 404, "EntryNotFound"
         content = b"" if status != 200 else path.read_bytes()
         self.send_response(status)
-        self.send_header("X-Error-Code", error)
-        self.send_header("X-Repo-Commit", COMMIT)
+        if status == 200 or not server.mirror:
+            self.send_header("X-Error-Code", error)
+            self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -54,6 +70,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.root, server.downloads = tmp_path, []
+    server.requests, server.failing, server.head, server.mirror = [], {}, COMMIT, False
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": address,
@@ -86,6 +103,105 @@ def test_only_the_needed_files_are_fetched_and_then_the_cache_serves(hub, tmp_pa
     assert read_pretrained(f"hf:org/tiny@{COMMIT}").network == network
     stop(hub)
     assert lm.load("hf:org/tiny").parameters == lm.load(folder).parameters
+
+
+@pytest.fixture(params=[429, 503, "stopped", "offline"])
+def go_down(request, hub, monkeypatch):
+    def act():
+        if request.param == "offline":
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        elif request.param == "stopped":
+            stop(hub)
+        else:
+            hub.failing[".*"] = itertools.repeat(request.param)
+
+    return act
+
+
+def described(model):
+    model = read_pretrained(model)
+    return model.task, model.network, model.head, model.length, model.tokenizer.digest
+
+
+def fetch(name, *files):
+    """As another library would, leaving no note of the files that it did not find."""
+    for file in ("config.json", "model.safetensors", "tokenizer.json", *files):
+        hf_hub_download(f"org/{name}", file)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_cached_model_loads_alike_while_the_hub_is_down(hub, tmp_path, go_down, mirror):
+    hub.mirror = mirror
+    sentence_model(tmp_path / "pooled", {"pooling_mode": "cls"})
+    write_model(tmp_path / "bare", "bert")
+    write_model(tmp_path / "causal", "gpt2")
+    expected = {name: described(tmp_path / name) for name in ("pooled", "bare", "causal")}
+    assert {name: described(f"hf:org/{name}") for name in expected} == expected
+    go_down()
+    assert {name: described(f"hf:org/{name}") for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "unknown"),
+    [((), "modules.json"), (("modules.json", "1_Pooling/config.json"), "config_sentence_trans")],
+)
+def test_a_file_that_cannot_be_asked_for_is_not_absent(hub, tmp_path, go_down, files, unknown):
+    sentence_model(tmp_path / "pooled", {"pooling_mode": "cls"})
+    fetch("pooled", "tokenizer_config.json", *files)
+    go_down()
+    with pytest.raises(UserError, match=f"only partly in the cache, which has no {unknown}"):
+        read_pretrained("hf:org/pooled")
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja"])
+def test_a_download_that_was_cut_short_is_retried_and_never_passes_as_whole(hub, tmp_path, file):
+    folder = write_model(tmp_path / "chat", "llama")
+    write_json(folder / "generation_config.json", {"eos_token_id": [2, 4]})
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    hub.failing[file] = itertools.repeat(503)
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"has no {file} .* unreachable .HTTP 503"):
+            read_pretrained("hf:org/chat")
+        fetch("chat")
+    hub.failing[file] = iter([503, 429])
+    assert described("hf:org/chat") == described(folder)
+
+
+def test_a_language_model_that_another_library_cached_loads(hub, tmp_path, go_down):
+    folder = write_model(tmp_path / "causal", "gpt2")
+    write_json(folder / "generation_config.json", {"eos_token_id": [2, 4]})
+    fetch("causal", "tokenizer_config.json", "generation_config.json")
+    go_down()
+    assert described("hf:org/causal") == described(folder)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_commit_is_told_and_then_read_without_asking(hub, tmp_path, mirror):
+    hub.mirror = mirror
+    folder = write_model(tmp_path / "tiny", "gpt2")
+    newer = write_model(tmp_path / f"tiny@{NEWER}", "llama")
+    assert (read_pretrained(folder).commit, read_pretrained("hf:org/tiny").commit) == ("", COMMIT)
+    hub.head = NEWER
+    assert read_pretrained("hf:org/tiny").commit == NEWER
+    assert described("hf:org/tiny") == described(newer)
+    hub.requests.clear()
+    assert described(f"hf:org/tiny@{COMMIT}") == described(folder)
+    assert not hub.requests
+    shutil.rmtree(tmp_path / "cache")
+    assert described(f"hf:org/tiny@{COMMIT}") == described(folder)
+
+
+def test_a_folder_of_the_cache_is_a_model_too(hub, tmp_path):
+    folder = write_model(tmp_path / "tiny", "gpt2")
+    read_pretrained("hf:org/tiny")
+    [snapshot] = tmp_path.glob(f"cache/*/snapshots/{COMMIT}")
+    assert described(snapshot) == described(folder)
+
+
+def test_an_error_of_ours_is_not_blamed_on_the_hub(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda: None)
+    with pytest.raises(TypeError):
+        read_pretrained("hf:org/tiny")
 
 
 def test_weights_that_will_not_be_used_are_not_fetched(hub, tmp_path):

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import ml_dtypes
@@ -216,6 +217,86 @@ def test_other_sentence_modules_are_refused(tmp_path):
         read_pretrained(sentence_model(tmp_path, both))
     with pytest.raises(UserError, match="Dense"):
         read_pretrained(sentence_model(tmp_path, {}, ("Transformer", "Pooling", "Dense")))
+
+
+@pytest.mark.parametrize("name", ["llama", "bart", "bert_classifier", None])
+def test_any_value_in_any_file_is_used_or_refused_with_a_message(tmp_path, name):
+    if name:
+        write_model(tmp_path, name)
+    else:
+        sentence_model(tmp_path, {"pooling_mode": "cls"})
+    more = {
+        "config.json": "num_labels id2label classifier_dropout force_bos_token_to_be_generated",
+        "tokenizer_config.json": "chat_template added_tokens_decoder additional_special_tokens",
+        "added_tokens.json": "word",
+    }
+    refusals = 0
+    every = {*more, *(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.json"))}
+    for file in ["config.json"] if name else sorted(every - {"config.json"}):
+        path = tmp_path / file
+        whole = json.loads(path.read_text()) if path.exists() else {}
+        last = whole[-2] if isinstance(whole, list) else whole
+        for key in [*last, *more.get(file, "").split()]:
+            for value in (None, -1, "x", [[]], {"type": [], "1": 1}):
+                with mock.patch.dict(last, {key: value}):
+                    write_json(path, whole)
+                try:
+                    read_pretrained(tmp_path)
+                except UserError:
+                    refusals += 1
+        write_json(path, whole)
+    assert refusals > 50
+
+
+@pytest.mark.parametrize("error", [AttributeError, KeyError, TypeError, ValueError])
+@pytest.mark.parametrize(
+    "ours", ["pretrained.gpt2.spec", "text.definitions.add_tokens", "text.definitions.define"]
+)
+def test_an_error_of_ours_is_not_blamed_on_the_model(tmp_path, ours, error):
+    write_model(tmp_path, "gpt2")
+    with mock.patch(f"lm.{ours}", side_effect=error), pytest.raises(error) as raised:
+        read_pretrained(tmp_path)
+    assert type(raised.value) is error
+
+
+@pytest.mark.parametrize("name", ["..", "../other", "", "{root}", "..\\other", "a/../..", "\0"])
+def test_a_model_cannot_name_a_file_outside_its_folder(tmp_path, name):
+    name = name.format(root=tmp_path)
+    for outside in (tmp_path, tmp_path / "other"):
+        write_json(outside / "config.json", {"pooling_mode": "cls"})
+    folder = sentence_model(tmp_path / "model", {"pooling_mode": "cls"})
+    (folder / "model.safetensors").rename(tmp_path / "other/model.safetensors")
+    write_json(folder / "model.safetensors.index.json", {"weight_map": {"a": name}})
+    with pytest.raises(UserError, match=r"not inside it|must name files beside it"):
+        read_pretrained(folder)
+    write_json(
+        folder / "modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": name}]
+    )
+    with pytest.raises(UserError, match="not inside it"):
+        read_pretrained(folder)
+
+
+def test_a_link_may_lead_to_another_models_file_but_not_to_a_private_one(tmp_path):
+    origin, linked = write_model(tmp_path / "origin", "gpt2"), tmp_path / "linked"
+    linked.mkdir()
+    for file in origin.iterdir():
+        (linked / file.name).symlink_to(file)
+    assert_equal(params_of(linked), params_of(origin))
+    (tmp_path / "diary").write_text("private")
+    (linked / "chat_template.jinja").symlink_to(tmp_path / "diary")
+    with pytest.raises(UserError, match="outside the folder"):
+        read_pretrained(linked)
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("key", ["vocab", "files"])
+def test_a_tokenizer_cannot_name_a_file_for_its_vocabulary(tmp_path, version, key):
+    folder = write_model(tmp_path / "model", "gpt2")
+    write_json(tmp_path / "words.json", {"<unk>": 0, "</s>": 1})
+    model = {"type": "WordLevel", "unk_token": "<unk>", key: str(tmp_path / "words.json")}
+    write_json(folder / "tokenizer.json", {"version": version, "model": model})
+    with pytest.raises(UserError, match="cannot be read"):
+        read_pretrained(folder)
 
 
 def test_a_config_from_a_pretrained_model_starts_no_device_and_imports_no_torch(tmp_path):

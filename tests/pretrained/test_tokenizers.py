@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import (
@@ -114,6 +115,11 @@ def test_only_the_template_writes_special_tokens(content, prompt):
         (BYTE_LEVEL, "refuses these messages: No system role"),
         (byte_level("{% for %}"), "TemplateSyntaxError"),
         (byte_level("{{ messages.__class__.__name__ }}"), "SecurityError"),
+        (byte_level("{{ strftime_now.__self__.year }}"), "SecurityError"),
+        (byte_level("{{ lipsum.__globals__.os }}"), "SecurityError"),
+        (byte_level("{{ ('{0.__class__.__name__}'|attr('format'))(messages) }}"), "SecurityError"),
+        (byte_level("{% include 'config.json' %}"), "no loader"),
+        (byte_level("{{ lipsum|tojson(default=range) }}"), "unexpected keyword"),
         (byte_level("{{ messages.clear() }}"), "SecurityError"),
     ],
 )
@@ -135,6 +141,48 @@ def test_the_stops_and_the_template_are_saved_with_a_run_and_with_an_export(tmp_
         assert (tokenizer.vocab_size, tokenizer.stop_ids) == (VOCAB_SIZE, (2, 4))
         assert (tokenizer.chat_template, tokenizer.frame) == (TEMPLATE, ([], []))
         assert tokenizer.framed("").tolist() == [0]
+
+
+# As early releases of the library spelt them: no model's type, and fields missing or renamed.
+EARLY = {
+    "BPE": {
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
+        "decoder": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True},
+        "model": {"vocab": {"Ġa": 7, **numbered([*SPECIALS, "a", "Ġ"])}, "merges": ["Ġ a"]},
+    },
+    "Unigram": {
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "add_prefix_space": True},
+        "model": {"unk_id": 3, "vocab": [[p, -2.0122928619384766] for p in [*SPECIALS, "▁a"]]},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "ids", "digest"),
+    [("BPE", [5, 7], "34025c3d699f64fb"), ("Unigram", [5, 5], "959e12cbde86f17b")],
+)
+def test_a_digest_does_not_depend_on_the_installed_library(tmp_path, kind, ids, digest):
+    """The digests are those of the text that tokenizers 0.23 itself writes for these files."""
+    folder = write_model(tmp_path / "model", "gpt2")
+    write_json(folder / "tokenizer.json", {"version": "1.0", "added_tokens": [], **EARLY[kind]})
+    model = read_pretrained(folder)
+    assert model.tokenizer.encode("a a").tolist() == ids
+    assert model.tokenizer.digest.startswith(digest)
+    write_pretrained(model, tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").read_text("utf-8") == model.tokenizer.definition
+
+
+def test_what_the_installed_library_writes_is_read(tmp_path):
+    folder = write_model(tmp_path / "model", "llama")
+    write_tokenizer(folder, chat_template=TEMPLATE)
+    before, path = read_pretrained(folder).tokenizer, str(folder / "tokenizer.json")
+    tokenizers.Tokenizer.from_file(path).save(path)
+    write_pretrained(read_pretrained(folder), tmp_path / "out")
+    text = "a cat</s> sat"
+    for after in (read_pretrained(model).tokenizer for model in (folder, tmp_path / "out")):
+        assert after.framed(text).tolist() == before.framed(text).tolist()
+        turns = [{"role": "user", "content": text}]
+        assert after.chat(turns).tolist() == before.chat(turns).tolist()
 
 
 def test_a_special_token_may_lack_a_row(tmp_path):

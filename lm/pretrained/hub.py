@@ -1,0 +1,166 @@
+"""A model on the Hugging Face Hub, read through the cache that other libraries share.
+
+`huggingface_hub` downloads, retries and caches. What is added here is a third answer to whether a
+model has a file: that nobody can say. Taking that for "no" would load another model in silence.
+"""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from lm.errors import UserError
+from lm.pretrained.folder import CONFIG_FILE, Folder
+from lm.pretrained.tensors import INDEX_FILE, WEIGHTS_FILE
+from lm.pretrained.vocabularies import TEMPLATE_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
+from lm.storage import HUB
+
+# The second is the HTTP library's own, and which library that is depends on the release.
+_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError)  # type: ignore[attr-defined]
+_BESIDE_A_TOKENIZER = ("special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
+
+_log = logging.getLogger(__name__)
+
+
+class HubFolder(Folder):
+    """`hf:ORG/NAME[@REVISION]`. All files are read from one commit."""
+
+    def __init__(self, name: str):
+        super().__init__(name)
+        self._repository, _, revision = name.removeprefix(HUB).partition("@")
+        self._revision, self._answers = revision or "main", True
+        snapshot = self.path(CONFIG_FILE).parent
+        self._revision = self.commit = snapshot.name
+        # The client notes a 404 only if it names the commit, and a mirror's may not.
+        self._absences = snapshot.parent.parent / ".lm_absent" / self.commit
+        self._listing = self._cached_listing()
+        self._passed_over = self._passed_over_by_a_whole_download()
+
+    def has(self, file: str) -> bool:
+        if file in self._passed_over:
+            return self.surely_has(file)
+        if (known := self._known(file)) is not None:
+            return known
+        try:
+            hub.hf_hub_download(self._repository, file, revision=self.commit, dry_run=True)
+        except _FAILURES as error:
+            if _status(error) != 404:
+                raise self._explained(error, file) from error
+            self._note_absence(file)
+            return False
+        return True
+
+    def surely_has(self, file: str) -> bool:
+        if (known := self._known(file)) is not None or not self._answers:
+            return bool(known)
+        try:  # Once, as the model can load without waiting for the Hub to come back.
+            hub.get_hf_file_metadata(hub.hf_hub_url(self._repository, file, revision=self.commit))
+        except _FAILURES as error:
+            if _status(error) == 404:
+                self._note_absence(file)
+            else:
+                self._answers = False
+                _log.info("The Hub does not answer. Using the cached files of %s.", self)
+            return False
+        return True
+
+    def path(self, file: str) -> Path:
+        try:
+            return Path(
+                hub.hf_hub_download(self._repository, self.inside(file), revision=self._revision)
+            )
+        except _FAILURES as error:
+            if _status(error) is None and not isinstance(error, errors.HFValidationError):
+                # When it is a proxy that refuses, the client does not try its cache.
+                cached = hub.try_to_load_from_cache(self._repository, file, revision=self._revision)
+                if isinstance(cached, str):
+                    return Path(cached)
+            raise self._explained(error, file) from error
+
+    def _known(self, file: str) -> bool | None:
+        """Whether the commit has the file, if the cache can say."""
+        cached = hub.try_to_load_from_cache(
+            self._repository, self.inside(file), revision=self.commit
+        )
+        if cached is not None:
+            return isinstance(cached, str)
+        if self._listing is not None:
+            return file in self._listing
+        return False if (self._absences / file).is_file() else None
+
+    def _note_absence(self, file: str) -> None:
+        with contextlib.suppress(OSError):  # A shared cache may be read-only.
+            (self._absences / file).parent.mkdir(parents=True, exist_ok=True)
+            (self._absences / file).touch()
+
+    def _cached_listing(self) -> set[str] | None:
+        """All the commit's files, as recent releases of `hf download` record them."""
+        if not hasattr(hub, "get_cached_repo_tree"):
+            return None
+        try:
+            files = hub.get_cached_repo_tree(self._repository, revision=self.commit)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return {file.path for file in files}
+
+    def _passed_over_by_a_whole_download(self) -> set[str]:
+        """Files that whatever filled the cache would have fetched, had they existed.
+
+        A loader takes shards only if there is no single file, and a tokenizer's files together.
+        One that noted any of those as absent would have noted all, so then nothing is inferred.
+        """
+        files = {WEIGHTS_FILE} if self._is_cached(INDEX_FILE) else set()
+        if (
+            any(map(self._is_cached, (WEIGHTS_FILE, INDEX_FILE)))
+            and all(map(self._is_cached, (TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE)))
+            and False not in map(self._known, _BESIDE_A_TOKENIZER)
+        ):
+            files.update(_BESIDE_A_TOKENIZER)
+        return files
+
+    def _is_cached(self, file: str) -> bool:
+        cached = hub.try_to_load_from_cache(self._repository, file, revision=self.commit)
+        return isinstance(cached, str)
+
+    def _explained(self, error: BaseException, file: str) -> UserError:
+        status, error = _status(error), _cause(error)
+        log_in = "log in with `hf auth login`, or set HF_TOKEN"
+        if isinstance(error, errors.HFValidationError):
+            problem = "is not a model's name. Write hf:ORG/NAME, as in hf:openai-community/gpt2"
+        elif isinstance(error, errors.GatedRepoError):
+            page = f"{constants.ENDPOINT}/{self._repository}"
+            problem = f"is gated. Accept its terms at {page}, and then {log_in}"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            problem = f"has no revision {self._revision}. Name a branch, a tag or a commit"
+        elif isinstance(error, errors.RemoteEntryNotFoundError):
+            return self.lacks(file)
+        elif status in (401, 404):  # The Hub does not tell a missing model from a private one.
+            problem = f"was not found on the Hub. Check the name. If it is private, {log_in}"
+        elif status == 403:
+            problem = f"is closed to you (HTTP 403). Check the name, and {log_in}"
+        elif isinstance(error, OSError) and not isinstance(error, ConnectionError) and error.errno:
+            problem = f"cannot be stored ({error}). Set HF_HOME to a writable folder with room"
+        else:
+            cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else error
+            state = (
+                f"is only partly in the cache, which has no {file} and no note that there is none"
+                if self.commit
+                else "is not in the cache"
+            )
+            problem = (
+                f"{state}, and the Hub at {constants.ENDPOINT} is unreachable "
+                f"({f'HTTP {status}' if status else cause}). Load it once with lm where the Hub "
+                "answers, or give a folder"
+            )
+        return UserError(f"{self} {problem}.")
+
+
+def _cause(error: BaseException) -> BaseException:
+    wrapped = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
+    return (wrapped and error.__cause__) or error
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(_cause(error), "response", None), "status_code", None)

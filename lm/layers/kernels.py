@@ -6,7 +6,8 @@ A `window` of 0 is no limit. Pallas takes a while to import, so it is imported w
 
 import contextlib
 import functools
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,22 +19,51 @@ from lm import xla
 Heads = tuple[Array, Array, Array]  # Queries, keys and values.
 
 
+def device_is_present() -> bool:
+    """Whether this machine has the device that programs are traced for."""
+    own = jax.local_devices()[0]
+    return (own.platform, own.device_kind) == xla.device()[:2]
+
+
+@contextlib.contextmanager
+def _gpu_assumed() -> Iterator[None]:
+    """Answers what jax would ask of the GPU, so that a program for one lowers on any machine."""
+    if xla.platform() != "gpu" or device_is_present():
+        yield
+        return
+    from unittest import mock
+
+    if jax.__version_info__ >= (0, 11):  # Triton's lowering looks the device up, later.
+        gpu_info = importlib.import_module("jax._src.pallas.triton.gpu_info")
+        capability = xla.device().compute_capability
+        gpu_info.registry[jax.local_devices()[0].device_kind] = functools.partial(
+            gpu_info.GpuInfo,
+            gpu_version=None,
+            arch_name=capability,
+            compute_capability=int(capability.replace(".", "")),
+        )
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    with mock.patch(version, return_value=91800):
+        yield
+
+
 def cudnn(heads: Heads, positions: Array, causal: bool, window: int) -> Array:
     """NVIDIA's, for causal rows with no padding inside a document."""
 
+    @_gpu_assumed()
     def whole_rows(heads: Heads) -> Array:
-        with _cudnn_assumed():
-            return jax.nn.dot_product_attention(
-                *heads,
-                scale=1.0,
-                is_causal=causal,
-                local_window_size=(window - 1, 0) if window else None,
-                implementation="cudnn",
-            )
+        return jax.nn.dot_product_attention(
+            *heads,
+            scale=1.0,
+            is_causal=causal,
+            local_window_size=(window - 1, 0) if window else None,
+            implementation="cudnn",
+        )
 
     return _by_document(whole_rows, heads, positions)
 
 
+@_gpu_assumed()
 def pallas(heads: Heads, positions: Array, causal: bool, window: int) -> Array:
     """jax's own for a GPU, which has no windows."""
     from jax.experimental.pallas.ops.gpu import attention
@@ -62,6 +92,7 @@ def pallas(heads: Heads, positions: Array, causal: bool, window: int) -> Array:
     return out[:, :length, :, :width]
 
 
+@_gpu_assumed()
 def flash(heads: Heads, positions: Array, causal: bool, window: int) -> Array:
     """Ours for a GPU, for windows over packed documents or in an encoder."""
     from lm.layers.flash import BLOCK, Spans, flash_attention
@@ -83,7 +114,7 @@ def splash(heads: Heads, positions: Array, causal: bool, window: int) -> Array:
     """jax's own for a TPU."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    length, block = positions.shape[1], splash_block(positions.shape[1], window)
+    length, block = positions.shape[1], _splash_block(positions.shape[1], window)
     documents = _documents(_padded(positions, block, fill=-1))
     reach = window - 1 if window else None
     shape, sides = (documents.shape[1],) * 2, (reach, 0 if causal else reach)
@@ -105,7 +136,7 @@ def splash(heads: Heads, positions: Array, causal: bool, window: int) -> Array:
     return out.swapaxes(1, 2)[:, :length]
 
 
-def splash_block(length: int, window: int) -> int:
+def _splash_block(length: int, window: int) -> int:
     """MaxText's 512, or less where most of a block would be padding or outside the window."""
 
     def suits(block: int) -> bool:
@@ -175,22 +206,6 @@ def _later(positions: Array) -> Array:
 def _rolled(arrays: Any, row: Array | int, start: Array) -> Any:
     """One row as a batch, turned so that it begins at `start`."""
     return jax.tree.map(lambda x: jnp.roll(x[row], -start, 0)[None], arrays)
-
-
-def _cudnn_assumed() -> contextlib.AbstractContextManager[Any]:
-    """jax asks for cuDNN's version as it traces, which a machine without the GPU cannot give."""
-    if device_is_present():
-        return contextlib.nullcontext()
-    from unittest import mock
-
-    asks = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
-    return mock.patch(asks, return_value=91800)
-
-
-def device_is_present() -> bool:
-    """Whether this machine has the device that programs are traced for."""
-    own = jax.local_devices()[0]
-    return (own.platform, own.device_kind) == xla.device()[:2]
 
 
 def _documents(positions: Array) -> Array:

@@ -285,7 +285,8 @@ def test_each_choice_lowers_for_its_device(device, case, call, meshed):
         kernel = fused.choose("auto", query, keys, ctx, case.window)
         return fused.attend(kernel, query, keys, values, ctx, case.window).sum()
 
-    mesh = jax.sharding.AbstractMesh((2, 2, 2), ("data", "fsdp", "tensor"))
+    automatic = (jax.sharding.AxisType.Auto,) * 3
+    mesh = jax.sharding.AbstractMesh((2, 2, 2), ("data", "fsdp", "tensor"), automatic)
     spread = jax.sharding.use_abstract_mesh(mesh) if meshed else contextlib.nullcontext()
     with xla.targeting(device), spread:
         positions = jax.ShapeDtypeStruct((4, 1000), jnp.int32)

@@ -13,10 +13,11 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
-from lm.layers.pinning import pinned
+from lm.layers.pinning import in_halves, masked, pinned
+from lm.layers.pinning import softmax as _softmax
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
-from lm.layers.sharding import in_halves, shard
+from lm.layers.sharding import shard
 
 
 class Cache(NamedTuple):
@@ -79,16 +80,7 @@ class Attention(nn.Module):
         if (kernel := self._kernel(query, new, cache, ctx)) != "plain":
             return fused.attend(kernel, query, new.keys, new.values, ctx), cache
         documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
-        new = new.swapped()
-        if cache.positions.shape[1] == 0:
-            seen, key_documents = new, documents
-        elif query.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
-            seen = cache = pinned(_write(cache, new, documents))
-            key_documents = documents
-        else:
-            seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.
-            key_documents = jnp.concatenate([jnp.zeros_like(cache.positions), documents], 1)
-            cache = _write(cache, new, documents)
+        seen, key_documents, cache = _extend(cache, new.swapped(), documents)
         distance = ctx.positions[:, :, None] - seen.positions[:, None]
         visible = (documents[:, :, None] == key_documents[:, None]) & (seen.positions[:, None] >= 0)
         if ctx.causal:
@@ -99,9 +91,7 @@ class Attention(nn.Module):
             return self.attend(query, [_whole_view(query, *seen)], ctx).swapaxes(1, 2)
 
         arrays = query, seen.keys, seen.values, distance, visible
-        # Dropout's mask and a heat map are each of the whole batch.
-        apart = ctx.train and not self.dropout and not self.is_mutable_collection("intermediates")
-        return in_halves(read, *arrays) if apart else read(*arrays), cache
+        return in_halves(read, *arrays, allowed=self._trains_rows_apart(ctx)), cache
 
     @nn.nowrap
     def attend(self, query: Array, views: Sequence[View], ctx: Context) -> Array:
@@ -111,7 +101,7 @@ class Attention(nn.Module):
         """
         encoding = ctx.encoding
         scores = [
-            _hide(view.scores + encoding.score_bias(query, view.distance), view.visible)
+            masked(view.scores + encoding.score_bias(query, view.distance), view.visible)
             for view in views
         ]
         weights = _softmax(jnp.concatenate(scores, -1))
@@ -136,6 +126,11 @@ class Attention(nn.Module):
             return "plain"  # Decoding needs the cache, and a heat map the weights.
         obstacle = "dropout of the attention weights" if self.dropout and ctx.train else ""
         return fused.choose(self.kernel, query, new.keys, ctx, window, obstacle)
+
+    @nn.nowrap
+    def _trains_rows_apart(self, ctx: Context) -> bool:
+        """Dropout's mask and a heat map are each of the whole batch."""
+        return ctx.train and not self.dropout and not self.is_mutable_collection("intermediates")
 
     @nn.nowrap
     def _project(self, x: Array, part: str, width: int) -> Array:
@@ -209,18 +204,16 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
     )
 
 
-def _hide(scores: Array, visible: Array) -> Array:
-    hidden = jnp.finfo(jnp.float32).min  # Not -inf: padding sees nothing, and would be NaN.
-    # A CPU reads a mask of floats several times as fast as one of booleans.
-    return jnp.where(pinned(visible.astype(jnp.float32)) > 0, scores, hidden)
-
-
-def _softmax(scores: Array) -> Array:
-    """`nn.softmax`, with pins for the CPU."""
-    scores = pinned(scores)
-    peak = pinned(jax.lax.stop_gradient(scores).max(-1, keepdims=True))
-    powers = pinned(jnp.exp(scores - peak))
-    return powers * pinned(1 / powers.sum(-1, keepdims=True))
+def _extend(cache: Cache, new: Cache, documents: Array) -> tuple[Cache, Array, Cache]:
+    """The keys that a chunk may see, the document of each, and the next cache."""
+    if cache.positions.shape[1] == 0:
+        return new, documents, cache
+    if new.positions.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
+        cache = pinned(_write(cache, new, documents))
+        return cache, documents, cache
+    seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.
+    key_documents = jnp.concatenate([jnp.zeros_like(cache.positions), documents], 1)
+    return seen, key_documents, _write(cache, new, documents)
 
 
 def _write(cache: Cache, new: Cache, documents: Array) -> Cache:

@@ -3,11 +3,8 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
-
-from lm import xla
 
 _AXES = {"data", "fsdp", "tensor"}
 
@@ -33,18 +30,6 @@ def on_each_device(attend: Callable[..., Array], *arrays: Array) -> Array:
     heads = PartitionSpec(*rows, None, "tensor" if divides else None)
     specs = heads, heads, heads, rows
     return jax.shard_map(attend, in_specs=specs, out_specs=heads, check_vma=False)(*arrays)
-
-
-def in_halves(work: Callable[..., Array], *arrays: Array) -> Array:
-    """`work`, which must treat each row alone. One CPU device takes the rows in two halves.
-
-    XLA gives a batch of small products to one core, but runs independent operations at once.
-    """
-    rows = len(arrays[0])
-    if xla.platform() != "cpu" or jax.sharding.get_abstract_mesh().size > 1 or rows < 2:
-        return work(*arrays)
-    halves = zip(*(jnp.split(x, [rows // 2]) for x in arrays), strict=True)
-    return jnp.concatenate([work(*half) for half in halves])
 
 
 def whole_rows(table: Array) -> Array:

@@ -22,8 +22,8 @@ from torch_models import adamw
 from turns import Steps, in_turns, random_batch, ratio, trainer_steps
 
 import lm
+from lm.accelerators import peak_flops
 from lm.experiment.preparing.assembly import abstract_stepper
-from lm.training.speed import peak_flops
 from lm.training.trees import count
 
 CHECKED_STEPS = 3
@@ -162,7 +162,7 @@ def main() -> None:
     model = config.model
     weights_used = count(stepper.abstract_state.params) - length * model.width
     flops = 6 * weights_used + 12 * model.layers * model.width * length
-    peak = peak_flops(jax.devices()[0])
+    peak = peak_flops(jax.devices()[0].device_kind)
     # Over the last doubling of the context: 1 is linear, and 2 quadratic.
     exponent = None if arguments.tiny else math.log2(memory[-1] / memory[-2])
     step_seconds = np.median(turns[:, 1]) / arguments.steps

@@ -19,29 +19,38 @@ _log = logging.getLogger(__name__)
 def define(flags: FlagValues) -> None:
     text = "Only compile, and show the size, cost and sharding."
     absl_flags.DEFINE_bool("dry_run", False, text, flag_values=flags)
-    text = "How many devices --dry_run compiles for."
+    text = "The accelerators that --dry_run plans for, such as 8xH100 or v5e-16."
+    absl_flags.DEFINE_string("target", None, text, flag_values=flags)
+    text = "With no --target: how many virtual CPU devices --dry_run compiles for."
     absl_flags.DEFINE_integer("devices", 1, text, flag_values=flags)
 
 
 def refuse_flags(flags: FlagValues) -> None:
     """For a real run."""
-    errors.require(
-        not flags["devices"].present, "--devices is for --dry_run. A run uses the devices it finds."
-    )
+    for name in ("target", "devices"):
+        errors.require(
+            not flags[name].present, f"--{name} is for --dry_run. A run uses the devices it finds."
+        )
 
 
 def run(config: "ConfigDict", flags: FlagValues) -> int:
     import jax
 
     errors.require(flags.devices >= 1, f"--devices must be at least 1, not {flags.devices}.")
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", flags.devices)
-    plan = lm.dry_run(config)._asdict()
-    arrays = plan.pop("arrays")
-    _log.info(
-        "The scratch memory is the CPU compiler's. It widens bfloat16 and fuses no attention, "
-        "so an accelerator may need far less."
+    errors.require(
+        flags.target is None or not flags["devices"].present,
+        "--target says how many devices there are, as in 8xH100. Leave out --devices.",
     )
+    jax.config.update("jax_platforms", "cpu")  # So that it takes no accelerator from a real run.
+    if flags.target is None:
+        jax.config.update("jax_num_cpu_devices", flags.devices)
+    plan = lm.dry_run(config, flags.target)._asdict()
+    arrays = plan.pop("arrays")
+    if flags.target is None:
+        del plan["usable_bytes_per_device"]
+        _log.info("This is the memory on a CPU. For an accelerator's, add --target=NAME.")
+    else:
+        _log.info("It fits, by an estimate of the scratch memory. A compiler's need will differ.")
     if flags.json:
         output.print_json(plan | {"arrays": [array._asdict() for array in arrays]})
         return 0

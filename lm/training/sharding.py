@@ -1,12 +1,17 @@
 """Where each array lives. Models hold no layout: it follows from the arrays' names and shapes."""
 
+import collections
 import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from lm.errors import require
+from lm.errors import UserError, require
 from lm.training.protocols import Tree
 from lm.training.trees import name_of
 
@@ -50,7 +55,38 @@ class MeshShape:
 def make_mesh(shape: MeshShape, batch_size: int, microbatches: int = 1) -> Mesh:
     sizes = shape.sizes(jax.device_count(), batch_size, microbatches)
     # Not jax.make_mesh, which takes GPUs on several nodes for TPU slices and refuses them.
-    return Mesh(mesh_utils.create_device_mesh(sizes), AXES, axis_types=(AxisType.Auto,) * 3)
+    return Mesh(device_grid(sizes, jax.devices()), AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def device_grid(sizes: Sequence[int], devices: Sequence[Any]) -> np.ndarray:
+    """`devices` in that shape. The later axes exchange more, and so get the faster links."""
+
+    def island(device: Any) -> int:  # A TPU slice, or a node of GPUs.
+        return getattr(device, "slice_index", None) or 0
+
+    if devices[0].platform != "tpu":
+        return np.array(sorted(devices, key=lambda d: (island(d), d.id))).reshape(sizes)
+    slices = collections.Counter(map(island, devices))
+    require(
+        len(set(slices.values())) == 1,
+        f"TPU slices of {sorted(slices.values())} devices make no mesh. Use slices of one size.",
+    )
+    across: list[int] = []  # How many slices each axis spans.
+    for size in sizes:
+        across.append(math.gcd(size, len(slices) // math.prod(across)))
+    within = [size // spanned for size, spanned in zip(sizes, across, strict=True)]
+    try:
+        if len(slices) == 1:
+            return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+        return mesh_utils.create_hybrid_device_mesh(
+            within, across, devices, allow_split_physical_axes=True
+        )
+    except (AssertionError, NotImplementedError) as error:  # As jax refuses a topology.
+        raise UserError(
+            f"jax cannot lay a mesh of {' x '.join(map(str, sizes))} over these {len(devices)} TPU "
+            "devices. Start one process on every host of the slice, or change mesh.data, "
+            f"mesh.fsdp and mesh.tensor. ({str(error)[:200]})"
+        ) from error
 
 
 def by_rows(mesh: Mesh) -> NamedSharding:

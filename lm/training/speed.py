@@ -10,25 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-# The makers' dense bfloat16 rates, by a part of the device's name. The first match counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-}
-
-
-def peak_flops(device: jax.Device) -> float | None:
-    """None for a device that is not listed."""
-    rates = (rate for name, rate in _PEAK_TFLOPS.items() if name in device.device_kind)
-    return next((rate * 1e12 for rate in rates), None)
+from lm.accelerators import peak_flops
 
 
 @functools.cache
@@ -38,7 +20,7 @@ def total_peak_flops() -> float:
     on_cpu = device.platform == "cpu"
     # A process's virtual CPU devices share its cores.
     count = jax.process_count() if on_cpu else jax.device_count()
-    if listed := peak_flops(device):
+    if listed := peak_flops(device.device_kind):
         return listed * count
     size, dtype = (768, jnp.float32) if on_cpu else (4096, jnp.bfloat16)
     x = jax.device_put(np.random.default_rng(0).random((size, size)).astype(dtype), device)
@@ -62,10 +44,26 @@ def matmul_flops(jaxpr: Any) -> int:
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
             total += 2 * depth * equation.outvars[0].aval.size
         elif name == "shard_map" and "fused_attention" in str(equation.source_info.name_stack):
-            backward = "transpose" in str(equation.source_info.name_stack)
-            shape = next(x.aval.shape for x in equation.outvars if x.aval.ndim == 4)
-            total += (8 if backward else 4) * math.prod(shape) * shape[1]  # [B, T, H, d]
+            total += _attention_flops(equation)
         else:
             repeats = params["length"] if name == "scan" else 1
-            total += repeats * sum(map(matmul_flops, core.jaxprs_in_params(params)))
+            total += repeats * sum(matmul_flops(body) for body in core.jaxprs_in_params(params))
     return total
+
+
+def _attention_flops(equation: Any) -> int:
+    """Of a kernel's forward pass, of its backward pass, or of a part that jax has split off."""
+
+    def heads(variables: Any, specs: Any) -> list[tuple[int, ...]]:
+        """Those laid out as `[B, T, H, d]`. A residual's spec names only its first axis."""
+        pairs = zip(variables, specs, strict=True)
+        return [x.aval.shape for x, spec in pairs if x.aval.ndim == 4 and len(spec) > 1]
+
+    inputs = heads(equation.invars, equation.params["in_specs"])
+    outputs = heads(equation.outvars, equation.params["out_specs"])
+    if not inputs or not outputs:
+        return 0
+    # Inside a recomputed block the name does not tell, but only gradients come several at once.
+    backward = len(outputs) > 1 or "transpose" in str(equation.source_info.name_stack)
+    queries = max(inputs, key=math.prod)
+    return (8 if backward else 4) * math.prod(queries) * queries[1]

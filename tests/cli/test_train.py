@@ -84,6 +84,35 @@ def test_a_dry_run_shards_and_counts_with_no_data(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_dry_run_plans_for_a_target(tmp_path):
+    flags = ["--config=text:small", "--config.model.layers=1", "--config.mesh.fsdp=2", "--json"]
+    done = run_lm("train", "--dry_run", "--target=v5litepod-16", *flags, cwd=tmp_path)
+    plan = json.loads(done.stdout)
+    assert (plan["devices"], plan["dtype"]) == ("16 x TPU v5 lite", "bfloat16")
+    assert plan["mesh"] == {"data": 8, "fsdp": 2, "tensor": 1}
+    assert plan["bytes_per_device"] < plan["usable_bytes_per_device"] == 16 * 2**30
+    assert "splash" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dry_run --target=v5e-16", "Make it a positive multiple of 16"),
+        ("--dry_run --target=8xH100 --config.mesh.tensor=3", "does not fit the 8 device(s)"),
+        ("--dry_run --target=8xH10", "Did you mean h100?"),
+        ("--dry_run --target=H100 --devices=2", "Leave out --devices"),
+        ("--target=H100", "--target is for --dry_run"),
+        (
+            "--dry_run --target=L4 --config.model.layers=1 --config.train.batch_size=131072",
+            "raise train.microbatches",
+        ),
+    ],
+)
+def test_a_dry_run_exits_2_on_what_will_not_fit(flags, message):
+    assert message in call_lm("train", "--config=text", *flags.split(), status=2).stderr
+
+
 def test_doctor_warns_of_a_gpu_that_jax_cannot_use(tmp_path):
     stand_in = tmp_path / "nvidia-smi"
     stand_in.write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: GPU-0)'\n")

@@ -25,6 +25,17 @@ def test_the_flops_of_a_step_are_those_of_the_textbook(kernel):
     assert found == rows * length * (6 * matrices + 12 * width * length)
 
 
+@pytest.mark.parametrize("target", ["4xH100", "v5e-4"])
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_kernels_flops_are_counted_in_a_recomputed_block(target, scan):
+    settings = {"data.context": 128, "model.remat": True, "model.scan": scan, "mesh.tensor": 2}
+    plan = lm.dry_run(lm.load_config("text", TINY | settings | {"model.width": 32}), target)
+    width, length, rows = 32, 128, 4
+    block = 2 * width * (4 * width + 2 * 3 * width) + 4 * width * length
+    again = block - 2 * 3 * width * width  # No gradient needs the block's last product.
+    assert plan.flops_per_step == rows * length * (3 * block + again + 6 * width * plan.vocab_size)
+
+
 def test_a_share_of_the_peak_is_flops_over_time_and_the_peak(tmp_path):
     (tmp_path / "text.txt").write_text(made_up_prose(200))
     config = lm.load_config("text", TINY | {"data.train": str(tmp_path / "text.txt")})

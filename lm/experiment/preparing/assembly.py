@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh
 from ml_collections import ConfigDict
 
 from lm import training
@@ -61,26 +62,36 @@ def options_for(config: ConfigDict, steps: int) -> training.Options:
 
 
 def stepper_for(
-    config: ConfigDict, task: training.Task, batch: Any, steps: int, trainable: Trainable = None
+    config: ConfigDict,
+    task: training.Task,
+    batch: Any,
+    steps: int,
+    trainable: Trainable = None,
+    mesh: AbstractMesh | None = None,
 ) -> Stepper:
-    """With any adapters. It traces the model, so that a bad setting is refused here."""
+    """With any adapters. It traces the model, so that a bad setting is refused here.
+
+    With a `mesh` of devices that this machine lacks, the step can be lowered but not run.
+    """
     options, optimizer = options_for(config, steps), build(config.optimizer, steps=steps)
-    mesh = make_mesh(options.mesh, config.train.batch_size, options.microbatches)
-    with jax.set_mesh(mesh):
+    used: Any = mesh or make_mesh(options.mesh, config.train.batch_size, options.microbatches)
+    with jax.sharding.use_abstract_mesh(mesh) if mesh else jax.set_mesh(used):
         task, trainable = adapted(config, _TracedOnce(task), batch, trainable)
-        stepper = Stepper(task, optimizer, options, mesh, batch, trainable)
+        stepper = Stepper(task, optimizer, options, used, batch, trainable)
         _ = stepper.abstract_state
     return stepper
 
 
-def abstract_stepper(config: ConfigDict, vocab_size: int, steps: int) -> Stepper:
+def abstract_stepper(
+    config: ConfigDict, vocab_size: int, steps: int, mesh: AbstractMesh | None = None
+) -> Stepper:
     """That of a language model, before any data is read."""
     check_sizes(config)
     model = trainable_network(config, vocab_size)
     task = build(config.task, model=model, carry=config.data.carry)
     ids = jax.ShapeDtypeStruct((config.train.batch_size, config.data.context), np.int32)
     batch = TokenBatch(ids, ids, ids)  # type: ignore[arg-type]
-    return stepper_for(config, task, batch, steps)
+    return stepper_for(config, task, batch, steps, mesh=mesh)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

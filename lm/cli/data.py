@@ -8,8 +8,7 @@ from absl.flags import FlagValues
 from lm.cli.flags import define_json, positional
 from lm.cli.output import print_json
 from lm.data import DATA_SETS, fetch_data_set
-from lm.data.catalogue import DataSet
-from lm.data.download import data_dir, is_fetched
+from lm.data.download import DataSet, data_dir, is_fetched
 from lm.errors import require, require_choice
 
 TAKES_ARGUMENTS = True

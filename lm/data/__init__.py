@@ -3,9 +3,8 @@
 from lm.data.batches.examples import ExampleBatches
 from lm.data.batches.windows import TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.cache import tokenize_corpus
-from lm.data.catalogue import DATA_SETS
 from lm.data.corpus import Corpus
-from lm.data.download import fetch_data_set
+from lm.data.download import DATA_SETS, fetch_data_set
 from lm.data.formats.records import read_records
 from lm.data.formats.texts import read_inputs
 from lm.data.label_questions import read_label_questions

@@ -1,24 +1,66 @@
-"""Fetches named data sets into the data folder, and finds them there."""
+"""The data sets that `data_sets.toml` names: fetching them, and finding them afterwards."""
 
-import contextlib
+import dataclasses
 import gzip
 import hashlib
-import http.client
+import importlib.resources
+import io
 import logging
 import os
+import tempfile
+import tomllib
 import urllib.request
-from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from etils import epath
 
-from lm.data.catalogue import DATA_SETS, DataFile, DataSet
 from lm.data.formats.compression import decompress
 from lm.errors import UserError, require, require_choice
-from lm.storage import as_path, atomic_writer
+from lm.storage import as_path, write_bytes
+
+_GITHUB = "https://raw.githubusercontent.com"
+_RETRIES = 2
+_TIMEOUT_SECONDS = 30
 
 _log = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 30
+
+@dataclasses.dataclass(frozen=True)
+class DataFile:
+    """A file of a data set. If its name ends in `.gz`, it is kept gzipped."""
+
+    name: str
+    size: int  # Of the content, uncompressed, as is the hash: gzip's own bytes vary.
+    sha256: str
+    origin: str = ""  # Its folder, if that is not the data set's.
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSet:
+    name: str
+    about: str
+    credit: str
+    licence: str  # "Not stated" does not mean that the data is free to pass on.
+    origin: str  # A folder on GitHub, as owner/repository/commit/path.
+    files: tuple[DataFile, ...]
+    gzipped: bool = False  # Whether the origin's files are.
+    crlf: bool = False  # Whether the origin has CRLF line ends where the release had LF.
+
+    def url(self, file: DataFile) -> str:
+        name = file.name if self.gzipped else file.name.removesuffix(".gz")
+        return f"{_GITHUB}/{file.origin or self.origin}/{name}"
+
+
+def _read_data_sets() -> dict[str, DataSet]:
+    text = importlib.resources.files("lm.data").joinpath("data_sets.toml").read_text("utf-8")
+    return {
+        name: DataSet(name, **entry | {"files": tuple(DataFile(**f) for f in entry["files"])})
+        for name, entry in tomllib.loads(text).items()
+    }
+
+
+DATA_SETS = _read_data_sets()
 
 
 def data_dir() -> epath.Path:
@@ -65,55 +107,82 @@ def fetch_data_set(name: str, mirror: str = "") -> epath.Path:
             )
             continue
         url = f"{mirror.rstrip('/')}/{name}/{file.name}" if mirror else data_set.url(file)
-        _log.info("Fetching %s", url)
-        blocks = _download(url)
-        if data_set.crlf:
-            blocks = (block.replace(b"\r", b"") for block in blocks)
-        _save(_checked(blocks, file, url), target)
+        content = _download(url, file, data_set.crlf)
+        gzipped = target.suffix == ".gz"
+        write_bytes(target, gzip.compress(content, 6, mtime=0) if gzipped else content)
     return folder
 
 
-def _download(url: str) -> Iterator[bytes]:
-    try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            yield from decompress(response, url)
-    except (OSError, http.client.HTTPException) as error:
-        raise UserError(
-            f"Cannot fetch {url}: {getattr(error, 'reason', error)}. Check the connection and try "
-            "again, or name a copy with --mirror."
-        ) from error
+def _download(url: str, file: DataFile, crlf: bool) -> bytes:
+    """The file's content, checked. pooch tries again after a bad connection or checksum."""
+    import pooch  # Only here, as it is slow to import.
 
-
-def _checked(blocks: Iterable[bytes], file: DataFile, origin: str) -> Iterator[bytes]:
-    digest, size = hashlib.sha256(), 0
-    for block in blocks:
-        digest.update(block)
-        size += len(block)
-        if size > file.size:
-            break
-        yield block
-    require(
-        digest.hexdigest() == file.sha256,
-        f"{origin} does not match its checksum: it was cut off or has changed, and was not kept. "
-        "Try again, or name another copy with --mirror.",
-    )
-
-
-def _save(blocks: Iterable[bytes], target: epath.Path) -> None:
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(atomic_writer(target))
-        if target.suffix == ".gz":
-            stack.enter_context(packed := gzip.GzipFile("", "wb", 6, file, mtime=0))
-            packed.writelines(blocks)
+    def downloader(url: str, output: str, _: object) -> None:
+        """Unpacks as it fetches, since the checksum is that of the content."""
+        _log.info("Fetching %s", url)
+        # Twice the size leaves room for CRLF, and the rest for the framing of an archive.
+        received = _Buffer(2 * file.size + 1024)
+        if url.startswith("file://"):
+            with urllib.request.urlopen(url) as copy:
+                received.write(copy.read(received.limit + 1))
         else:
-            file.writelines(blocks)
+            pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)(url, received, None)
+        received.seek(0)
+        content = _Buffer(file.size)
+        for block in decompress(received, url):
+            content.write(block.replace(b"\r", b"") if crlf else block)
+        Path(output).write_bytes(content.getvalue())
+
+    def silent(record: logging.LogRecord) -> bool:
+        return False
+
+    # pooch writes only to local disks, and the data folder may be a bucket.
+    with tempfile.TemporaryDirectory() as scratch:
+        registry, urls = {file.name: f"sha256:{file.sha256}"}, {file.name: url}
+        fetcher = pooch.Pooch(Path(scratch), "", registry, urls, retry_if_failed=_RETRIES)
+        pooch.get_logger().addFilter(silent)  # It would name the scratch folder as the destination.
+        try:
+            return Path(fetcher.fetch(file.name, downloader=downloader)).read_bytes()
+        except OSError as error:
+            raise UserError(
+                f"Cannot fetch {url}: {_reason(error)}. Check the connection and try again, or "
+                "name a copy with --mirror."
+            ) from error
+        except ValueError as error:  # How pooch, `_Buffer` and `decompress` refuse a file.
+            raise UserError(
+                f"{url} does not match its checksum: it was cut off or has changed, and was not "
+                "kept. Try again, or name another copy with --mirror."
+            ) from error
+        finally:
+            pooch.get_logger().removeFilter(silent)
+
+
+class _Buffer(io.BytesIO):
+    """Holds at most `limit` bytes, so that an endless reply cannot fill the memory."""
+
+    def __init__(self, limit: int):
+        super().__init__()
+        self.limit = limit
+
+    def write(self, block: Any) -> int:
+        if self.tell() + len(block) > self.limit:
+            raise ValueError(f"There are more than {self.limit:,} bytes.")
+        return super().write(block)
+
+
+def _reason(error: BaseException) -> str:
+    """The system's own words, such as "Connection refused", from under the layers of requests."""
+    while not isinstance(words := getattr(error, "strerror", None), str) and error.__context__:
+        error = error.__context__
+    return words if isinstance(words, str) else str(error)
 
 
 def _is_intact(path: epath.Path, file: DataFile) -> bool:
+    digest = hashlib.sha256()
     try:
         with path.open("rb") as stream:
-            for _ in _checked(decompress(stream, str(path)), file, str(path)):
-                pass
+            for block in decompress(stream, str(path)):
+                digest.update(block)
     except UserError:
         return False
-    return True
+    return digest.hexdigest() == file.sha256

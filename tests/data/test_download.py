@@ -3,13 +3,14 @@ import gzip
 import hashlib
 import http.server
 import json
+import socket
 import threading
+import types
 
 import pytest
 
-from lm.data import DATA_SETS, catalogue, fetch_data_set
-from lm.data.catalogue import DataFile, DataSet
-from lm.data.download import data_path
+from lm.data import DATA_SETS, download, fetch_data_set
+from lm.data.download import DataFile, DataSet, data_path
 from lm.errors import UserError
 from support import data_file, made_up_prose, run_lm
 
@@ -20,7 +21,8 @@ FILES = tuple(DataFile(n, len(TEXT), hashlib.sha256(TEXT).hexdigest()) for n in 
 class Handler(http.server.SimpleHTTPRequestHandler):
     def copyfile(self, source, destination):
         self.server.requests.append(self.path)
-        destination.write(source.read(self.server.hang_up_after))
+        hangs_up = len(self.server.requests) <= self.server.hang_ups
+        destination.write(source.read(100 if hangs_up else -1))
 
     def log_message(self, *arguments):
         pass
@@ -35,10 +37,11 @@ def server(tmp_path, monkeypatch):
         (root / "toy" / name).write_bytes(TEXT)
     handler = functools.partial(Handler, directory=root)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        server.root, server.requests, server.hang_up_after = root, [], -1
+        server.root, server.requests, server.hang_ups = root, [], 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(catalogue, "_GITHUB", server.url)
+        monkeypatch.setattr(download, "_GITHUB", server.url)
+        monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda seconds: None))
         monkeypatch.setitem(DATA_SETS, "toy", DataSet("toy", "", "", "", "toy", FILES))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -76,12 +79,36 @@ def test_an_origin_with_gzip_and_crlf(server, folder):
 def test_a_bad_download_leaves_nothing(server, folder, fault):
     served = server.root / "toy/a.txt"
     served.write_bytes({"changed": TEXT.upper(), "longer": TEXT + b"x"}.get(fault, TEXT))
-    server.hang_up_after = 100 if fault == "hang up" else -1
+    server.hang_ups = 3 if fault == "hang up" else 0
     if fault == "gone":
         served.unlink()
-    with pytest.raises(UserError, match="Cannot fetch" if fault == "gone" else "checksum"):
+    causes = {"gone": "Cannot fetch.*404", "hang up": "Cannot fetch.*100 bytes read"}
+    with pytest.raises(UserError, match=causes.get(fault, "checksum")):
         fetch_data_set("toy")
     assert not list(folder.glob("*"))
+
+
+def test_a_broken_connection_is_tried_again(server, folder):
+    server.hang_ups = 2
+    fetch_data_set("toy")
+    assert server.requests == ["/toy/a.txt"] * 3 + ["/toy/b"]
+    assert (folder / "a.txt").read_bytes() == TEXT
+
+
+def test_a_refused_connection_is_named(server, folder):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(UserError, match=r"a\.txt: Connection refused\. Check"):
+            fetch_data_set("toy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_mirror_on_disk(server, folder):
+    with pytest.raises(UserError, match=r"b\.gz: No such file"):
+        fetch_data_set("toy", server.root.as_uri())
+    (server.root / "toy/b.gz").write_bytes(gzip.compress(TEXT))
+    fetch_data_set("toy", server.root.as_uri())
+    assert gzip.decompress((folder / "b.gz").read_bytes()) == TEXT
+    assert not server.requests
 
 
 def test_an_edited_file_is_not_overwritten(server, folder):

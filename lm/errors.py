@@ -30,6 +30,10 @@ class Diverged(RuntimeError):
     """Training blew up, and rolling back did not cure it."""
 
 
+class Unavailable(RuntimeError):
+    """Something that the run needs did not answer. Commands exit 1, so launchers try again."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
@@ -57,7 +61,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or says which extra brings it."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise UserError(
             f"This needs {module.partition('.')[0]}, which is not installed. "
             f'In your clone of lm, run: pip install ".[{extra}]"'

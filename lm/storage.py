@@ -1,6 +1,7 @@
 """Paths that may be remote, and files that are written whole or not at all."""
 
 import contextlib
+import errno
 import json
 import os
 import uuid
@@ -15,6 +16,15 @@ from lm.errors import UserError, import_extra, require
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 HUB = "hf:"  # Begins the name of a model on the Hugging Face Hub.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# What a file system will answer again until a person acts. Other errors, such as EIO, may pass.
+LASTING = (
+    *NO_ROOM,
+    *(errno.EACCES, errno.EPERM, errno.EROFS),
+    *(errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR, errno.EISDIR),
+    *(errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.ENXIO),
+)
+_BUCKET_CLIENTS = ("gcsfs.", "google.api_core.", "google.auth.", "aiohttp.", "requests.")
 
 
 def is_remote(path: PathLike) -> bool:
@@ -32,7 +42,22 @@ def as_path(path: PathLike) -> epath.Path:
         # gcsfs would keep each listing for ever, and so miss what other processes write, and
         # what orbax writes through tensorstore.
         fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+        # Where TensorFlow happens to be installed, epath would use its client in place of gcsfs.
+        os.environ.setdefault("EPATH_USE_TF", "0")
     return epath.Path(path)
+
+
+def size_of(path: epath.Path) -> int | None:
+    """In bytes, or None if there is no such file. It raises if storage cannot tell."""
+    try:
+        return path.stat().length if is_remote(path) else os.stat(path).st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def exists(path: epath.Path) -> bool:
+    """For where absence is acted on. `path.exists()` also says no when a disk fails to answer."""
+    return path.exists() if is_remote(path) else size_of(path) is not None
 
 
 def is_file(path: PathLike) -> bool:
@@ -68,10 +93,28 @@ def new_folder(path: PathLike, flag: str = "--output") -> epath.Path:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether this is how gcsfs says that credentials are missing or do not suffice."""
+    """Whether this is how a bucket's clients say that credentials are missing or do not suffice."""
     if isinstance(error, OSError):
         return str(error).startswith("Forbidden: ")
-    return type(error).__module__.startswith("gcsfs") and getattr(error, "code", None) == 401
+    if "PERMISSION_DENIED" in str(error) and "gs://" in str(error):  # tensorstore has only text.
+        return True
+    if _is_from_bucket(error) and type(error).__name__ == "RefreshError":
+        return not getattr(error, "retryable", False)
+    return _is_from_bucket(error) and getattr(error, "code", None) in (401, 403)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a disk, a network or a bucket failed in a way that may pass."""
+    if _is_from_bucket(error):
+        code = getattr(error, "code", None)
+        return not isinstance(code, int) or code in (408, 429) or code >= 500
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    return isinstance(error, OSError) and error.errno not in (None, *LASTING)
+
+
+def _is_from_bucket(error: BaseException) -> bool:
+    return type(error).__module__.startswith(_BUCKET_CLIENTS)
 
 
 @contextlib.contextmanager
@@ -104,7 +147,7 @@ def write_json(path: PathLike, value: Any) -> None:
 def read_rows(path: PathLike) -> list[dict[str, Any]]:
     """The rows of a JSON Lines log, less any line that a kill or a full disk cut short."""
     file, rows = as_path(path), []
-    for line in file.read_bytes().splitlines() if file.exists() else []:
+    for line in file.read_bytes().splitlines() if exists(file) else []:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict)]
@@ -113,10 +156,12 @@ def read_rows(path: PathLike) -> list[dict[str, Any]]:
 def read_versioned(path: PathLike, newest: int) -> dict[str, Any]:
     """Reads a JSON object whose `format` is a version number no higher than `newest`."""
     try:
-        value = json.loads(as_path(path).read_bytes())
-        version = int(value["format"])
+        content = as_path(path).read_bytes()
     except FileNotFoundError:
         raise UserError(f"{path} is missing. Restore it from a copy.") from None
+    try:
+        value = json.loads(content)
+        version = int(value["format"])
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     if version > newest:

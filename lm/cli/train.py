@@ -43,7 +43,7 @@ def define(flags: FlagValues) -> None:
         ("integer", "num_processes", None, "How many processes train together."),
         ("integer", "process_id", None, "Which of them this is, from 0."),
         ("string", "cluster", None, "slurm, tpu or k8s: take those three from the scheduler."),
-        ("integer", "heartbeat_timeout", 10, "Seconds of silence until a process counts as dead."),
+        ("integer", "heartbeat_timeout", 100, "Seconds of silence until a process counts as dead."),
         ("integer", "connect_timeout", 300, "Seconds to wait for all processes to meet."),
     ]:
         getattr(absl_flags, f"DEFINE_{kind}")(name, default, text, flag_values=flags)
@@ -59,13 +59,15 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         return dry_run.run(config, flags)
     dry_run.refuse_flags(flags)
 
+    from lm.experiment.directory import RunDirectory
     from lm.training import MeshShape, cpu, processes
     from lm.training.profiling import profile
 
     alone = flags.cluster is None and (flags.num_processes or 1) == 1
     cpu.set_up(MeshShape(**config.mesh) if alone else None)
     peers = flags.coordinator, flags.num_processes, flags.process_id, flags.cluster
-    processes.join(*peers, flags.heartbeat_timeout, flags.connect_timeout)
+    timeouts = flags.heartbeat_timeout, flags.connect_timeout
+    processes.join(*peers, *timeouts, has_begun=lambda: RunDirectory(workdir).has_begun)
     leader = processes.is_leader()
     if not leader:
         logging.getLogger("lm").setLevel(logging.ERROR)

@@ -1,26 +1,33 @@
 """Tokenizes a corpus once, and finds the result again by the hash of what made it."""
 
+import contextlib
+import contextvars
 import hashlib
 import json
 import logging
+import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
+from etils import epath
 
+from lm import locks, storage
 from lm.data import store
 from lm.data.chunking import CHUNK_CHARACTERS
 from lm.data.corpus import Corpus
 from lm.data.store import TokenStore
-from lm.errors import UserError, require
+from lm.errors import Unavailable, UserError, require
 from lm.storage import PARTIAL_SUFFIX, cache_dir
 from lm.text.tokenizer import Tokenizer, end_to_end
 
 _log = logging.getLogger(__name__)
 
 _ANNOUNCED_BYTES = 10_000_000
+
+_run_tokens = contextvars.ContextVar["RunTokens | None"]("run_tokens", default=None)
 
 
 def tokenize_corpus(
@@ -37,21 +44,93 @@ def tokenize_corpus(
         sampling, samples, seed = 0.0, 1, 0
     recipe = [corpus.summary.digest, tokenizer.digest, float(sampling), int(samples), int(seed)]
     key = hashlib.sha256(json.dumps([store.FORMAT, CHUNK_CHARACTERS, *recipe]).encode())
-    directory = cache_dir() / "tokens" / key.hexdigest()[:32]
+    name, run = key.hexdigest()[:32], _run_tokens.get()
+
+    def write(folder: Path) -> None:
+        if corpus.summary.bytes * samples > _ANNOUNCED_BYTES:
+            _log.info("Tokenizing %s (%.0f MB).", corpus, corpus.summary.bytes / 1e6)
+        batches = _encode(corpus, tokenizer, sampling, samples, seed)
+        count = store.write_store(folder, batches, tokenizer.vocab_size)
+        require(count, "The tokenizer finds no token in the corpus. Give another text.")
+
+    return run.find(name, write) if run else _cached(name, write)
+
+
+class RunTokens:
+    """The tokens that a run keeps in its own directory, for hosts whose cache lacks them."""
+
+    FOLDER = "tokens"
+
+    def __init__(self, workdir: storage.PathLike):
+        self._folder = storage.as_path(workdir) / self.FOLDER
+        self._unsaved: dict[str, TokenStore] = {}
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Within it, `tokenize_corpus` looks here before it tokenizes, whoever calls it."""
+        outer = _run_tokens.set(self)
+        try:
+            yield
+        finally:
+            _run_tokens.reset(outer)
+
+    def find(self, name: str, write: Callable[[Path], None]) -> TokenStore:
+        """The cache's store, or else the run's, or else one that `write` makes in the cache."""
+        kept = self._folder / name
+        if (tokens := _open(_entry(name))) is not None:
+            if store.same_manifest(tokens.directory, kept):
+                return tokens
+        elif (tokens := self._open(kept)) is not None:
+            return tokens
+        else:
+            tokens = _cached(name, write)
+        self._unsaved[name] = tokens
+        return tokens
+
+    def save(self) -> None:
+        """Adds what was found elsewhere. The caller holds the run's lock."""
+        for name, tokens in self._unsaved.items():
+            (self._folder / name).rmtree(missing_ok=True)
+            store.copy_store(epath.Path(tokens.directory), self._folder / name)
+        self._unsaved.clear()
+
+    def _open(self, kept: epath.Path) -> TokenStore | None:
+        if not storage.is_remote(kept):
+            return _open(Path(kept))
+        if not (kept / store.MANIFEST).exists():
+            return None
+        # Under a name of its own, so that no other run depends on what this one holds.
+        name = hashlib.sha256(os.fsencode(kept)).hexdigest()[:32]
+        try:
+            return _cached(name, lambda folder: store.copy_store(kept, epath.Path(folder)))
+        except store.DamagedStore:
+            _log.warning("The tokens in %s are damaged. Making them again.", kept)
+            return None
+
+
+def _entry(name: str) -> Path:
+    return cache_dir() / "tokens" / name
+
+
+def _cached(name: str, write: Callable[[Path], None]) -> TokenStore:
+    """The cache's entry `name`. If there is none, one process has `write` fill a new folder."""
+    directory = _entry(name)
     if (found := _open(directory)) is not None:  # Needs no lock, so the cache may be read-only.
         return found
     try:
-        directory.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(directory.with_suffix(".lock")):
+        with locks.hold(directory.with_suffix(".lock"), wait=True):
             if (found := _open(directory)) is not None:
                 return found
-            if corpus.summary.bytes * samples > _ANNOUNCED_BYTES:
-                _log.info("Tokenizing %s (%.0f MB).", corpus, corpus.summary.bytes / 1e6)
-            _build(directory, _encode(corpus, tokenizer, sampling, samples, seed), tokenizer)
+            _build(directory, write)
             return TokenStore(directory)
     except OSError as error:
+        # `write` also reads, and what goes wrong there is not the cache's fault.
+        place = Path(str(error.filename))
+        in_cache = place.is_relative_to(cache_dir()) or place in directory.parents
+        if error.errno not in (storage.LASTING if in_cache else storage.NO_ROOM):
+            raise
         raise UserError(
-            f"Cannot write tokens to the cache {cache_dir()}: {error.strerror or error}. Set "
+            f"Cannot write tokens to the cache {cache_dir()}: {error.strerror}. Set "
             "LM_CACHE_DIR to a folder that is writable and has room."
         ) from error
 
@@ -59,21 +138,27 @@ def tokenize_corpus(
 def _open(directory: Path) -> TokenStore | None:
     try:
         return TokenStore(directory)
-    except (UserError, OSError):
+    except (store.DamagedStore, FileNotFoundError, NotADirectoryError, PermissionError):
         return None
 
 
-def _build(
-    directory: Path, batches: Iterator[tuple[np.ndarray, np.ndarray]], tokenizer: Tokenizer
-) -> None:
-    partial = directory.with_suffix(PARTIAL_SUFFIX)
+def _build(directory: Path, write: Callable[[Path], None]) -> None:
     if directory.exists():
         _log.warning("The cached tokens in %s are damaged. Making them again.", directory)
         shutil.rmtree(directory)
-    shutil.rmtree(partial, ignore_errors=True)  # Left by a process that was killed.
+    for abandoned in directory.parent.glob(f"{directory.name}*{PARTIAL_SUFFIX}"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    # A name of its own, since a builder that was taken for dead may wake up and write on.
+    partial = directory.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
-        count = store.write_store(partial, batches, tokenizer.vocab_size)
-        require(count, "The tokenizer finds no token in the corpus. Give another text.")
+        try:
+            write(partial)
+        finally:
+            if locks.is_lost(directory.with_suffix(".lock")):
+                raise Unavailable(
+                    f"Another process took over {directory} while this one was silent. Run the "
+                    "command again."
+                )
         partial.rename(directory)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -4,26 +4,34 @@ A store is a folder of `tokens-N.bin` (little-endian ids, `SHARD_TOKENS` to a fi
 (int64 offsets of the documents) and `store.json` (the format, the ids' type and a checksum).
 """
 
+import contextlib
 import hashlib
 import mmap
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from etils import epath
 
 from lm import storage
-from lm.errors import require
+from lm.errors import UserError
 
 FORMAT = 1
 SHARD_TOKENS = 1 << 26
+MANIFEST = "store.json"
 
-_MANIFEST, _STARTS = "store.json", "starts.bin"
-_RESIDENT_BYTES = 1 << 24
+_STARTS = "starts.bin"
+_RESIDENT_BYTES = _COPY_BYTES = 1 << 24
+
+
+class DamagedStore(UserError):
+    """A folder holds no store, or not the one that was written."""
 
 
 class TokenStore:
-    """One long row of token ids. Opening it checks every byte, and damage is a `UserError`.
+    """One long row of token ids. Opening it checks every byte, and may raise `DamagedStore`.
 
     Attributes:
       directory: Where it lies.
@@ -33,13 +41,16 @@ class TokenStore:
 
     def __init__(self, directory: storage.PathLike):
         self.directory = Path(directory)
-        manifest = storage.read_versioned(self.directory / _MANIFEST, FORMAT)
+        try:
+            manifest = storage.read_versioned(self.directory / MANIFEST, FORMAT)
+        except UserError as error:
+            raise DamagedStore(str(error)) from error
         dtype = str(manifest.get("dtype"))
         self.digest = _checksum(self.directory, dtype)
-        require(
-            self.digest == manifest.get("sha256"),
-            f"The tokens in {self.directory} are damaged. Tokenize the corpus again.",
-        )
+        if self.digest != manifest.get("sha256"):
+            raise DamagedStore(
+                f"The tokens in {self.directory} are damaged. Tokenize the corpus again."
+            )
         self.starts = np.frombuffer(_map(self.directory / _STARTS), "<i8")
         self._maps = [_map(path) for path in _shard_paths(self.directory)]
         self._shards = [np.frombuffer(mapped, dtype) for mapped in self._maps]
@@ -87,8 +98,26 @@ def write_store(
                     file.write(fitting.astype(dtype).tobytes())
                 written += len(fitting)
     manifest = {"format": FORMAT, "dtype": dtype, "sha256": _checksum(directory, dtype)}
-    storage.write_json(directory / _MANIFEST, manifest)
+    storage.write_json(directory / MANIFEST, manifest)
     return written
+
+
+def copy_store(source: epath.Path, target: epath.Path) -> None:
+    """Either may be in a bucket. The manifest goes last, so half a copy is no store."""
+    target.mkdir(parents=True, exist_ok=True)
+    for file in sorted(storage.children(source), key=lambda file: file.name == MANIFEST):
+        copy = target / file.name
+        if not storage.is_remote(file) and not storage.is_remote(copy):
+            with contextlib.suppress(OSError):  # On one file system, a link takes no room.
+                os.link(file, copy)
+                continue
+        with file.open("rb") as reader, storage.atomic_writer(copy) as writer:
+            shutil.copyfileobj(reader, writer, _COPY_BYTES)
+
+
+def same_manifest(directory: Path, copy: epath.Path) -> bool:
+    there = copy / MANIFEST
+    return there.exists() and there.read_bytes() == (directory / MANIFEST).read_bytes()
 
 
 def _shard_paths(directory: Path) -> list[Path]:

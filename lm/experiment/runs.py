@@ -11,6 +11,7 @@ from lm import storage, training
 from lm.config import build
 from lm.config.sections import builtin_of
 from lm.config.specs import plain
+from lm.data.cache import RunTokens
 from lm.errors import require
 from lm.experiment.configs import base_config
 from lm.experiment.directory import DATA_PATHS, RunDirectory, differences
@@ -39,17 +40,19 @@ def train(
 ) -> Run:
     """What `lm train` does. Nothing is written until the config and the data have been checked."""
     directory = RunDirectory(workdir)
-    jax.devices()  # Every process must take part in starting them, so before any waits for another.
+    processes.start_devices()
     config = processes.on_all(lambda: resumed(config, directory))
     problem: Problem = build(config.problem)
     data = processes.on_all(lambda: problem.open(config))
     _require_agreement(config, processes.on_all(lambda: data.digests))
-    # Process 0 prepares while the others wait. They then find its tokenizer, and its tokens too if
-    # they share its cache.
-    leads = processes.is_leader()
-    own = processes.on_all(lambda: prepare(problem, config, data, directory) if leads else None)
-    with run_lock(directory.path):
+    # Process 0 prepares while the others wait. They then find its tokenizer and its tokens.
+    leads, tokens = processes.is_leader(), RunTokens(directory.path)
+    with tokens.in_use():
+        own = processes.on_all(lambda: prepare(problem, config, data, directory) if leads else None)
+    with run_lock(directory.path), tokens.in_use():
         processes.on_all(lambda: _begin(config, data, own, directory) if own else None)
+        if processes.has_joined() or storage.is_remote(directory.path):
+            processes.on_leader(tokens.save)  # A restart may be on hosts that have no cache.
         plan = processes.on_all(lambda: own or _follow(problem, config, data, directory)).plan
         if isinstance(plan, Fit):
             processes.on_leader(lambda: _store(plan, directory))

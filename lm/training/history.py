@@ -37,6 +37,7 @@ class History:
 
     def resume(self, target: TrainState) -> tuple[TrainState | None, Progress]:
         """The newest good checkpoint, or no state if the run must begin at step 0."""
+        confirm_lock(self.checkpoints.directory.parent)
         steps, latest = processes.on_leader(self._survey)
         state, progress, damaged = None, Progress(self._options.steps), []
         for step in reversed(steps):
@@ -73,6 +74,7 @@ class History:
     def roll_back(self, progress: Progress) -> None:
         """Records the decision. `resume` carries it out."""
         self.checkpoints.wait()
+        confirm_lock(self.checkpoints.directory.parent)
         policy, watch = self._options.recovery, progress.watch
         steps = processes.on_leader(self.checkpoints.steps)
         # Never further back than last time, or a lasting fault would eat the run's checkpoints.
@@ -92,7 +94,7 @@ class History:
 
     def _survey(self) -> tuple[list[int], dict[str, Any]]:
         latest = dataclasses.asdict(Recovery())
-        if self._recovery_file.exists():
+        if storage.exists(self._recovery_file):
             latest = storage.read_versioned(self._recovery_file, FORMAT)["recovery"]
         manifests, events = self.checkpoints.manifests(), latest["events"]
         self.checkpoints.clear_unfinished()
@@ -107,6 +109,7 @@ class History:
 
     def _tidy(self, progress: Progress, damaged: list[int]) -> float | None:
         """Removes the traces of steps after `progress`, and gives the best validation loss."""
+        confirm_lock(self.checkpoints.directory.parent)
         for step in damaged:
             self._journal.event({"event": "damaged", "step": step, "to": progress.step})
             self.checkpoints.set_aside(step, "damaged")

@@ -13,6 +13,7 @@ from lm import storage
 from lm.errors import UserError
 from lm.storage import read_rows
 from lm.training import tensorboard
+from lm.training.lock import confirm_lock
 
 Row = dict[str, Any]
 
@@ -50,6 +51,8 @@ class Journal:
             _log.warning("There is no checkpoint, so training begins again. See also %s.", kept)
 
     def write(self, row: Row) -> None:
+        if not storage.is_remote(self._workdir):  # A bucket sees nothing until `sync`.
+            confirm_lock(self._workdir)
         for log, encode in zip(self._logs, (_line, _scalars), strict=False):
             log.append(encode(row))
 
@@ -87,6 +90,8 @@ class _Log:
             with open(self._path, "ab") as file:
                 file.write(data)
         except OSError as error:
+            if error.errno not in storage.LASTING:
+                raise
             raise UserError(
                 f"Could not write {self._path}: {error.strerror}. The checkpoints are whole. If "
                 "the disk is full, free some space and run the same command again."

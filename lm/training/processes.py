@@ -1,6 +1,8 @@
 """Joining other processes, and agreeing with them. With one process all this is trivial."""
 
+import errno
 import functools
+import hashlib
 import itertools
 import json
 import os
@@ -13,8 +15,17 @@ from typing import Any, TypeVar
 import jax
 from jax._src import distributed  # jax has no public door to its key-value store.
 from jax._src.clusters import k8s_cluster
+from jax.experimental.compilation_cache import compilation_cache
 
-from lm.errors import EXIT_USER_ERROR, UserError, import_extra, require, require_choice
+from lm import storage, xla
+from lm.errors import (
+    EXIT_USER_ERROR,
+    Unavailable,
+    UserError,
+    import_extra,
+    require,
+    require_choice,
+)
 
 # The names of jax's detectors. That of Kubernetes is read from it, as jax 0.10 leaves it empty.
 CLUSTERS = {"slurm": "slurm", "tpu": "gcetpu", "k8s": k8s_cluster.K8sCluster.name}
@@ -33,22 +44,26 @@ def join(
     num_processes: int | None = None,
     process_id: int | None = None,
     cluster: str | None = None,
-    heartbeat_timeout: int = 10,
+    heartbeat_timeout: int = 100,
     connect_timeout: int = 300,
+    has_begun: Callable[[], bool] = lambda: False,
 ) -> None:
     """Connects to the others, if any are named. Call it before jax computes anything.
 
-    If they have not all met after `connect_timeout` seconds, this ends the process with status 2.
+    If they have not all met after `connect_timeout` seconds, this ends the process. A run that
+    `has_begun` has had its processes meet before, so a failure may pass, and the status is 1.
+    For a new run the likely cause is a wrong address or a closed port, and the status is 2.
     """
     given = (coordinator, num_processes, process_id)
     if cluster is None and given == (None, None, None):
         return
     require(min(heartbeat_timeout, connect_timeout) >= 1, "A timeout must be at least 1 second.")
     bind_address = None
+    failure = Unavailable if has_begun() else UserError
     if cluster is None:
         if coordinator is None or num_processes is None or process_id is None:
             raise UserError("Give --coordinator, --num_processes and --process_id together.")
-        bind_address = _prepare(coordinator, num_processes, process_id)
+        bind_address = _prepare(coordinator, num_processes, process_id, failure)
     else:
         require_choice("cluster", cluster, CLUSTERS)
         if cluster == "k8s":
@@ -64,7 +79,7 @@ def join(
             file=sys.stderr,
             flush=True,
         )
-        os._exit(EXIT_USER_ERROR)
+        os._exit(EXIT_USER_ERROR if failure is UserError else 1)
 
     # At its own timeout jax aborts, with no exception to catch and no address in its message.
     watchdog = threading.Timer(connect_timeout, give_up)
@@ -79,12 +94,35 @@ def join(
             shutdown_timeout_seconds=600,
         )
     except (ValueError, RuntimeError, KeyError) as error:
-        raise UserError(
+        # The first and the last are how jax says that the scheduler's variables are not set.
+        raise (failure if isinstance(error, RuntimeError) else UserError)(
             f"Could not join {coordinator or f'the {cluster} cluster'}: {error}. Start through "
             "`lm launch`, or give --coordinator, --num_processes and --process_id."
         ) from error
     finally:
         watchdog.cancel()
+
+
+def start_devices() -> None:
+    """All call it together, before one waits for another or compiles anything.
+
+    jax writes its compilation cache from process 0 alone. On GPUs, XLA shares out its autotuning,
+    so a process that misses the cache waits a day for one that hit it, with healthy heartbeats.
+    Even a shared folder cannot promise that all hit, so several GPU processes use none. Other
+    devices keep a cache that all can see; one that they cannot saves no time.
+    """
+    jax.devices()
+    if distributed.global_state.num_processes == 1:
+        return
+    views = exchange(None if xla.platform() == "gpu" else _cached_programs())
+    if None in views or len(set(views)) > 1:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # jax remembers whether the cache is in use.
+
+
+def has_joined() -> bool:
+    """Whether this process was started as part of a cluster, even as its only one."""
+    return jax.distributed.is_initialized()
 
 
 def leave() -> None:
@@ -127,7 +165,22 @@ def on_leader(work: Callable[[], Result]) -> Result:
     return exchange(on_all(lambda: work() if is_leader() else None))[0]
 
 
-def _prepare(coordinator: str, num_processes: int, process_id: int) -> str | None:
+def _cached_programs() -> str | None:
+    """A hash of the names in the compilation cache, or None if this process has no use of it."""
+    settings = jax.config.values
+    if not (settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]):
+        return None
+    try:
+        folder = storage.as_path(settings["jax_compilation_cache_dir"])
+        names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    except Exception:  # As in jax, no trouble with the cache may cost more than time.
+        return None
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+
+
+def _prepare(
+    coordinator: str, num_processes: int, process_id: int, failure: type[Exception]
+) -> str | None:
     """Checks the three flags. A loopback coordinator keeps all sockets on loopback."""
     host, _, port = coordinator.rpartition(":")
     require(
@@ -144,7 +197,7 @@ def _prepare(coordinator: str, num_processes: int, process_id: int) -> str | Non
         try:
             socket.create_server((host if local else "", int(port))).close()
         except OSError as error:
-            raise UserError(
+            raise (failure if error.errno == errno.EADDRINUSE else UserError)(
                 f"Cannot listen at {coordinator}: {error.strerror}. Choose another port."
             ) from error
     if not local:

@@ -1,11 +1,14 @@
 import concurrent.futures
+import errno
 import gzip
+import shutil
 import tracemalloc
 
 import numpy as np
 import pytest
 
 from lm.data import Corpus, TokenStore, store, tokenize_corpus
+from lm.data.cache import RunTokens
 from lm.errors import UserError
 from lm.storage import cache_dir
 from lm.text import ByteTokenizer, fit_tokenizer
@@ -167,3 +170,45 @@ def test_a_document_with_no_ids_is_dropped_at_any_place_in_a_batch(tmp_path):
     arrays = [(np.array(ids, np.int32), np.array(starts, np.int64)) for ids, starts in batches]
     assert store.write_store(tmp_path / "tokens", arrays, 10) == 5
     assert store.TokenStore(tmp_path / "tokens").starts.tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError(), PermissionError(errno.EACCES, "", "a")])
+def test_a_failure_to_read_the_corpus_is_not_blamed_on_the_cache(error):
+    class Failing(ByteTokenizer):
+        def encode(self, text):
+            raise error
+
+    with pytest.raises(type(error)):
+        tokenize_corpus(Corpus.from_text(TEXT), Failing())
+
+
+def test_a_store_that_cannot_be_mapped_is_not_deleted_as_damaged(monkeypatch):
+    def no_memory(path):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    tokenize_corpus(Corpus.from_text(TEXT), ByteTokenizer())
+    monkeypatch.setattr(store, "_map", no_memory)
+    with pytest.raises(OSError, match="memory"):
+        tokenize_corpus(Corpus.from_text(TEXT), tokenizer := Counting())
+    assert not tokenizer.calls
+
+
+def test_a_runs_tokens_take_no_room_outlive_the_cache_and_move_with_the_run(tmp_path):
+    def start(workdir):
+        kept, tokenizer = RunTokens(workdir), Counting()
+        with kept.in_use():
+            tokens = tokenize_corpus(Corpus.from_text(TEXT), tokenizer)
+        kept.save()
+        assert everything(tokens) == list(TEXT.encode())
+        return tokenizer.calls > 0
+
+    assert start(tmp_path / "run")
+    [shard] = tmp_path.glob("run/tokens/*/tokens-*")
+    assert shard.samefile(*cache_dir().glob("tokens/*/tokens-*"))
+    shutil.rmtree(cache_dir())
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert not start(moved)
+    next(moved.glob("tokens/*/store.json")).unlink()  # As a kill during the copy leaves it.
+    assert start(moved)
+    shutil.rmtree(cache_dir())
+    assert not start(moved)

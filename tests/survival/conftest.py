@@ -21,24 +21,25 @@ class Runs:
         settings["train__eval_every"] = self.steps // 3
         return train_flags(workdir, self.corpus, **settings | overrides)
 
-    def spawn(self, command):
+    def spawn(self, command, **environment):
         log = self._logs / f"{len(self._started)}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
-                [*map(str, command)], stdout=file, stderr=file, env=user_environment()
+                [*map(str, command)], stdout=file, stderr=file, env=user_environment(**environment)
             )
         process.log = log
         self._started.append(process)
         return process
 
-    def start(self, workdir, *flags, **overrides):
-        return self.spawn([*LM, "train", *self.flags(workdir, **overrides), *flags])
+    def start(self, workdir, *flags, environment=None, **overrides):
+        command = [*LM, "train", *self.flags(workdir, **overrides), *flags]
+        return self.spawn(command, **environment or {})
 
-    def start_pair(self, workdir, second=None, **overrides):
-        peers = [f"--coordinator=127.0.0.1:{self.free_port()}", "--num_processes=2"]
+    def start_pair(self, workdir, second=None, flags=(), environments=(None, None), **overrides):
+        peers = [f"--coordinator=127.0.0.1:{self.free_port()}", "--num_processes=2", *flags]
         return [
-            self.start(workdir, *peers, "--process_id=0", **overrides),
-            self.start(workdir, *peers, "--process_id=1", **overrides | (second or {})),
+            self.start(workdir, *peers, f"--process_id={i}", environment=environments[i], **own)
+            for i, own in enumerate([overrides, overrides | (second or {})])
         ]
 
     def finish(self, *processes, status=0):

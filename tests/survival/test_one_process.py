@@ -109,3 +109,9 @@ def test_an_unreachable_coordinator_times_out_with_its_address(runs, tmp_path):
     process = runs.start(tmp_path / "run", *flags, "--connect_timeout=1")
     assert address in runs.finish(process, status=2)
     assert not (tmp_path / "run").exists()
+
+
+def test_peers_that_have_met_before_are_worth_another_try(runs, unbroken):
+    flags = [f"--coordinator=127.0.0.1:{runs.free_port()}", "--num_processes=2", "--process_id=1"]
+    process = runs.start(unbroken, *flags, "--connect_timeout=1")
+    assert "did not all meet" in runs.finish(process, status=1)

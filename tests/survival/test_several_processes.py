@@ -55,10 +55,31 @@ def test_the_launcher_finishes_a_run_whose_worker_is_killed(runs, unbroken, tmp_
 
 
 def test_one_death_ends_the_other_within_seconds(runs, tmp_path):
-    pair = runs.start_pair(tmp_path)
+    pair = runs.start_pair(tmp_path, flags=["--heartbeat_timeout=10"])
     runs.wait_for_step(pair[0], tmp_path, 5)
     pair[1].send_signal(signal.SIGSTOP)  # Worse than a crash: its sockets stay open.
-    assert pair[0].wait(60) not in (0, 2, 75)  # jax's own default would take 100 seconds.
+    assert pair[0].wait(60) not in (0, 2, 75)  # The default would take 100 seconds.
+
+
+def test_hosts_with_caches_of_their_own_tokenize_once_and_compile_alike(runs, tmp_path):
+    workdir = tmp_path / "run"
+
+    def start(steps, tokens):
+        hosts = [
+            {
+                "LM_CACHE_DIR": tmp_path / f"{tokens}{host}",
+                "JAX_COMPILATION_CACHE_DIR": tmp_path / f"compiled{host}",
+                "JAX_LOG_COMPILES": "1",  # Then jax logs each hit of its cache.
+            }
+            for host in range(2)
+        ]
+        return runs.finish(*runs.start_pair(workdir, environments=hosts, train__steps=steps))
+
+    start(2, "first")
+    assert any((tmp_path / "compiled0").iterdir())
+    assert not any(tmp_path.glob("compiled1/*"))
+    assert "cache hit" not in start(3, "fresh")
+    assert {path.parts[-4] for path in tmp_path.glob("*/tokens/*/store.json")} == {"first0", "run"}
 
 
 def test_processes_that_differ_refuse_to_start(runs, tmp_path):

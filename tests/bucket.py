@@ -52,23 +52,22 @@ class Bucket:
             return sorted(n.removeprefix(prefix) for n in self._blobs if n.startswith(prefix))
 
     def environment(self, home):
-        """Points each client here, and keeps it from seeking credentials or a metadata server."""
+        """Points each client here, and keeps it from seeking credentials or a metadata server.
+
+        It chooses no client: they are those that the `gcs` extra gives a user.
+        """
         url = f"http://{self.address}"
         return {
             "HOME": str(home),
             "no_proxy": "*",
-            # epath would prefer TensorFlow's client, if that is installed.
-            "EPATH_USE_TF": "0",
-            # gcsfs. Its gRPC features and its telemetry do not go by the emulator's address.
+            # gcsfs. At a plain http address it takes the bucket for a flat one, and uses no gRPC.
             "STORAGE_EMULATOR_HOST": url,
             "FSSPEC_GCS_TOKEN": "anon",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "GCSFS_NO_TELEMETRY": "1",
-            # tensorstore. With a backend named, orbax does not ask Google for the bucket's kind.
+            # tensorstore.
             "TENSORSTORE_GCS_HTTP_URL": url,
-            "TENSORSTORE_GCS_BACKEND": "gcs",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
-            # google.auth, should orbax make a client even so, stops at this missing file.
+            # orbax would ask Google for the bucket's kind, but stops at this missing file.
             "GOOGLE_APPLICATION_CREDENTIALS": str(home / "no-credentials.json"),
             "CLOUDSDK_CONFIG": str(home),
             "NO_GCE_CHECK": "true",

@@ -29,16 +29,7 @@ from lm.training.trees import name_of, named
 
 _ARRAYS, _PENDING = "arrays", ".pending"
 _HOST_GROUP_BYTES = 1 << 28
-_NEEDS_A_PERSON = [
-    os.strerror(code)
-    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
-]
-_NOT_THE_FILES_FAULT = (
-    "UNAVAILABLE",
-    "DEADLINE_EXCEEDED",
-    "RESOURCE_EXHAUSTED",
-    "PERMISSION_DENIED",
-)
+_NEEDS_A_PERSON = [os.strerror(code) for code in (*storage.NO_ROOM, errno.EROFS, errno.EACCES)]
 
 _log = logging.getLogger(__name__)
 
@@ -210,21 +201,27 @@ class Checkpoints:
             tree = ocp.PyTreeCheckpointHandler().restore(
                 self.directory / str(step) / _ARRAYS, args=arguments
             )
-        except Exception as error:  # orbax raises anything at all for a cut or missing file.
-            if any(status in str(error) for status in _NOT_THE_FILES_FAULT):
-                raise
-            raise Damaged(f"its arrays cannot be read ({str(error)[:200]})") from error
-        arrays = named(tree)
-        for name, x in wanted.items():
-            found = arrays.get(name)
-            if not isinstance(found, jax.Array | np.ndarray | np.generic) or found.shape != x.shape:
-                raise Damaged(f"{name} is missing or misshapen")
+            arrays = named(tree)
+            for name, x in wanted.items():
+                found = arrays.get(name)
+                is_array = isinstance(found, jax.Array | np.ndarray | np.generic)
+                if not is_array or np.shape(found) != x.shape:
+                    raise RuntimeError(f"orbax did not restore {name} with the shape {x.shape}.")
+        except Exception as error:
+            # orbax raises anything at all, for a cut file as for a lack of memory or an outage.
+            # So the files decide, and for those too large to hash, tensorstore's own checksums.
+            saved = self.manifest(step)
+            manifest.verify_files(self.directory / str(step), saved)
+            unhashed = any(digest is None for _, digest in saved["files"].values())
+            if unhashed and "DATA_LOSS" in f"{error} {error.__cause__}":
+                raise Damaged(f"its arrays cannot be read ({str(error)[:200]})") from error
+            raise
         return {
             name: x if isinstance(x, jax.Array) else np.asarray(x) for name, x in arrays.items()
         }
 
     def _names(self) -> set[str]:
-        present = storage.children(self.directory) if self.directory.exists() else []
+        present = storage.children(self.directory) if storage.exists(self.directory) else []
         return {path.name for path in present}
 
     def _mark_pending(self, step: int) -> None:

@@ -19,7 +19,7 @@ Manifest = dict[str, Any]
 
 
 class Damaged(Exception):
-    """A checkpoint cannot be read, or is not what was written."""
+    """A checkpoint is shown not to be what was written. Failing to read it does not show that."""
 
 
 def describe(arrays: dict[str, Any]) -> dict[str, list[Any]]:
@@ -40,9 +40,13 @@ def write(checkpoint: epath.Path, record: Manifest) -> None:
 
 def read(checkpoint: epath.Path) -> Manifest:
     try:
-        manifest = json.loads((checkpoint / _FILE).read_bytes())
+        content = (checkpoint / _FILE).read_bytes()
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise Damaged("its manifest is missing") from error
+    try:
+        manifest = json.loads(content)
         intact = manifest.pop("sha256") == _signature(manifest)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"its manifest cannot be read: {error}") from error
     if not intact:
         raise Damaged("its manifest does not match its hash")
@@ -56,11 +60,16 @@ def read(checkpoint: epath.Path) -> Manifest:
 def verify_files(checkpoint: epath.Path, manifest: Manifest) -> None:
     for name, (size, digest) in manifest["files"].items():
         path = checkpoint / name
-        if not path.exists():
+        try:
+            found = storage.size_of(path)
+            intact = found == size and (not digest or _hash(path.read_bytes()) == digest)
+        except FileNotFoundError:  # Its run has pruned it just now.
+            found = None
+        if found is None:
             raise Damaged(f"{name} is missing")
-        if (found := path.stat().length) != size:
+        if found != size:
             raise Damaged(f"{name} has {found:,} bytes and not {size:,}")
-        if digest and _hash(path.read_bytes()) != digest:
+        if not intact:
             raise Damaged(f"{name} does not match its checksum")
 
 

@@ -1,5 +1,7 @@
-"""What a command does when memory or its compilation cache fails it."""
+"""What a command does when memory, storage or its compilation cache fails it."""
 
+import errno
+import os
 import subprocess
 import sys
 
@@ -45,3 +47,17 @@ def test_a_cache_that_cannot_be_written_costs_one_line(tmp_path):
     assert done.stdout == "6\n"
     [line] = done.stderr.splitlines()
     assert "damaged or read-only" in line
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        *((name, 1) for name in ("EIO", "ESTALE", "ETIMEDOUT", "ECONNRESET", "ENOTCONN")),
+        *((name, 2) for name in ("ENOENT", "EACCES", "EROFS", "ENOSPC", "ENOMEM")),
+    ],
+)
+def test_only_a_failure_of_storage_that_may_pass_is_tried_again(name, status):
+    code = getattr(errno, name)
+    message, found = explain(OSError(code, os.strerror(code), "/shared/run"))
+    assert found == status and message
+    assert status == 2 or "another path" not in message

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import re
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +17,10 @@ from etils.epath import backend
 from tiny_models import write_model
 
 import lm
-from lm import storage
+from lm import locks, storage
+from lm.cli.failures import explain
 from lm.cli.main import _exit_status
-from lm.data import Corpus
+from lm.data import Corpus, cache
 from lm.errors import UserError
 from lm.experiment.converting.export import export
 from lm.experiment.loading import open_stored
@@ -25,7 +29,7 @@ from lm.training.history import History
 from lm.training.journal import Journal
 from lm.training.options import Options
 from lm.training.progress import Progress
-from support import made_up_prose, run_lm
+from support import made_up_prose, run_lm, user_environment
 
 ROOT = f"gs://{fake.NAME}"
 TEXTS = {"corpus/a.txt": made_up_prose(200), "corpus/more/b.txt": made_up_prose(200, seed=1)}
@@ -52,13 +56,12 @@ def bucket(tmp_path_factory):
     with fake.serve() as served, pytest.MonkeyPatch.context() as patch:
         for name, value in served.environment(tmp_path_factory.mktemp("home")).items():
             patch.setenv(name, value)
-        gcsfs = pytest.importorskip("gcsfs", reason="needs the gcs extra")
+        pytest.importorskip("gcsfs", reason="needs the gcs extra")
         import fsspec
 
         # Both read the environment on import, which another test may have done already.
         settings = {"token": "anon", "endpoint_url": f"http://{served.address}"}
         patch.setitem(fsspec.config.conf, "gcs", settings)
-        fsspec.register_implementation("gcs", gcsfs.core.GCSFileSystem, clobber=True)
         backend.fsspec_backend._get_filesystem.cache_clear()
         for name, text in TEXTS.items():
             served[name] = text.encode()
@@ -79,7 +82,7 @@ def local(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def hurry():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lock, "BEAT_SECONDS", 0.5)
+        patch.setattr(locks, "BEAT_SECONDS", 0.5)
         yield
 
 
@@ -131,6 +134,69 @@ def test_old_checkpoints_are_pruned_and_nothing_is_left_over(bucket, runs):
     assert [n for n in bucket.names("run/") if n.endswith((".lock", ".partial"))] == []
 
 
+def test_the_client_is_gcsfs_as_it_comes_even_beside_tensorflow(bucket, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    script = (
+        "from lm import storage; from etils.epath.backend import fsspec_backend\n"
+        f"assert storage.as_path('{ROOT}/test.txt').exists()\n"
+        f"print(type(fsspec_backend.fs('{ROOT}')).__name__)"
+    )
+    environment = user_environment(EPATH_USE_TF=None)
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        capture_output=True,
+        text=True,
+        env=environment,
+        cwd=tmp_path,
+    )
+    assert done.stdout.split() == [type(backend.fsspec_backend.fs(ROOT)).__name__], done.stderr
+    assert done.stdout.split() == ["ExtendedGcsFileSystem"]
+
+
+def copy_run(bucket, target):
+    for name in bucket.names("run/"):
+        bucket[f"{target}/{name}"] = bucket[f"run/{name}"]
+
+
+def test_a_fresh_host_tokenizes_only_what_the_run_has_lost(
+    bucket, local, runs, tmp_path, monkeypatch
+):
+    assert not (local / "run/tokens").exists()
+    copy_run(bucket, "moved")
+    encoded, encode = [], cache._encode
+    monkeypatch.setattr(cache, "_encode", lambda *given: encoded.append(1) or encode(*given))
+    shard = next(name for name in bucket.names() if re.match("moved/tokens/.*/tokens-", name))
+    whole = bucket[shard]
+    for host, (content, calls) in enumerate([(whole, 0), (whole[:-2], 1)]):
+        monkeypatch.setenv("LM_CACHE_DIR", str(tmp_path / str(host)))
+        bucket[shard] = content
+        train(ROOT, "moved", 8)
+        assert (len(encoded), bucket[shard]) == (calls, whole)
+
+
+@pytest.mark.parametrize(
+    ("part", "status"), [("manifest.json", 400), ("%2Fd%2F", 400), ("%2Fd%2F", 403)]
+)
+def test_a_checkpoint_that_the_bucket_will_not_give_is_not_set_aside(
+    bucket, runs, monkeypatch, part, status
+):
+    copy_run(bucket, "withheld")
+    answer = bucket.answer
+
+    def withhold(method, target, headers, body):
+        wanted = "checkpoints%2F8%2F" in target and part in target and "alt=media" in target
+        # Of the arrays, only tensorstore's reads fail, so that they pass the check of the files.
+        if wanted and (part == "manifest.json" or "gcsfs" not in headers.get("User-Agent", "")):
+            return status, {}, {"error": {"code": status, "message": "An invalid answer"}}
+        return answer(method, target, headers, body)
+
+    monkeypatch.setattr(bucket, "answer", withhold)
+    with pytest.raises(Exception, match=r"invalid answer|PERMISSION_DENIED") as caught:
+        train(ROOT, "withheld", 8)
+    assert explain(caught.value)[1] == (2 if status == 403 else 1)
+    assert checkpoints(bucket, "withheld") == {"6", "8"}
+
+
 def test_eval_gives_the_local_figures(local, runs):
     done = run_lm("eval", f"--model={ROOT}/run", f"--data={ROOT}/test.txt", "--json")
     found, expected = json.loads(done.stdout), figures(local, "run")
@@ -145,8 +211,7 @@ def test_a_hugging_face_folder_is_written_and_read(bucket, tmp_path):
 
 
 def test_a_damaged_checkpoint_is_set_aside_and_an_unfinished_one_removed(bucket, runs):
-    for name in bucket.names("run/"):
-        bucket[f"hurt/{name}"] = bucket[f"run/{name}"]
+    copy_run(bucket, "hurt")
     newest = "hurt/checkpoints/8/"
     files = bucket.names(newest)
     largest = max(files, key=lambda name: len(bucket[newest + name]) * ("/d/" in name))
@@ -233,7 +298,7 @@ def test_a_dead_owners_lease_is_taken_over(bucket):
 
 
 def test_of_two_that_start_together_one_gets_in(bucket, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 2.0)  # Each must write within half a beat.
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 2.0)  # Each must write within half a beat.
     decided = threading.Event()
     with ThreadPoolExecutor(2) as pool:
         both = [pool.submit(enter, f"{ROOT}/race", lambda: decided.wait(20)) for _ in range(2)]
@@ -247,7 +312,7 @@ def test_an_owner_that_was_taken_for_dead_saves_no_more(bucket):
     with lock.run_lock(workdir):
         for _ in range(20):  # Again, in case a beat was on its way.
             bucket["lost/.lock"] = b"somebody 1"
-            time.sleep(lock.BEAT_SECONDS / 10)
+            time.sleep(locks.BEAT_SECONDS / 10)
         history = History(workdir, Options(), Journal(workdir))
         with pytest.raises(UserError, match="Another run has taken over"):
             history.save({"x": jax.numpy.ones(1)}, Progress(4))
@@ -289,3 +354,15 @@ def test_a_forbidden_bucket_is_one_message(bucket, capsys):
     assert _exit_status(["eval", f"--model=gs://{fake.FORBIDDEN}/run", "--data=any.txt"]) == 2
     [message] = capsys.readouterr().err.splitlines()
     assert "refused access" in message and fake.FORBIDDEN in message
+
+
+def test_each_clients_errors_are_told_apart(bucket):
+    from gcsfs.retry import HttpError
+    from google.api_core import exceptions as grpc  # From the look-up of a real bucket's kind.
+    from google.auth import exceptions as auth
+
+    passing = HttpError({"code": 503}), grpc.ServiceUnavailable(""), auth.TransportError()
+    lasting = HttpError({"code": 401}), grpc.Unauthenticated(""), auth.RefreshError("expired")
+    for errors, words, status in [(passing, "again", 1), (lasting, "credentials", 2)]:
+        for error in errors:
+            assert words in explain(error)[0] and explain(error)[1] == status, error

@@ -1,9 +1,12 @@
+import errno
 import json
+import os
 import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -116,3 +119,51 @@ def test_another_type_is_refused_and_not_cast(run, finished):
     target.params["bias"] = target.params["bias"].update(dtype=jnp.bfloat16)
     with pytest.raises(UserError, match=r"params/bias is .*float32.* there"):
         Checkpoints(run).restore(40, target)
+
+
+def contents(run):
+    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), TypeError("ours"), OSError(errno.EIO, "I/O"), ValueError("DATA_LOSS")]
+)
+def test_a_failure_to_read_whole_files_is_no_damage(run, monkeypatch, error):
+    restore, before = ocp.PyTreeCheckpointHandler.restore, contents(run)
+
+    def fail_on_the_newest(self, directory, **given):
+        if directory.parent.name == "40":
+            raise error
+        return restore(self, directory, **given)
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", fail_on_the_newest)
+    for attempt in (lambda: toy.fit(run), lambda: Checkpoints(run).params(40)):
+        with pytest.raises(type(error)):
+            attempt()
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "_METADATA", "metrics.jsonl"])
+def test_a_disk_that_does_not_answer_is_not_taken_for_an_empty_one(run, monkeypatch, name):
+    stat, before = os.stat, contents(run)
+
+    def stale(path, **given):
+        if str(path).endswith(name):
+            raise OSError(errno.ESTALE, "Stale file handle", path)
+        return stat(path, **given)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Stale"):
+        patch.setattr(os, "stat", stale)
+        toy.fit(run, keep=3)
+    assert contents(run) == before
+
+
+def test_damage_to_the_index_in_a_file_too_large_to_hash_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "_HASHED_BYTES", 0)
+    store, state = Checkpoints(tmp_path), {"params": {"kernel": jnp.ones(4)}}
+    store.save(1, state, lambda: None, valid_loss=None)
+    store.wait()
+    for path in (tmp_path / "checkpoints/1/arrays/d").iterdir():
+        toy.flip_bit(path, 8 * (path.stat().st_size // 2))
+    with pytest.raises(Damaged, match="cannot be read"):
+        store.restore(1, abstract(state))

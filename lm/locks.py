@@ -28,7 +28,7 @@ _MOUNTS = Path("/proc/self/mounts")
 # With these options of Lustre and NFS, `flock` succeeds but other hosts do not see it.
 _ONE_HOST = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
 
-_owners: dict[tuple[epath.Path, int], str] = {}  # By lease and thread, the name that holds it.
+_owners: dict[epath.Path, str] = {}  # The name under which this process holds each lease.
 
 _log = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ def hold(file: storage.PathLike, wait: bool = False) -> Iterator[None]:
 
 
 def is_lost(file: storage.PathLike) -> bool:
-    """Whether this thread took `file` as a lease, and no longer has it."""
+    """Whether this process took `file` as a lease, and no longer has it."""
     path = storage.as_path(file)
-    owner = _owners.get((path, threading.get_ident()))
+    owner = _owners.get(path)
     return owner is not None and not _read(path).startswith(owner)
 
 
@@ -109,8 +109,7 @@ def _lease(path: epath.Path, quiet: bool) -> Iterator[None]:
                     _write(path, f"{owner} {time.time_ns()}")
 
     _claim(path, owner, quiet)
-    holder = path, threading.get_ident()
-    _owners[holder] = owner
+    _owners[path] = owner
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
@@ -118,7 +117,7 @@ def _lease(path: epath.Path, quiet: bool) -> Iterator[None]:
     finally:
         released.set()
         heart.join()
-        del _owners[holder]
+        _owners.pop(path, None)
         with contextlib.suppress(Exception):  # A lease that stays behind runs out by itself.
             if _read(path).startswith(owner):
                 path.unlink()

@@ -23,6 +23,7 @@ from flax import traverse_util
 from lm import storage
 from lm.errors import UserError, require
 from lm.training import manifest, processes
+from lm.training.lock import confirm_lock
 from lm.training.manifest import Damaged, Manifest
 from lm.training.protocols import Tree
 from lm.training.trees import name_of, named
@@ -71,6 +72,7 @@ class Checkpoints:
             with self._explained(step):
                 writer.close()
                 if processes.is_leader():
+                    confirm_lock(self.directory.parent)  # A new owner clears what is pending.
                     manifest.write(self.directory / str(step), record)
                     (self.directory / f"{step}{_PENDING}").unlink()
             if processes.is_leader():

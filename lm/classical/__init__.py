@@ -1,8 +1,7 @@
 """Counted models: smoothed n-grams, and the ARPA files that hold them."""
 
-from lm.classical.arpa_reader import read_arpa
-from lm.classical.arpa_writer import write_arpa
-from lm.classical.fit import fit_ngram
+from lm.classical.arpa import read_arpa, write_arpa
 from lm.classical.ngram import NGram
+from lm.classical.smoothing import fit_ngram
 
 __all__ = ["NGram", "fit_ngram", "read_arpa", "write_arpa"]

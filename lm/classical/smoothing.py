@@ -1,19 +1,27 @@
-"""Turns counts into probabilities, in the notation of Chen and Goodman (1998).
+"""Fits an n-gram model: turns counts into probabilities, after Chen and Goodman (1998).
 
-Every method has the form `p(w | h) = kept(h w) + freed(h) * p(w | h less its first token)`, down
-to a uniform distribution. So a method is only a rule for `kept` and `freed`, and all of them give
-a back-off model that ARPA holds exactly. A context that was never followed by a token frees all.
+Every method has the form `p(w | h) = alpha(h w) + gamma(h) * p(w | h less its first token)`, down
+to a uniform distribution. So a method is only a rule for `alpha` and `gamma`, and all of them give
+a back-off model that ARPA holds exactly. A context that no token followed has a `gamma` of 1.
 """
 
 import itertools
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lm.classical.counts import Counts
+from lm.classical.counts import Counts, count_ngrams, read_documents
 from lm.classical.ngram import ABSENT, Level, NGram, find_all
+from lm.data import TokenStore
+from lm.errors import UserError, require, require_choice
+from lm.text import Tokenizer
+
+SMOOTHINGS = ("mle", "additive", "interpolated", "absolute", "kneser_ney")
+MAX_ORDER = 100
+MAX_HELD_OUT = 500_000  # Tokens. More would only slow the fitting of a few weights.
 
 FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)  # KenLM's, for counts of 1, 2, and 3 or more.
 EM_STEPS, EM_TOLERANCE = 500, 1e-6
@@ -21,33 +29,93 @@ EM_STEPS, EM_TOLERANCE = 500, 1e-6
 _log = logging.getLogger(__name__)
 
 
-class Shares(NamedTuple):
+def fit_ngram(
+    train: TokenStore,
+    valid: TokenStore | None,
+    tokenizer: Tokenizer,
+    order: int = 5,
+    smoothing: str = "kneser_ney",
+    pseudocount: float = 1.0,
+    discount: float = 0.0,
+) -> NGram:
+    """Counts the n-grams of `train` and smooths them.
+
+    Args:
+      train: The corpus to count.
+      valid: Held-out text. Only "interpolated" reads it, to fit its weights.
+      tokenizer: The one that made both.
+      order: The length of the longest n-gram.
+      smoothing: One of `SMOOTHINGS`.
+      pseudocount: What "additive" adds to every count.
+      discount: What "absolute" and "kneser_ney" take from every count. With 0 it is estimated
+        for each order, and Kneser-Ney's is modified: one for counts of 1, of 2, and of more.
+    """
+    _check_settings(order, smoothing, pseudocount, discount)
+    require(len(train), "There is no text to count. Give a corpus that is not empty.")
+    bos_id = tokenizer.bos_id
+    levels = count_ngrams(read_documents(train, bos_id), order, tokenizer.vocab_size, bos_id)
+    if smoothing == "mle":
+        coefficients = interpolated(levels, [1.0] * order)
+    elif smoothing == "additive":
+        coefficients = additive(levels, pseudocount)
+    elif smoothing == "interpolated":
+        if valid is None or not len(valid):
+            raise UserError("Interpolation fits its weights on held-out text. Set data.valid.")
+        weights = fit_weights(levels, read_documents(valid, bos_id, MAX_HELD_OUT), bos_id)
+        _log.info("Interpolation weights, from order 1: %s", " ".join(f"{w:.3f}" for w in weights))
+        coefficients = interpolated(levels, weights)
+    elif smoothing == "absolute":
+        coefficients = absolute(levels, discount)
+    else:
+        coefficients = kneser_ney(levels, discount)
+    return build_model(levels, coefficients, bos_id)
+
+
+def _check_settings(order: int, smoothing: str, pseudocount: float, discount: float) -> None:
+    require_choice("smoothing", smoothing, SMOOTHINGS)
+    require(
+        1 <= order <= MAX_ORDER, f"An n-gram's order must be from 1 to {MAX_ORDER}, not {order}."
+    )
+    require(0 < pseudocount < math.inf, f"The pseudocount must be above 0, not {pseudocount}.")
+    require(
+        0 <= discount <= 1,
+        f"The discount must be from 0 to 1, not {discount}. With 0 it is estimated.",
+    )
+    if pseudocount != 1 and smoothing != "additive":
+        _log.warning("The pseudocount has no effect on %s smoothing.", smoothing)
+    if discount and smoothing not in ("absolute", "kneser_ney"):
+        _log.warning("The discount has no effect on %s smoothing.", smoothing)
+
+
+class Coefficients(NamedTuple):
     """How the contexts of one order divide their probability."""
 
-    kept: np.ndarray  # [N], for each n-gram.
-    freed: np.ndarray  # [contexts], for the order below to share out.
+    alpha: np.ndarray  # [N], each n-gram's own, discounted probability.
+    gamma: np.ndarray  # [contexts], the back-off weight: what is left for the order below.
 
 
-def build_model(levels: Sequence[Counts], shares: Iterable[Shares], bos_id: int) -> NGram:
+def build_model(
+    levels: Sequence[Counts], coefficients: Iterable[Coefficients], bos_id: int
+) -> NGram:
     vocab_size = len(levels[0].keys)
     lower = np.array([1 / (vocab_size - 1)])  # Uniform over all but the start token.
     built = []
-    for level, (kept, freed) in zip(levels, shares, strict=True):
+    for level, (alpha, gamma) in zip(levels, coefficients, strict=True):
         lower = lower[level.suffixes]
-        lower *= freed[level.keys // vocab_size]
-        lower += kept
-        built.append(Level(level.keys, _log32(lower), _log32(freed)))
+        lower *= gamma[level.keys // vocab_size]
+        lower += alpha
+        built.append(Level(level.keys, _log32(lower), _log32(gamma)))
     built[0].log_probs[bos_id] = -np.inf
     return NGram(built)
 
 
-def interpolated(levels: Sequence[Counts], weights: Iterable[float]) -> Iterator[Shares]:
+def interpolated(levels: Sequence[Counts], weights: Iterable[float]) -> Iterator[Coefficients]:
     """Jelinek-Mercer: each order's frequencies have its weight. All ones is maximum likelihood."""
     for level, weight in zip(levels, weights, strict=True):
-        yield _shares(level, len(levels[0].keys), level.counts, (1 - weight) * level.counts)
+        yield _coefficients(level, len(levels[0].keys), level.counts, (1 - weight) * level.counts)
 
 
-def additive(levels: Sequence[Counts], pseudocount: float) -> Iterator[Shares]:
+def additive(levels: Sequence[Counts], pseudocount: float) -> Iterator[Coefficients]:
     """Lidstone: `(c(h w) + pseudocount) / (c(h) + pseudocount * V)`, for the longest history."""
     vocab_size = len(levels[0].keys)
     added = pseudocount * (vocab_size - 1)
@@ -59,15 +127,15 @@ def additive(levels: Sequence[Counts], pseudocount: float) -> Iterator[Shares]:
             counts[level.opening] = level.counts[level.opening]
         contexts = level.keys // vocab_size
         totals = np.bincount(contexts, counts, level.contexts) + added
-        yield Shares(counts / totals[contexts], added / totals)
+        yield Coefficients(counts / totals[contexts], added / totals)
 
 
-def absolute(levels: Sequence[Counts], discount: float) -> Iterator[Shares]:
+def absolute(levels: Sequence[Counts], discount: float) -> Iterator[Coefficients]:
     """Takes one discount from every count of an order. With 0, it is estimated."""
     return _discounted(levels, [level.counts for level in levels], discount, kinds=1)
 
 
-def kneser_ney(levels: Sequence[Counts], discount: float) -> Iterator[Shares]:
+def kneser_ney(levels: Sequence[Counts], discount: float) -> Iterator[Coefficients]:
     """Modified Kneser-Ney, as KenLM estimates it. With a `discount`, the unmodified form."""
     adjusted = []
     for level, longer in itertools.pairwise(levels):
@@ -86,12 +154,12 @@ def fit_weights(levels: Sequence[Counts], held_out: np.ndarray, bos_id: int) -> 
     frequency = np.zeros((len(levels), len(targets)))
     followed = np.ones(frequency.shape, bool)  # Whether the order has seen the target's context.
     for n, level in enumerate(levels):
-        kept, freed = _shares(level, vocab_size, level.counts, np.zeros(len(level.keys)))
+        alpha, gamma = _coefficients(level, vocab_size, level.counts, np.zeros(len(level.keys)))
         ngrams = found[n][targets]
-        frequency[n, ngrams != ABSENT] = kept[ngrams[ngrams != ABSENT]]
+        frequency[n, ngrams != ABSENT] = alpha[ngrams[ngrams != ABSENT]]
         if n:
             # `ABSENT` is -1, so it picks the appended entry.
-            followed[n] = np.append(freed == 0, False)[found[n - 1][targets - 1]]
+            followed[n] = np.append(gamma == 0, False)[found[n - 1][targets - 1]]
 
     weights = np.full(len(levels), 0.5)
     for _ in range(EM_STEPS):
@@ -115,7 +183,7 @@ def fit_weights(levels: Sequence[Counts], held_out: np.ndarray, bos_id: int) -> 
 
 def _discounted(
     levels: Sequence[Counts], counts: Sequence[np.ndarray], fixed: float, kinds: int
-) -> Iterator[Shares]:
+) -> Iterator[Coefficients]:
     """Discounts of `kinds` sizes: for a count of 1, of 2, ..., and of `kinds` or more."""
     discounts = [(fixed,) * kinds if fixed else _estimate_discounts(c, kinds) for c in counts]
     fallback = FALLBACK_DISCOUNTS[:kinds]
@@ -128,7 +196,7 @@ def _discounted(
         )
     for level, level_counts, found in zip(levels, counts, discounts, strict=True):
         taken = np.array([0.0, *(found or fallback)]).take(level_counts, mode="clip")
-        yield _shares(level, len(levels[0].keys), level_counts, taken)
+        yield _coefficients(level, len(levels[0].keys), level_counts, taken)
 
 
 def _estimate_discounts(counts: np.ndarray, kinds: int) -> tuple[float, ...] | None:
@@ -141,13 +209,15 @@ def _estimate_discounts(counts: np.ndarray, kinds: int) -> tuple[float, ...] | N
     return discounts if min(discounts) > 0 else None
 
 
-def _shares(level: Counts, vocab_size: int, counts: np.ndarray, taken: np.ndarray) -> Shares:
+def _coefficients(
+    level: Counts, vocab_size: int, counts: np.ndarray, taken: np.ndarray
+) -> Coefficients:
     """Relative frequencies, after `taken` has gone from each of `counts` to the order below."""
     contexts = level.keys // vocab_size
     totals = np.bincount(contexts, counts, level.contexts)
-    freed = np.bincount(contexts, taken, level.contexts)
-    freed = np.divide(freed, totals, out=np.ones(level.contexts), where=totals > 0)
-    return Shares((counts - taken) / totals[contexts], freed)
+    gamma = np.bincount(contexts, taken, level.contexts)
+    gamma = np.divide(gamma, totals, out=np.ones(level.contexts), where=totals > 0)
+    return Coefficients((counts - taken) / totals[contexts], gamma)
 
 
 def _log32(values: np.ndarray) -> np.ndarray:

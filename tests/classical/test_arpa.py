@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from lm.classical import arpa_reader, arpa_writer, read_arpa, write_arpa
-from lm.classical.fit import SMOOTHINGS
+from lm.classical import arpa, read_arpa, write_arpa
+from lm.classical.smoothing import SMOOTHINGS
 from lm.errors import UserError
 from lm.text.fit import KINDS
 from lm.text.plain import WordTokenizer
@@ -86,8 +86,8 @@ def read(tmp_path):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(arpa_reader, "BLOCK", 4)
-    monkeypatch.setattr(arpa_writer, "BLOCK", 50)
+    monkeypatch.setattr(arpa, "READ_LINES", 4)
+    monkeypatch.setattr(arpa, "WRITE_LINES", 50)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

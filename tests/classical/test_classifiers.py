@@ -195,7 +195,7 @@ def test_lists_are_learned_for_other_labels():
 
 def test_products_by_columns_in_threads_give_the_same_bits(monkeypatch):
     whole = classifiers.fit_linear(examples(60), cost=1.0)
-    monkeypatch.setattr("lm.classical.classifiers.matrix._MANY_ENTRIES", 1)
+    monkeypatch.setattr("lm.classical.classifiers.features._MANY_ENTRIES", 1)
     by_columns = classifiers.fit_linear(examples(60), cost=1.0)
     np.testing.assert_array_equal(by_columns.weights, whole.weights)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lm.classical import NGram
-from lm.classical.fit import SMOOTHINGS
+from lm.classical.smoothing import SMOOTHINGS
 from lm.errors import UserError
 from support import ROOT, made_up_prose
 

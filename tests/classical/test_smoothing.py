@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lm.classical import counts, fit_ngram, smoothing
-from lm.classical.fit import SMOOTHINGS
+from lm.classical.smoothing import SMOOTHINGS
 from lm.data import Corpus, tokenize_corpus
 from lm.errors import UserError
 from lm.text import fit_tokenizer

@@ -5,10 +5,8 @@ Each `fit_*(train, valid, **settings)` gives a model with `labels`, `parameters`
 """
 
 from lm.classical.classifiers.generative import Generative, fit_generative
-from lm.classical.classifiers.linear import Linear
-from lm.classical.classifiers.perceptron import fit_perceptron
+from lm.classical.classifiers.linear import Linear, fit_linear, fit_perceptron
 from lm.classical.classifiers.rules import Rules, fit_rules
-from lm.classical.classifiers.tuning import fit_linear
 
 __all__ = [
     "Generative",

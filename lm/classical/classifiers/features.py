@@ -5,17 +5,19 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from lm.classical.classifiers.matrix import Matrix, Ragged
 from lm.classical.counts import sorting_order
 from lm.classical.ngram import ABSENT, find
 from lm.errors import require
 from lm.text.terms import split_terms
 from lm.text.word_cache import WordCache
+
+_FEW_COLUMNS, _MANY_ENTRIES = 4, 500_000
 
 SHORTEST_CHARACTERS = 2
 _BASE = 1 << 32  # Above any word's id or code point.
@@ -23,12 +25,85 @@ _AS_IS = "surrogatepass"  # A script may give half a surrogate pair.
 _BLOCK_ROWS = 2000  # Read, or multiplied out into characters, at a time, to bound memory.
 
 
+class Ragged(NamedTuple):
+    """Sequences, end to end."""
+
+    items: np.ndarray  # [T]
+    lengths: np.ndarray  # [N]
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """`[N + 1]`: where each sequence begins, and where the last one ends."""
+        return _bounds(self.lengths)
+
+    def joined(self, choices: "Ragged") -> "Ragged":
+        """For each of `choices`, the sequences that it names, as one."""
+        chosen = choices.items.astype(np.intp)
+        sizes = self.lengths.take(chosen)
+        bounds = _bounds(sizes)
+        places = np.repeat(self.bounds.take(chosen) - bounds[:-1], sizes)
+        return Ragged(
+            self.items.take(places + np.arange(len(places))), np.diff(bounds[choices.bounds])
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """`[N, F]`: the word n-grams and then the character n-grams of `N` texts.
+
+    A word always has the same characters, so their part is kept as `words @ spellings`. That is
+    several times smaller than the product, and as much quicker to multiply by.
+    """
+
+    ngrams: sparse.csr_array  # [N, G]
+    words: sparse.csr_array  # [N, W], over the words of these texts.
+    spellings: sparse.csr_array  # [W, F - G]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.ngrams.shape[0], self.ngrams.shape[1] + self.spellings.shape[1]
+
+    def __getitem__(self, rows: np.ndarray) -> "Matrix":
+        return Matrix(self.ngrams[rows], self.words[rows], self.spellings)
+
+    def presence(self) -> "Matrix":
+        """1 in place of each entry. It shares the indices."""
+        parts = self.ngrams, self.words, self.spellings
+        ones = ((np.ones_like(part.data), part.indices, part.indptr) for part in parts)
+        return Matrix(*map(sparse.csr_array, ones, (part.shape for part in parts)))
+
+    def times(self, weights: np.ndarray) -> np.ndarray:
+        """`[F, K]` -> `[N, K]`."""
+        of_words, of_characters = np.split(weights, [self.ngrams.shape[1]])
+        of_spellings = _product(self.spellings, of_characters)
+        return _product(self.ngrams, of_words) + _product(self.words, of_spellings)
+
+    def transposed_times(self, values: np.ndarray) -> np.ndarray:
+        """`[N, K]` -> `[F, K]`."""
+        of_characters = _product(self.spellings.T, _product(self.words.T, values))
+        return np.concatenate([_product(self.ngrams.T, values), of_characters])
+
+
+def _product(matrix: sparse.sparray, dense: np.ndarray) -> np.ndarray:
+    """`matrix @ dense`. SciPy takes a few columns sooner one by one, and then in threads too."""
+    if dense.shape[1] > _FEW_COLUMNS or matrix.nnz < _MANY_ENTRIES:
+        return matrix @ dense
+    with ThreadPoolExecutor(_FEW_COLUMNS) as pool:
+        return np.stack(list(pool.map(matrix.dot, dense.T)), axis=1)
+
+
+def _bounds(lengths: np.ndarray) -> np.ndarray:
+    bounds = np.zeros(len(lengths) + 1, np.int32)
+    lengths.cumsum(dtype=np.int32, out=bounds[1:])
+    return bounds
+
+
 @dataclasses.dataclass(frozen=True)
 class NGramIndex:
     """Numbers the n-grams of sequences. A key is `prefix * _BASE + symbol`, as in a trie."""
 
     keys: Sequence[np.ndarray]  # For each length from 1, ascending.
-    rarity: np.ndarray  # float32, for all keys in turn. An n-gram that is not used has 0.
+    idf: np.ndarray  # float32, for all keys in turn. An n-gram that is not used has 0.
 
     def count(self, sequences: Ragged) -> sparse.csr_array:
         """`[N, G]`, for the n-grams that are used."""
@@ -36,12 +111,12 @@ class NGramIndex:
 
     def used(self, counts: sparse.csr_array) -> sparse.csr_array:
         """Drops the columns of the others."""
-        return counts if self.rarity.all() else counts[:, self.rarity > 0]
+        return counts if self.idf.all() else counts[:, self.idf > 0]
 
     def symbols(self, columns: np.ndarray) -> Iterable[list[int]]:
         """What each of these columns of `count` stands for."""
         starts = np.cumsum([0, *map(len, self.keys)])
-        for number in np.flatnonzero(self.rarity)[columns]:
+        for number in np.flatnonzero(self.idf)[columns]:
             level = np.searchsorted(starts, number, "right") - 1
             index, symbols = number - starts[level], []
             for keys in reversed(self.keys[: level + 1]):
@@ -76,7 +151,7 @@ class Features:
             counts.data = 1 + np.log(counts.data) if self.tfidf else np.ones_like(counts.data)
         if self.tfidf:
             for counts, index in ((ngrams, self.words), (spellings, self.characters)):
-                counts.data *= index.rarity[index.rarity > 0][counts.indices]
+                counts.data *= index.idf[index.idf > 0][counts.indices]
             blocks = range(0, words.shape[0], _BLOCK_ROWS)
             _divide(
                 words, np.hstack([_norms(words[i : i + _BLOCK_ROWS] @ spellings) for i in blocks])
@@ -106,10 +181,10 @@ def fit_features(
     ngrams, word_keys = _count(sequences, words)
     spellings, character_keys = _count(_spelled(vocabulary), characters)
     # How many texts hold each n-gram. For characters, a text counts once for each word with them.
-    holders = _holders(spellings, _holders(bags)).clip(max=len(texts))
-    holders[: sum(map(len, character_keys[: SHORTEST_CHARACTERS - 1]))] = 0
-    of_words = NGramIndex(word_keys, _rarity(_holders(ngrams), len(texts), limit))
-    of_characters = NGramIndex(character_keys, _rarity(holders, len(texts), limit))
+    frequencies = _document_frequencies(spellings, _document_frequencies(bags)).clip(max=len(texts))
+    frequencies[: sum(map(len, character_keys[: SHORTEST_CHARACTERS - 1]))] = 0
+    of_words = NGramIndex(word_keys, _idf(_document_frequencies(ngrams), len(texts), limit))
+    of_characters = NGramIndex(character_keys, _idf(frequencies, len(texts), limit))
     features = Features(vocabulary, of_words, of_characters, tfidf)
     ngrams, spellings = of_words.used(ngrams), of_characters.used(spellings)
     return features, features._weighted(ngrams, bags, spellings)
@@ -187,17 +262,19 @@ def _bags(sequences: Ragged, columns: int) -> sparse.csr_array:
     return bags
 
 
-def _holders(counts: sparse.csr_array, weights: np.ndarray | None = None) -> np.ndarray:
+def _document_frequencies(
+    counts: sparse.csr_array, weights: np.ndarray | None = None
+) -> np.ndarray:
     """How many rows have each column, or the sum of those rows' `weights`."""
     each = None if weights is None else np.repeat(weights, np.diff(counts.indptr))
     return np.bincount(counts.indices, each, counts.shape[1])
 
 
-def _rarity(holders: np.ndarray, texts: int, limit: int) -> np.ndarray:
+def _idf(frequencies: np.ndarray, texts: int, limit: int) -> np.ndarray:
     """The inverse document frequency, smoothed as in scikit-learn."""
-    rarity = np.where(holders > 0, 1 + np.log((1 + texts) / (1 + holders)), 0)
-    rarity[np.argsort(-holders, kind="stable")[limit:]] = 0
-    return rarity.astype(np.float32)
+    idf = np.where(frequencies > 0, 1 + np.log((1 + texts) / (1 + frequencies)), 0)
+    idf[np.argsort(-frequencies, kind="stable")[limit:]] = 0
+    return idf.astype(np.float32)
 
 
 def _norms(rows: sparse.csr_array) -> np.ndarray:

@@ -10,8 +10,8 @@ import numpy as np
 from etils import epath
 
 from lm import storage
-from lm.classical.fit import fit_ngram
 from lm.classical.ngram import NGram
+from lm.classical.smoothing import fit_ngram
 from lm.data import Labelled, TokenStore
 from lm.data.batches.buckets import buckets
 from lm.data.store import write_store

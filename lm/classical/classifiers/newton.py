@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm.classical.classifiers.matrix import Matrix
+from lm.classical.classifiers.features import Matrix
 from lm.metrics.calibration import temper
 
 ROUNDED = 0.5  # The span of margins over which the hinge's corner is a parabola.
@@ -70,26 +70,26 @@ def minimise(
     """
     scales = np.sqrt(variances)  # In these units the penalty is plain, and the solver quicker.
 
-    def pushed(weights: np.ndarray) -> np.ndarray:
+    def jvp(weights: np.ndarray) -> np.ndarray:
         return scores_of(x, scales * weights)
 
-    def pulled_back(values: np.ndarray) -> np.ndarray:
+    def vjp(values: np.ndarray) -> np.ndarray:
         values = costs * values
         return scales * np.vstack([x.transposed_times(values), values.sum(0)])
 
     def objective(weights: np.ndarray, scores: np.ndarray) -> float:
         return np.vdot(weights, weights) / 2 + (costs * loss(scores, truth).values).sum(dtype=float)
 
-    def curvature(curve: Any, direction: np.ndarray) -> np.ndarray:
-        return direction + pulled_back(curve(pushed(direction)))
+    def hvp(curve: Any, direction: np.ndarray) -> np.ndarray:
+        return direction + vjp(curve(jvp(direction)))
 
     weights, scores = weights / scales, scores_of(x, weights)
     value = objective(weights, scores)
     for _ in range(steps):
         _, slopes, curve = loss(scores, truth)
-        gradient = weights + pulled_back(slopes)
-        step = _solve(functools.partial(curvature, curve), -gradient)
-        change, promised = pushed(step), -np.vdot(gradient, step)
+        gradient = weights + vjp(slopes)
+        step = _conjugate_gradients(functools.partial(hvp, curve), -gradient)
+        change, promised = jvp(step), -np.vdot(gradient, step)
         for size in (0.5**n for n in range(_HALVINGS)):
             lower = objective(weights + size * step, scores + size * change)
             if value - lower >= 0.1 * size * promised:
@@ -100,7 +100,7 @@ def minimise(
     return scales * weights
 
 
-def _solve(times: Product, target: np.ndarray) -> np.ndarray:
+def _conjugate_gradients(times: Product, target: np.ndarray) -> np.ndarray:
     """Conjugate gradients for `times(x) = target`, until more steps gain little (Nash, 2000)."""
     x, residual, direction = np.zeros_like(target), target.copy(), target.copy()
     squared, gained = np.vdot(residual, residual), 0.0

@@ -1,30 +1,43 @@
-"""Reads the ARPA files that SRILM, KenLM, IRSTLM and CMU's toolkit write."""
+"""ARPA files: reads those of SRILM, KenLM, IRSTLM and CMU's toolkit, and writes KenLM's form.
 
+ARPA knows only words between spaces. Read as words, a model of characters or subwords would find
+most of a text unknown, and give wrong figures with no sign of it. So such a model's tokenizer is
+carried in comments at the top of the file, which other tools skip.
+"""
+
+import base64
+import collections
 import contextlib
+import gzip
 import itertools
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from lm import storage
-from lm.classical import arpa_tokenizer
 from lm.classical.ngram import ABSENT, Level, NGram, find
 from lm.data.formats.decoding import read_lines
-from lm.errors import UserError
-from lm.text import Tokenizer
-from lm.text.tokenizer import BOS, EOS, SPECIALS, UNK
+from lm.errors import UserError, require
+from lm.text import Tokenizer, load_tokenizer
+from lm.text.plain import WordTokenizer
+from lm.text.tokenizer import BOS, EOS, SPACE_MARK, SPECIALS, UNK
 
 LOG10_ZERO = -99  # How SRILM writes a probability of zero. CMU's toolkit writes -99.999.
-BLOCK = 1 << 10  # Lines converted at a time.
+READ_LINES = 1 << 10  # Lines converted at a time.
+WRITE_LINES = 1 << 16  # Lines formatted at a time.
 
 _NUMBER = re.compile(r"[-+]?(inf|(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?)")
 _COUNT = re.compile(r"ngram\s+(\d{1,9})\s*=\s*(\d{1,18})")
 _KENLM_MAGIC = b"mmap lm "
 _REMEDY = "Restore the file from a copy, or write it again."
+_TOKENIZER_MARK = "# lm-tokenizer "
+_TOKENIZER_LINE = re.compile(_TOKENIZER_MARK + r"(tokenizer\.\w+) (\S+)")
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +65,7 @@ def read_arpa(path: storage.PathLike) -> tuple[NGram, Tokenizer]:
     if UNK not in words:
         words = [UNK if word == "<UNK>" else word for word in words]
     ordinary = [word for word in words if word not in SPECIALS]
-    tokenizer = arpa_tokenizer.recover(comments, ordinary, str(path))
+    tokenizer = _recover_tokenizer(comments, ordinary, str(path))
     ids = {tokenizer.piece(id): id for id in range(tokenizer.vocab_size)}
     if UNK in words and UNK not in ids:
         raise UserError(f"{path} lists {UNK}, but the tokenizer in it has none. {_REMEDY}")
@@ -96,7 +109,7 @@ class _Parser:
                 raise self._error(
                     f"this is IRSTLM's {line} format", "Convert it with compile-lm --text=yes."
                 )
-            if line.startswith(arpa_tokenizer.MARK):
+            if line.startswith(_TOKENIZER_MARK):
                 comments.append(line)
         raise self._error("the file ends with no \\data\\ line", "Give a whole ARPA file.")
 
@@ -141,7 +154,7 @@ class _Parser:
                 raise self._unexpected(f"a log-probability, {n} word(s) and perhaps a weight")
             fields += row
             lines.append(self._number)
-            if len(lines) == BLOCK:
+            if len(lines) == READ_LINES:
                 blocks.append(self._convert(fields, lines, n, highest))
                 fields, lines = [], []
         raise self._cut_off()
@@ -248,3 +261,119 @@ def _pruned_contexts(
     missing, firsts = np.unique(np.concatenate(keys), return_index=True)
     rows = np.concatenate(ngrams)[firsts]
     return missing, model.score(rows, np.ones(rows.shape, bool))[:, -1]
+
+
+def write_arpa(model: NGram, tokenizer: Tokenizer, path: storage.PathLike) -> None:
+    """Writes `model` to `path`, whole or not at all, and gzipped if the name ends in `.gz`."""
+    target = storage.as_path(path)
+    require(
+        model.vocab_size == tokenizer.vocab_size,
+        f"The model has {model.vocab_size:,} tokens and the tokenizer {tokenizer.vocab_size:,}. "
+        "Export a model with its own tokenizer.",
+    )
+    require(not target.is_dir(), f"{target} is a folder. Name a file, such as model.arpa.")
+    require(
+        target.suffix not in (".bz2", ".xz", ".zst"),
+        f"An ARPA file is written plain or gzipped, not as {target.suffix}. Use .arpa or .arpa.gz.",
+    )
+    pieces = [tokenizer.piece(id) for id in range(tokenizer.vocab_size)]
+    if "<UNK>" in pieces:
+        _log.warning("KenLM will take this model's ordinary word <UNK> for the unknown word.")
+    blocks = (text.encode() for text in _arpa_text(model, tokenizer, np.array(pieces, object)))
+    with storage.atomic_writer(target) as file:
+        if target.suffix == ".gz":
+            with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
+                compressed.writelines(blocks)
+        else:
+            file.writelines(blocks)
+
+
+def _arpa_text(model: NGram, tokenizer: Tokenizer, pieces: np.ndarray) -> Iterator[str]:
+    levels = list(model.levels)
+    if model.order == 1:  # KenLM refuses a model with no section of bigrams.
+        levels.append(Level(np.empty(0, np.int64), np.empty(0), np.zeros(model.vocab_size)))
+    yield from _embed_tokenizer(tokenizer)
+    yield "\\data\\\n"
+    for n, level in enumerate(levels, 1):
+        yield f"ngram {n}={len(level.keys)}\n"
+    for n, level in enumerate(levels, 1):
+        yield f"\n\\{n}-grams:\n"
+        for start in range(0, len(level.keys), WRITE_LINES):
+            block = slice(start, start + WRITE_LINES)
+            columns = [_log10(level.log_probs[block]), *_spell(levels[:n], block, pieces)]
+            # Nine digits give back a float32 exactly.
+            line = "%.9g\t" + " ".join(["%s"] * n)
+            if n < len(levels):
+                columns.append(_log10(levels[n].log_backoffs[block]))
+                line += "\t%.9g"
+            yield "".join(map((line + "\n").__mod__, zip(*columns, strict=True)))
+    yield "\n\\end\\\n"
+
+
+def _spell(levels: list[Level], block: slice, pieces: np.ndarray) -> list[list[str]]:
+    """The first token, the second, and so on, of a `block` of the last level's n-grams."""
+    columns = []
+    ngrams: slice | np.ndarray = block
+    for level in reversed(levels):
+        ngrams, tokens = np.divmod(level.keys[ngrams], len(pieces))
+        columns.append(pieces[tokens].tolist())
+    return columns[::-1]
+
+
+def _log10(logs: np.ndarray) -> list[float]:
+    values = logs.astype(np.float64) / math.log(10)
+    require(
+        not (np.isfinite(values) & (values <= LOG10_ZERO)).any(),
+        f"The model has a probability of 1e{LOG10_ZERO} or less, which in ARPA means zero. "
+        "Fit it with a larger pseudocount or discount.",
+    )
+    return values.clip(min=LOG10_ZERO).tolist()
+
+
+def _embed_tokenizer(tokenizer: Tokenizer) -> Iterator[str]:
+    """Comment lines that hold the tokenizer's files in Base64. Plain words need none."""
+    if tokenizer.kind == "words" and not tokenizer.lowercase:
+        return
+    case = ", of lowercased text" if tokenizer.lowercase else ""
+    yield f"# The tokens are those of a {tokenizer.kind} tokenizer{case}, which follows.\n"
+    with tempfile.TemporaryDirectory() as directory:
+        tokenizer.save(directory)
+        for file in sorted(Path(directory).iterdir()):
+            for part in base64.encodebytes(file.read_bytes()).decode().split():
+                yield f"{_TOKENIZER_MARK}{file.name} {part}\n"
+
+
+def _recover_tokenizer(comments: Iterable[str], words: Sequence[str], name: str) -> Tokenizer:
+    """The tokenizer that `_embed_tokenizer` wrote, or else one that knows `words`."""
+    parts = collections.defaultdict(list)
+    for match in filter(None, map(_TOKENIZER_LINE.match, comments)):
+        parts[match[1]].append(match[2])
+    if not parts:
+        _warn_of_pieces(words, name)
+        return WordTokenizer(words)
+    remedy = "Export the model again."
+    with tempfile.TemporaryDirectory() as directory:
+        try:
+            for file, lines in parts.items():
+                Path(directory, file).write_bytes(base64.b64decode("".join(lines), validate=True))
+            tokenizer = load_tokenizer(directory)
+        except ValueError as error:
+            raise UserError(
+                f"The tokenizer in the comments of {name} is damaged, or from a newer lm. {remedy}"
+            ) from error
+    pieces = {tokenizer.piece(id) for id in range(tokenizer.vocab_size)}
+    require(
+        pieces.issuperset(words),
+        f"{name} lists tokens that the tokenizer in its comments does not have. {remedy}",
+    )
+    return tokenizer
+
+
+def _warn_of_pieces(words: Sequence[str], name: str) -> None:
+    marked = sum(word.startswith(SPACE_MARK) for word in words)
+    if marked and (marked > len(words) / 10 or sum(len(w) == 1 for w in words) > len(words) / 4):
+        _log.warning(
+            "%s seems to list subwords or characters, but holds no tokenizer. They are read as "
+            "words, so give it only text that is already cut into them, with spaces between.",
+            name,
+        )

@@ -8,7 +8,7 @@ from lm.data.labels import clean_label
 from lm.errors import UserError, require_choice, warn_once
 
 
-class Key(NamedTuple):
+class AnswerKey(NamedTuple):
     """One question's answer as written, and what it could refer to."""
 
     place: str
@@ -18,7 +18,7 @@ class Key(NamedTuple):
 
 
 # How each reading spells a question's choices. Of those that fit a file, the first is taken.
-READINGS: dict[str, Callable[[Key], Sequence[object]]] = {
+READINGS: dict[str, Callable[[AnswerKey], Sequence[object]]] = {
     "names": lambda key: key.names,
     "texts": lambda key: key.choices,
     "from0": lambda key: range(len(key.choices)),
@@ -28,7 +28,7 @@ READINGS: dict[str, Callable[[Key], Sequence[object]]] = {
 _WITHHELD = ("", "-1")  # As in the test parts of public data sets.
 
 
-def resolve_answers(keys: Sequence[Key], reading: str = "") -> list[int | None]:
+def resolve_answers(keys: Sequence[AnswerKey], reading: str = "") -> list[int | None]:
     """The index of each right choice, or None. One reading must fit the whole file."""
     if reading:
         require_choice("way to give answers", reading, READINGS)
@@ -55,7 +55,7 @@ def resolve_answers(keys: Sequence[Key], reading: str = "") -> list[int | None]:
     return read[best]
 
 
-def _index(key: Key, reading: str) -> int | None:
+def _index(key: AnswerKey, reading: str) -> int | None:
     answer = clean_label(key.answer)
     spellings = [clean_label(str(choice)) for choice in READINGS[reading](key)]
     for fold in (str, str.casefold):  # Choices may differ in nothing but case.
@@ -64,5 +64,5 @@ def _index(key: Key, reading: str) -> int | None:
     return None
 
 
-def _is_withheld(key: Key) -> bool:
+def _is_withheld(key: AnswerKey) -> bool:
     return clean_label(key.answer) in _WITHHELD

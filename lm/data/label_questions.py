@@ -8,7 +8,7 @@ from etils import epath
 
 from lm.data.formats.files import Source, find_inputs, shown
 from lm.data.formats.label_columns import Fields
-from lm.data.formats.rows import Row, read_rows
+from lm.data.formats.rows import Example, read_rows
 from lm.data.labels import clean_label, unify
 from lm.data.questions import Question, fill, read_answers, reasoning_of, slots
 from lm.errors import UserError, require
@@ -62,7 +62,7 @@ def read_label_questions(
     return questions
 
 
-def _rows(path: epath.Path | None, asked: Fields, seek_labels: bool) -> list[Row]:
+def _rows(path: epath.Path | None, asked: Fields, seek_labels: bool) -> list[Example]:
     """With their labels, if a field is named or they can be found. A pipe allows no second try."""
     if seek_labels and not asked.label and path and (is_remote(path) or os.path.isfile(path)):
         with contextlib.suppress(UserError):

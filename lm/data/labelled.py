@@ -12,7 +12,7 @@ import numpy as np
 
 from lm.data.formats.files import Source, find_inputs, shown
 from lm.data.formats.label_columns import Fields
-from lm.data.formats.rows import Row, Rows, read_rows
+from lm.data.formats.rows import Example, Examples, read_rows
 from lm.data.formats.texts import read_inputs
 from lm.data.labels import clean_label, in_order, unify
 from lm.errors import require
@@ -156,11 +156,11 @@ def read_labelled(
     return dataclasses.replace(whole.select(kept), first_line=first_line, unlabelled=unlabelled)
 
 
-def read_unlabelled(source: Source, text_field: str = "", usual: str = "") -> list[Row]:
+def read_unlabelled(source: Source, text_field: str = "", usual: str = "") -> list[Example]:
     """A row for each line or record. Any labels are taken off the texts. "-" is stdin."""
     files = _read_files(source, Fields(text_field), Fields(usual), labelled=False)
     return [row for file in files for row in file.rows]
 
 
-def _read_files(source: Source, asked: Fields, usual: Fields, labelled: bool) -> list[Rows]:
+def _read_files(source: Source, asked: Fields, usual: Fields, labelled: bool) -> list[Examples]:
     return [read_rows(path, asked, usual, labelled) for path in find_inputs(source)]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lm.data.answers import Key, resolve_answers
+from lm.data.answers import AnswerKey, resolve_answers
 from lm.data.formats import records
 from lm.data.formats.columns import Columns
 from lm.data.formats.decoding import read_lines
@@ -88,7 +88,8 @@ def read_questions(
             place = f"{name}, line {row.line}"
             names, choices = _choices(row, layout.choices, place)
             context = fill(layout.template, row.fields, choices, place)
-            keys.append(Key(place, _text(row.fields.get(layout.answer), place), choices, names))
+            answer = _text(row.fields.get(layout.answer), place)
+            keys.append(AnswerKey(place, answer, choices, names))
             if layout.template == "{sentence}" and len(_BLANK.findall(context)) == 1:
                 context, choices = "", [choice.join(_BLANK.split(context)) for choice in choices]
             right = None if targets else layout.right

@@ -34,10 +34,11 @@ def read_responses(
 ) -> Pairs:
     """As `read_pairs`, less those with a blank response, which are counted and reported."""
     pairs = read_pairs(data, targets, text_field, label_field)
-    return kept(pairs, [bool(text.strip()) for text in pairs.targets], "have no response", "")
+    answered = [bool(text.strip()) for text in pairs.targets]
+    return filter_pairs(pairs, answered, "have no response", "")
 
 
-def kept(pairs: Pairs, keep: Sequence[bool], trouble: str, remedy: str) -> Pairs:
+def filter_pairs(pairs: Pairs, keep: Sequence[bool], trouble: str, remedy: str) -> Pairs:
     """Those to `keep`. The others, which have this `trouble`, are reported."""
     require(any(keep), f"All the pairs of {pairs.name} {trouble}.{remedy or ' Fill them in.'}")
     if not all(keep):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from lm.data.batches.buckets import pad
-from lm.data.batches.parallel_batches import ParallelBatch
+from lm.data.batches.parallel import ParallelBatch
 from lm.data.parallel import Pairs
 from lm.errors import require
 from lm.inference.kinds.translator import Translator

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from lm.data.batches.passages import LabelBatch
+from lm.data.batches.texts import LabelBatch
 from lm.metrics.mean import Mean
 from lm.models import Headed
 from lm.tasks.forward import forward

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lm.data.batches.pair_batches import PairBatch
+from lm.data.batches.texts import PairBatch
 from lm.errors import require
 from lm.metrics.mean import Mean
 from lm.models import Headed

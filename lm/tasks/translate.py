@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from lm.data.batches.parallel_batches import ParallelBatch
+from lm.data.batches.parallel import ParallelBatch
 from lm.errors import require
 from lm.metrics.mean import Mean
 from lm.models import EncoderDecoder

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lm.data.batches.word_windows import WordBatch
+from lm.data.batches.word2vec import WordBatch
 from lm.errors import require, require_choice
 from lm.metrics.mean import Mean
 

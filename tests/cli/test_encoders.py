@@ -8,7 +8,7 @@ import pytest
 from tiny_models import write_model
 
 import lm
-from lm.data.batches.framing import frame_texts
+from lm.data.batches.texts import frame_texts
 from lm.experiment import load_embedder, load_word_vectors
 from lm.experiment.loading import open_stored
 from lm.text import ByteTokenizer

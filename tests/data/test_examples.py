@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data.batches.examples import ExampleBatches, tightest
+from lm.data.batches.examples import ExampleBatches, bucket_boundaries
 
 LENGTHS = st.lists(st.integers(1, 12), min_size=1, max_size=30).map(np.array)
 
@@ -15,7 +15,7 @@ def test_no_other_lengths_pad_less(lengths, count):
         return sum(min(edge for edge in edges if edge >= length) for length in lengths)
 
     others = itertools.combinations_with_replacement(range(1, 13), count - 1)
-    found = tightest(lengths, count)
+    found = bucket_boundaries(lengths, count)
     assert len(found) <= count
     assert padded(found) == min(padded([*edges, lengths.max()]) for edges in others)
 

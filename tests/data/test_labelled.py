@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Labelled, read_labelled
-from lm.data.batches.passages import cut_passages
+from lm.data.batches.texts import cut_passages
 from lm.data.formats.label_columns import Fields
 from lm.data.formats.spreadsheet import write_csv
 from lm.data.labelled import read_unlabelled

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Pairs, read_pairs
-from lm.data.batches.parallel_batches import few_shapes, parallel_batches
+from lm.data.batches.parallel import few_shapes, parallel_batches
 from lm.data.parallel import read_sources
 from lm.errors import UserError
 from support import data_file

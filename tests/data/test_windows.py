@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Corpus, TrainingWindows, ValidationWindows, tokenize_corpus
-from lm.data.batches.documents import document_batches
+from lm.data.batches.examples import document_batches
 from lm.data.batches.windows import permute
 from lm.text.plain import WordTokenizer
 

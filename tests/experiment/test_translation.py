@@ -13,7 +13,7 @@ import lm
 from lm.config import build
 from lm.data import Pairs
 from lm.data.batches.buckets import pad
-from lm.data.batches.parallel_batches import ParallelBatch
+from lm.data.batches.parallel import ParallelBatch
 from lm.errors import UserError
 from lm.experiment.directory import RunDirectory
 from lm.experiment.loading import open_stored

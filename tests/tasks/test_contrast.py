@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from lm.data.batches.pair_batches import pair_batches
+from lm.data.batches.texts import pair_batches
 from lm.models import Encoder, Headed, SentenceHead
 from lm.tasks import InBatchNegatives
 from lm.text import ByteTokenizer

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from lm.data import Corpus, TrainingWindows, ValidationWindows, tokenize_corpus
-from lm.data.batches.word_windows import WordBatch, WordWindows, count_words
+from lm.data.batches.word2vec import WordBatch, WordWindows, count_words
 from lm.tasks import Word2Vec
 from lm.text.plain import WordTokenizer
 

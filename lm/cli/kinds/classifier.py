@@ -7,7 +7,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.cli.output import print_json, print_table, print_text
-from lm.data.formats.rows import Row
+from lm.data.formats.rows import Example as Row
 from lm.data.formats.spreadsheet import require_new_csv, write_csv
 from lm.data.labelled import read_unlabelled
 from lm.metrics.classification import ClassificationScores

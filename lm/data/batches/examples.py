@@ -1,4 +1,4 @@
-"""Batches of separate examples, grouped by length into a few shapes."""
+"""Batches of separate examples or documents, padded and grouped by length into a few shapes."""
 
 import dataclasses
 import functools
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lm.data.batches.buckets import Padded, pad
-from lm.data.batches.windows import permute
+from lm.data.batches.buckets import Padded, bucket_length, pad
+from lm.data.batches.windows import TokenBatch, permute
+from lm.data.store import TokenStore
 from lm.errors import require
 
 # From the examples' indices, with -1 for a row of padding, and the length to pad to.
@@ -67,12 +68,14 @@ class ExampleBatches:
     @functools.cached_property
     def _members(self) -> dict[int, np.ndarray]:
         shapes = self.shapes
-        edges = tightest(self.lengths, shapes) if isinstance(shapes, int) else sorted(shapes)
+        edges = (
+            bucket_boundaries(self.lengths, shapes) if isinstance(shapes, int) else sorted(shapes)
+        )
         bucket = np.searchsorted(edges, self.lengths)
         return {edges[i]: np.flatnonzero(bucket == i) for i in np.unique(bucket)}
 
 
-def tightest(lengths: np.ndarray, count: int) -> list[int]:
+def bucket_boundaries(lengths: np.ndarray, count: int) -> list[int]:
     """At most `count` lengths to pad to, ascending, that leave the least padding."""
     require(count >= 1, f"Batches need at least 1 shape, not {count}.")
     sizes, counts = np.unique(np.maximum(lengths, 1), return_counts=True)
@@ -91,3 +94,30 @@ def padded_rows(sequences: Sequence[np.ndarray], indices: np.ndarray, length: in
     """For a `Collate`: those of `sequences`, with an empty row for an index of -1."""
     nothing = np.zeros(0, np.int32)
     return pad([sequences[index] if index >= 0 else nothing for index in indices], length=length)
+
+
+def document_batches(
+    store: TokenStore, bos_id: int, batch_size: int, context: int, seed: int = 0
+) -> ExampleBatches:
+    """Documents of similar length, with at most `batch_size * context` tokens to a batch.
+
+    There is one shape for each power of two up to `context`. A longer document comes in pieces.
+    """
+    bounds = np.append(store.starts, len(store))
+    counts = -(-np.diff(bounds) // context)
+    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    starts = np.repeat(bounds[:-1], counts) + within * context
+    stops = np.append(starts[1:], len(store))
+
+    def piece(index: int) -> np.ndarray:
+        if index < 0:
+            return np.zeros(0, np.int32)
+        if within[index]:
+            return store.read(starts[index] - 1, stops[index])
+        return np.append(bos_id, store.read(starts[index], stops[index]))
+
+    def collate(indices: np.ndarray, length: int) -> TokenBatch:
+        return TokenBatch.of(pad(list(map(piece, indices)), length=length + 1))
+
+    shapes = list({bucket_length(size, context) for size in range(1, context + 1)})
+    return ExampleBatches(stops - starts, collate, batch_size, batch_size * context, seed, shapes)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data.batches.buckets import pad
-from lm.data.batches.documents import document_batches
-from lm.data.batches.examples import ExampleBatches
+from lm.data.batches.examples import ExampleBatches, document_batches
 from lm.data.store import TokenStore
 from lm.errors import require
 from lm.text import Tokenizer

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm.data.batches.buckets import pad
-from lm.data.batches.parallel_batches import ParallelBatch
+from lm.data.batches.parallel import ParallelBatch
 from lm.data.batches.windows import TrainingWindows, ValidationWindows
 from lm.errors import require
 

@@ -24,7 +24,7 @@ _QUOTED = re.compile(r'"([^"]|"")+"')
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # The ids of a multiword token and of an empty node.
 
 
-class Row(NamedTuple):
+class WordLine(NamedTuple):
     line: int  # From 1.
     cells: list[str]
 
@@ -35,10 +35,10 @@ class Conll:
 
     name: str
     lines: Sequence[str]
-    sentences: Sequence[Sequence[Row]]
+    sentences: Sequence[Sequence[WordLine]]
     names: Sequence[str]  # Of the columns: CoNLL-U's, a header's, or their numbers.
     separator: str
-    header: Row | None = None
+    header: WordLine | None = None
 
     def words(self, field: str = "") -> list[list[str]]:
         return self.cells(self.word_column(field))
@@ -124,8 +124,8 @@ def parse_conll(lines: Sequence[str], name: str) -> Conll:
 
 def _sentences(
     lines: Sequence[str], name: str, tabs: bool, width: int, is_conllu: bool
-) -> Iterator[list[Row]]:
-    rows: list[Row] = []
+) -> Iterator[list[WordLine]]:
+    rows: list[WordLine] = []
     is_table = plain_name(name).lower().endswith(".tsv")
     for number, line in enumerate([*lines, ""], 1):
         cells = _cut(line, tabs)
@@ -144,14 +144,14 @@ def _sentences(
                 f"{'.' if width > 1 else ', or if commas part the columns, save it with tabs.'}"
             )
         elif not is_conllu:
-            rows.append(Row(number, list(map(_unquoted, cells)) if is_table else cells))
+            rows.append(WordLine(number, list(map(_unquoted, cells)) if is_table else cells))
         elif not _NOT_A_WORD.fullmatch(cells[0]):
             require(
                 cells[0] == str(len(rows) + 1),
                 f"{name}, line {number}: word {len(rows) + 1} of a sentence has the id "
                 f"{cells[0][:20]!r}. Mend it, or put a blank line before a new sentence.",
             )
-            rows.append(Row(number, cells))
+            rows.append(WordLine(number, cells))
 
 
 def _cut(line: str, tabs: bool) -> list[str]:
@@ -169,7 +169,7 @@ def _is_aside(line: str) -> bool:
     return line.startswith("-DOCSTART-") or bool(_REMARK.fullmatch(line) or _METADATA.match(line))
 
 
-def _numbered(sentences: Sequence[Sequence[Row]]) -> bool:
+def _numbered(sentences: Sequence[Sequence[WordLine]]) -> bool:
     return all(
         row.cells[0] == str(number)
         for rows in sentences

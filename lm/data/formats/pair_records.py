@@ -16,7 +16,7 @@ from lm.data.formats.texts import as_text, empty, peek_for_json
 from lm.errors import UserError, require, warn_once
 
 Fields = tuple[str, str]
-Row = tuple[str, str, int]  # The source, the target and their line.
+NumberedPair = tuple[str, str, int]  # The source, the target and their line.
 
 SOURCE_NAMES = ("source", "src", "input", "prompt", "article", "document", "text")
 TARGET_NAMES = (
@@ -31,7 +31,7 @@ _LANGUAGE_CODE = re.compile(r"[a-z]{2}([-_][A-Z]{2})?")
 
 def read_pair_records(
     path: epath.Path | None, text_field: str, label_field: str | None
-) -> tuple[list[Row], Fields]:
+) -> tuple[list[NumberedPair], Fields]:
     """The rows of a file or of standard input, and the names of their fields, if they have any.
 
     If `label_field` is None no targets are needed, and a line of plain text is a source.

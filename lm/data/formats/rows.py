@@ -33,19 +33,19 @@ Read = Callable[[Collection[str]], Iterable[tuple[int, Mapping[str, Any]]]]
 _clean_label = functools.lru_cache(4096, typed=True)(clean_label)
 
 
-class Row(NamedTuple):
+class Example(NamedTuple):
     line: int
     text: str
     label: str  # Empty if there is none, or none was asked for.
     fields: Mapping[str, Any] | None = None  # All of a record's.
 
 
-class Rows(NamedTuple):
-    rows: list[Row]
+class Examples(NamedTuple):
+    rows: list[Example]
     fields: Fields = Fields()  # As found. Empty for a file that has none.
 
 
-def read_rows(path: epath.Path | None, asked: Fields, usual: Fields, labelled: bool) -> Rows:
+def read_rows(path: epath.Path | None, asked: Fields, usual: Fields, labelled: bool) -> Examples:
     """The rows of a file, or with None of standard input.
 
     Unless they must be `labelled`, plain text will do, and its blank lines are rows too.
@@ -65,7 +65,7 @@ def read_rows(path: epath.Path | None, asked: Fields, usual: Fields, labelled: b
         return _from_records(lambda _: parsed, "jsonl", name, asked, usual, labelled)
     for sign, split in ((_MARK, _split_marks), (_BARS, _split_bars)):
         if 2 * sum(sign in line for line in sample) > len(sample):
-            return Rows(list(_from_lines(lines, split, name, labelled)))
+            return Examples(list(_from_lines(lines, split, name, labelled)))
     # Excel saves a table with tabs as .txt. Without a name for its text, it could be prose.
     has_table = labelled or _names_a_column(sample, asked.text or usual.text)
     if path is not None and has_table and any("\t" in line for line in sample):
@@ -76,7 +76,7 @@ def read_rows(path: epath.Path | None, asked: Fields, usual: Fields, labelled: b
         f"{name}, line 1: found no labels. Write each line as 'label ||| text' or as "
         "'__label__NAME text', or give a .csv, .tsv, .jsonl or .parquet file.",
     )
-    return Rows([Row(number, line, "") for number, line in enumerate(lines, 1)])
+    return Examples([Example(number, line, "") for number, line in enumerate(lines, 1)])
 
 
 def _names_a_column(sample: list[str], text_field: str) -> bool:
@@ -96,18 +96,18 @@ def _split_marks(line: str) -> tuple[list[str], str]:
 
 def _from_lines(
     lines: list[str], split: Callable[[str], tuple[list[str], str]], name: str, labelled: bool
-) -> Iterator[Row]:
+) -> Iterator[Example]:
     for number, line in enumerate(lines, 1):
         labels, text = split(line)
         if not labelled:
-            yield Row(number, text, "")
+            yield Example(number, text, "")
         elif line.strip():
-            yield Row(number, text, _one_label(labels, name, number))
+            yield Example(number, text, _one_label(labels, name, number))
 
 
 def _from_records(
     read: Read, kind: str, name: str, asked: Fields, usual: Fields, labelled: bool
-) -> Rows:
+) -> Examples:
     found, columns, (text, label) = _find_columns(read, kind, name, asked, usual)
     require_found(columns, text, "text", asked.text or usual.text)
     if labelled:
@@ -115,12 +115,12 @@ def _from_records(
         require(text != label, f"{name}: the text and the label cannot both be the field {text!r}.")
     label = label if labelled else ""
     rows = [
-        Row(record.line, _text(record, text, name), _label(record, label, name), record.fields)
+        Example(record.line, _text(record, text, name), _label(record, label, name), record.fields)
         for record in found
         # Files that were joined repeat their header.
         if not (record.fields and all(key == value for key, value in record.fields.items()))
     ]
-    return Rows(rows, Fields(text, label))
+    return Examples(rows, Fields(text, label))
 
 
 def _find_columns(

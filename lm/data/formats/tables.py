@@ -22,7 +22,7 @@ _DECIMAL_COMMA = re.compile(r"[;\t]-?\d+,\d+[;\t\n]")
 _CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\n]*+)'
 _WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n")
 
-Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
+NumberedCells = tuple[int, list[str]]  # The line on which it starts, and its cells.
 
 
 def field_key(name: str) -> str:
@@ -49,7 +49,7 @@ def read_table(
         header_line, header = 0, [""] * len(header)
     names = _distinct(header)
     lines = itertools.islice(_lines(path), header_line, None)
-    rows: Iterable[Row]
+    rows: Iterable[NumberedCells]
     if delimiter == "\t" and not _is_well_quoted(path, header_line, len(names)):
         warn_once(f"{path} does not quote its cells, so its quotation marks are read as text.")
         rows = enumerate((line[:-1].split("\t") for line in lines), header_line + 1)
@@ -74,7 +74,7 @@ def _lines(path: epath.Path) -> Iterator[str]:
 
 def _parse(
     lines: Iterable[str], delimiter: str, padded: bool, first: int, path: epath.Path
-) -> Iterator[Row]:
+) -> Iterator[NumberedCells]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = first
     try:
@@ -90,10 +90,10 @@ def _parse(
         ) from error
 
 
-def _layout(sample: list[str], preferred: str, wanted: set[str]) -> tuple[str, Row]:
+def _layout(sample: list[str], preferred: str, wanted: set[str]) -> tuple[str, NumberedCells]:
     """The delimiter and the header: of the readings, the one that looks most like a table."""
 
-    def reading(delimiter: str) -> tuple[tuple[bool, bool, int, bool, bool], str, Row]:
+    def reading(delimiter: str) -> tuple[tuple[bool, bool, int, bool, bool], str, NumberedCells]:
         reader = csv.reader(sample, delimiter=delimiter)
         rows = [(reader.line_num, cells) for cells in reader if _filled(cells)]
         rows = [row for row in rows if not _EXCEL_HINT.match(sample[row[0] - 1])] or [(1, [])]
@@ -111,7 +111,7 @@ def _layout(sample: list[str], preferred: str, wanted: set[str]) -> tuple[str, R
     return reading(_ONE_COLUMN)[1:]
 
 
-def _header(rows: list[Row], wanted: set[str]) -> Row:
+def _header(rows: list[NumberedCells], wanted: set[str]) -> NumberedCells:
     """The row that names a wanted field, or else the first with two cells: a title has one."""
     for row in rows:  # Two names leave no doubt, whatever stands above them.
         if len(wanted.intersection(map(field_key, row[1]))) > 1:

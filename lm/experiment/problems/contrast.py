@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from lm.config import build
 from lm.config.specs import from_plain
-from lm.data.batches.pair_batches import pair_batches
+from lm.data.batches.texts import pair_batches
 from lm.data.parallel import Pair, Pairs, read_pairs
 from lm.data.text_pairs import read_text_pairs
 from lm.errors import require

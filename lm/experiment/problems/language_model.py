@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from lm.classical import NGram
 from lm.config import build
 from lm.data import TrainingWindows, ValidationWindows
-from lm.data.batches.documents import document_batches
+from lm.data.batches.examples import document_batches
 from lm.data.batches.responses import response_batches
 from lm.data.parallel import Pairs
 from lm.data.responses import holds_responses, read_responses

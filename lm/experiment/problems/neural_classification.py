@@ -11,7 +11,7 @@ from lm.config.names import resolve
 from lm.config.specs import from_plain
 from lm.data import ExampleBatches, Labelled
 from lm.data.batches.examples import padded_rows
-from lm.data.batches.passages import LabelBatch, cut_passages
+from lm.data.batches.texts import LabelBatch, cut_passages
 from lm.data.labels import unify
 from lm.errors import require
 from lm.experiment.preparing.bodies import start_body

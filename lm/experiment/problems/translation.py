@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from lm.config import build
-from lm.data.batches.parallel_batches import PairFormat, parallel_batches
+from lm.data.batches.parallel import PairFormat, parallel_batches
 from lm.data.parallel import Pairs
 from lm.errors import require, require_choice
 from lm.experiment.preparing.corpora import new_tokenizer

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from lm.config import build
 from lm.data import TrainingWindows, ValidationWindows
-from lm.data.batches.word_windows import WordWindows, count_words
+from lm.data.batches.word2vec import WordWindows, count_words
 from lm.errors import require
 from lm.experiment.preparing.corpora import Corpora, open_corpora, tokenize
 from lm.experiment.preparing.keys import RUNNING_TEXT, refuse_keys

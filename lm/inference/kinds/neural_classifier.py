@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from lm.data.batches.buckets import buckets
-from lm.data.batches.passages import cut_passages
+from lm.data.batches.texts import cut_passages
 from lm.models import Headed
 from lm.text import Tokenizer
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from lm.data.batches.buckets import buckets
-from lm.data.batches.framing import frame_texts
+from lm.data.batches.texts import frame_texts
 from lm.data.formats.files import Source
 from lm.inference.kinds.similarity import Agreement, evaluate_similarity
 from lm.models import Headed

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from lm.data.batches.buckets import Padded, bucket_length, pad
-from lm.data.batches.parallel_batches import PairFormat, few_shapes
+from lm.data.batches.parallel import PairFormat, few_shapes
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, read_pairs
 from lm.errors import require

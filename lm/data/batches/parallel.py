@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data.batches.buckets import SHORTEST_BUCKET, Padded
-from lm.data.batches.examples import ExampleBatches, padded_rows, tightest
+from lm.data.batches.examples import ExampleBatches, bucket_boundaries, padded_rows
 from lm.data.batches.windows import TokenBatch
 from lm.text import Tokenizer
 from lm.text.two_sided import sides
@@ -92,7 +92,7 @@ def few_shapes(
     sizes = np.minimum(-(-sizes // SHORTEST_BUCKET) * SHORTEST_BUCKET, longest)
 
     def padded(count: int) -> np.ndarray:
-        edges = np.array(tightest(sizes, count))
+        edges = np.array(bucket_boundaries(sizes, count))
         return edges[np.searchsorted(edges, sizes)]
 
     choices = map(padded, range(1, _MOST_SHAPES + 1))

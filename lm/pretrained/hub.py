@@ -18,7 +18,7 @@ from lm.pretrained.vocabularies import TEMPLATE_FILE, TOKENIZER_FILE, TOKENIZER_
 from lm.storage import HUB
 
 # The second is the HTTP library's own, and which library that is depends on the release.
-_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError)  # type: ignore[attr-defined]
+_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError)
 _BESIDE_A_TOKENIZER = ("special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
 
 _log = logging.getLogger(__name__)

@@ -74,7 +74,12 @@ class Engine:
 
 def define(model: Definition, **steps: Definition | None) -> Definition:
     """A definition of `model` and any of the steps around it, such as a `normalizer`."""
-    start = {"version": _FORMAT, "truncation": None, "padding": None, "added_tokens": []}
+    start: Definition = {
+        "version": _FORMAT,
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [],
+    }
     return start | dict.fromkeys(_STEPS) | steps | {"model": model_of(**model)}
 
 

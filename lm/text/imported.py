@@ -52,7 +52,7 @@ class ImportedTokenizer(Tokenizer):
         self._engine = Engine(definition, spell_specials=True)
         parts = json.loads(definition)
         self._added = {token["id"]: token for token in parts["added_tokens"]}
-        self._byte_level = (parts["decoder"] or {}).get("type") == "ByteLevel"
+        self._byte_level = (parts.get("decoder") or {}).get("type") == "ByteLevel"
         spells_all = self._byte_level or self.id_of("<0x00>") is not None
         self.unk_id = None if spells_all else self.id_of_role("unk_token")
         self.mask_id, self.pad_id = self.id_of_role("mask_token"), self.id_of_role("pad_token")

@@ -1,6 +1,7 @@
 """Reads back what `Tokenizer.save` wrote."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 from etils import epath
@@ -16,7 +17,11 @@ from lm.text.subword import MODEL_FILE, SubwordTokenizer
 from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, SPECIALS, Tokenizer
 from lm.text.two_sided import SOURCE_FOLDER, TwoSided
 
-_LISTED = {"chars": CharTokenizer, "words": WordTokenizer, "terms": TermTokenizer}
+_LISTED: dict[str, Callable[[list[str], bool], Tokenizer]] = {
+    "chars": CharTokenizer,
+    "words": WordTokenizer,
+    "terms": TermTokenizer,
+}
 _SETTINGS = {
     "vocab_size": int,
     "bos_id": int,
@@ -56,8 +61,7 @@ def _from_description(saved: dict[str, Any], path: epath.Path) -> Tokenizer:
             and len({*SPECIALS, *tokens}) == len(SPECIALS) + len(tokens),
             f"{path} is damaged (it must list different {kind}). Restore it from a copy.",
         )
-        listed: Tokenizer = _LISTED[kind](tokens, lowercase)
-        return listed
+        return _LISTED[kind](tokens, lowercase)
     expected, settings = field("model_sha256", str), {}
     if kind == ImportedTokenizer.kind:
         given = field("settings", dict)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from lm import xla
 from lm.errors import UserError, require, require_choice, warn_once
@@ -30,7 +29,7 @@ _log = logging.getLogger(__name__)
 class Case(NamedTuple):
     """What a kernel is asked to do, whatever the batch and the length."""
 
-    dtype: DTypeLike = jnp.bfloat16
+    dtype: np.dtype | type = jnp.bfloat16
     head_width: int = 64
     group: int = 1  # The query heads that share a head of keys.
     causal: bool = True

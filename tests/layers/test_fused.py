@@ -99,6 +99,24 @@ def test_under_cudnn_no_window_sees_across_the_end_of_the_text(
         assert_close(ours, plain, 2e-4)
 
 
+def test_cudnn_keeps_documents_apart_in_scanned_and_recomputed_layers_on_a_mesh(
+    stand_in_for_cudnn, monkeypatch
+):
+    tokens = np.random.default_rng(0).integers(16, size=(2, 2, 8))
+    batch, key = TokenBatch(*tokens, layout("aaaaaaaa", "aaabbbbb")), jax.random.key(0)
+    task = NextToken(Decoder(16, context=8, width=16, layers=2, scan=True, remat=True))
+    params, _ = jax.jit(task.init)(key, batch)
+
+    def gradients():
+        return jax.jit(jax.grad(lambda p: task.loss(p, None, batch, key)[0]["loss"].total))(params)
+
+    expected = gradients()
+    monkeypatch.setattr(fused, "select", lambda *_: ("cudnn", ""))
+    with jax.set_mesh(make_mesh(MeshShape(2, 1, 2), batch_size=2)):
+        found = gradients()
+    jax.tree.map(lambda ours, plain: assert_close(ours, plain, 2e-4), found, expected)
+
+
 @pytest.mark.parametrize(("kernel", "window"), [("flash", 50), ("cudnn", 0)])
 def test_each_device_runs_the_kernel_on_its_own_rows_and_heads(kernel, window, stand_in_for_cudnn):
     query, keys, values = (

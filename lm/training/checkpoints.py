@@ -205,9 +205,8 @@ class Checkpoints:
             )
             arrays = named(tree)
             for name, x in wanted.items():
-                found = arrays.get(name)
-                is_array = isinstance(found, jax.Array | np.ndarray | np.generic)
-                if not is_array or np.shape(found) != x.shape:
+                got = arrays.get(name)
+                if not isinstance(got, jax.Array | np.ndarray | np.generic) or got.shape != x.shape:
                     raise RuntimeError(f"orbax did not restore {name} with the shape {x.shape}.")
         except Exception as error:
             # orbax raises anything at all, for a cut file as for a lack of memory or an outage.

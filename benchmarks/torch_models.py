@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Weights = dict[str, np.ndarray]
 
@@ -119,3 +120,65 @@ def descend(model: Any, optimizer: Any, clip: float, inputs: Tensor, targets: Te
     nn.utils.clip_grad_norm_(model.parameters(), clip)
     optimizer.step()
     return loss.detach()
+
+
+def gpt2_steps(config: Any, batch: Any, weights: Weights, device: str) -> Callable[[int], float]:
+    """Compiled steps of `gpt2_124m`, again and again on one batch. It gives the last loss.
+
+    It has nanoGPT's savings: one product for queries, keys and values, and a padded table.
+    """
+    vocab_size, heads, settings = (
+        len(weights["embedding"]),
+        config.model.mixer.heads,
+        config.optimizer,
+    )
+    weights = weights | {"embedding": np.pad(weights["embedding"], [(0, -vocab_size % 64), (0, 0)])}
+    for name in [name for name in weights if "/query/" in name]:
+        parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        weights[name.replace("query", "all")] = np.concatenate(parts, -1)
+    params = {n: torch.tensor(x, device=device, requires_grad=True) for n, x in weights.items()}
+    inputs, targets = (torch.tensor(x, device=device).long() for x in batch[:2])
+    unused = torch.arange(len(weights["embedding"]), device=device) >= vocab_size
+
+    def norm(x: Any, name: str) -> Any:
+        return functional.layer_norm(
+            x, x.shape[-1:], params[f"{name}/scale"], params[f"{name}/bias"]
+        )
+
+    def dense(x: Any, name: str) -> Any:
+        return functional.linear(x, params[f"{name}/kernel"].T, params[f"{name}/bias"])
+
+    def loss(inputs: Any, targets: Any) -> Any:
+        x = functional.embedding(inputs, params["embedding"]) + params["stack/position_embedding"]
+        for at in (f"stack/layer_{layer}" for layer in range(config.model.layers)):
+            h = dense(norm(x, f"{at}/mixer_norm"), f"{at}/mixer/all")
+            q, k, v = h.view(*inputs.shape, 3, heads, -1).permute(2, 0, 3, 1, 4)
+            h = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + dense(h.transpose(1, 2).reshape(x.shape), f"{at}/mixer/out")
+            h = dense(norm(x, f"{at}/mlp_norm"), f"{at}/mlp/up")
+            x = x + dense(functional.gelu(h, approximate="tanh"), f"{at}/mlp/out")
+        logits = (norm(x, "final_norm") @ params["embedding"].T).masked_fill(unused, -torch.inf)
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    betas = settings.b1, settings.b2
+    optimizer = adamw(params.values(), settings.learning_rate, betas, settings.weight_decay)
+    on_gpu, parts = device == "cuda", config.train.microbatches
+    compiled = torch.compile(loss, fullgraph=True, backend="inductor" if on_gpu else "aot_eager")
+
+    def steps(count: int) -> float:
+        for _ in range(count):
+            optimizer.zero_grad()
+            total = 0
+            for part in zip(inputs.chunk(parts), targets.chunk(parts), strict=True):
+                with (
+                    torch.autocast(device, torch.bfloat16, enabled=on_gpu),
+                    sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+                ):
+                    share = compiled(*part) / parts
+                share.backward()
+                total = total + share.detach()
+            torch.nn.utils.clip_grad_norm_(params.values(), settings.clip)
+            optimizer.step()
+        return float(total)
+
+    return steps

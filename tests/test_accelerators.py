@@ -39,7 +39,8 @@ def test_what_is_no_target_is_refused(name):
 @pytest.mark.parametrize("name", ["v2", "v3", "v4", "v5e", "v5p", "v6e"])
 def test_a_tpu_is_as_jax_describes_it(name):
     chip, cores = ACCELERATORS[name], 2 if name in ("v4", "v5p") else 1
-    device = AbstractDevice(chip.kind, cores, "tpu")
+    platform = {"platform": "tpu"} if "platform" in AbstractDevice.__annotations__ else {}
+    device = AbstractDevice(chip.kind, cores, **platform)
     with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
         core = pallas_tpu.get_tpu_info()
     assert chip.usable_bytes == pytest.approx(cores * core.hbm_capacity_bytes, rel=0.08)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import AbstractMesh, AxisType
 from ml_collections import ConfigDict
 
 from lm import xla
@@ -74,13 +74,8 @@ def _for_this_machine(config: ConfigDict) -> Plan:
 def _for(target: Target, config: ConfigDict) -> Plan:
     check_sizes(config)
     chip, batch = target.accelerator, (config.train.batch_size, config.train.microbatches)
-    platform = "cuda" if chip.platform == "gpu" else "tpu"
-    mesh = AbstractMesh(
-        MeshShape(**config.mesh).sizes(target.devices, *batch),
-        AXES,
-        (AxisType.Auto,) * len(AXES),
-        abstract_device=AbstractDevice(chip.kind, 1 if platform == "tpu" else None, platform),
-    )
+    sizes = MeshShape(**config.mesh).sizes(target.devices, *batch)
+    mesh = AbstractMesh(sizes, AXES, (AxisType.Auto,) * len(AXES))
     device = xla.Device(chip.platform, chip.kind, chip.compute_capability)
     with xla.targeting(device), jax.sharding.use_abstract_mesh(mesh):
         stepper = _stepper(config, mesh)
@@ -88,7 +83,7 @@ def _for(target: Target, config: ConfigDict) -> Plan:
         plan = _plan(config, stepper, traced, estimate_memory(stepper, traced))
         if plan.bytes_per_device > chip.usable_bytes:
             raise UserError(_too_large(config, plan, target))
-        traced.lower(lowering_platforms=(platform,))
+        traced.lower(lowering_platforms=("cuda" if chip.platform == "gpu" else "tpu",))
     return plan._replace(usable_bytes_per_device=chip.usable_bytes)
 
 

@@ -1,5 +1,6 @@
 """The device that programs are traced for, and how they are compiled."""
 
+import os
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -34,6 +35,12 @@ def platform() -> str:
     return device().platform
 
 
+def has_bfloat16() -> bool:
+    """Whether the device is an accelerator that multiplies in it. NVIDIA's do from Ampere on."""
+    major = device().compute_capability.partition(".")[0]
+    return platform() != "cpu" and not (major.isdigit() and int(major) < 8)
+
+
 def determinism(on: bool) -> AbstractContextManager[None]:
     """Within it, `deterministic()` is `on`."""
     return _deterministic(on)
@@ -44,6 +51,24 @@ def deterministic() -> bool:
     return _deterministic.value
 
 
-def compiler_options() -> dict[str, Any]:
-    """Keeps `jax.lax.optimization_barrier`s, which the CPU's compiler drops before it fuses."""
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if platform() == "cpu" else {}
+def order_collectives() -> None:
+    """Keeps NCCL from summing in the switch, whose order varies. Call it before any collective."""
+    if platform() == "gpu":
+        os.environ.setdefault("NCCL_ALGO", "^NVLS")
+
+
+def compiler_options(repeatable: bool = False) -> dict[str, Any]:
+    """A `repeatable` program gives the same bits in every run, even if it is compiled again."""
+    if platform() == "cpu":
+        # Keeps `jax.lax.optimization_barrier`s, which the CPU's compiler drops before it fuses.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    if platform() == "gpu" and repeatable:
+        return {
+            # No racing additions, in cuDNN either, and no choice of kernels by timing them.
+            "xla_gpu_deterministic_ops": True,
+            # Otherwise a scatter becomes a loop with a turn for each index.
+            "xla_gpu_enable_scatter_determinism_expander": True,
+            # Triton's products are quick only if tuned by timing. cuBLAS chooses by their shapes.
+            "xla_gpu_enable_triton_gemm": False,
+        }
+    return {}

@@ -11,6 +11,7 @@ from flax import struct
 from jax import Array
 
 from lm.errors import require, require_choice
+from lm.layers.lookup import look_up
 from lm.layers.pinning import pinned
 
 _SMALL = nn.initializers.normal(0.02)
@@ -77,7 +78,7 @@ class Learned(Positions):
         require(length > 0, f"Learned positions need a length of at least 1, not {length}.")
         table = stack.param("position_embedding", _SMALL, (self.offset + length, x.shape[-1]))
         index = self.offset + jnp.maximum(positions, 0)
-        return x + jnp.take(table, index, axis=0).astype(x.dtype), self
+        return x + look_up(table, index, mode="fill").astype(x.dtype), self
 
 
 class Rotary(Positions):

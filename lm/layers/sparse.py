@@ -12,6 +12,7 @@ from lm.errors import require
 from lm.layers import fused, timeline
 from lm.layers.attention import Attention, Cache, View
 from lm.layers.context import Context
+from lm.layers.products import to_float32
 
 
 class _SparseAttention(Attention):
@@ -122,7 +123,7 @@ class TopKBlockAttention(_SparseAttention):
         )
         distance = jnp.take_along_axis(offset, chosen, -1)[..., None] - jnp.arange(1 - size, 1)
         return View(
-            jnp.einsum("bhtd,bhtkd->bhtk", query, keys, preferred_element_type=jnp.float32),
+            to_float32("bhtd,bhtkd->bhtk", query, keys),
             distance.reshape(keys.shape[:4]),
             jnp.repeat(best > -jnp.inf, size, -1),
             lambda weights: jnp.einsum("bhtk,bhtkd->bhtd", weights, values),
@@ -160,11 +161,10 @@ def _grouped(query: Array, line: Cache, queries: np.ndarray, keys: np.ndarray) -
         values = line.values.swapaxes(1, 2)[:, :, index]
         return ungroup(jnp.einsum("bhnqk,bhnkd->bhnqd", weights[:, :, queries], values))
 
-    scores = jnp.einsum(
+    scores = to_float32(
         "bhnqd,bhnkd->bhnqk",
         query.swapaxes(1, 2)[:, :, queries],
         line.keys.swapaxes(1, 2)[:, :, index],
-        preferred_element_type=jnp.float32,
     )
     distance = jnp.arange(length)[:, None] - jnp.asarray(keys)[group]
     key_positions = jnp.where(on_line, line.positions[:, index], -1)[:, group]

@@ -17,6 +17,7 @@ from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
 from lm.layers.sharding import shard
 from lm.layers.templates import fresh, nested
+from lm.layers.weights import Weight, takes_weights
 
 
 class Block(nn.Module):
@@ -146,11 +147,25 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _scanned(self, block: nn.Module, x: Array, state: State, ctx: Context) -> Stacked:
-        """The weights are stacked here, so that checkpoints are the same with and without it."""
+        """The weights are stacked here, so that checkpoints are the same with and without it.
+
+        Kernels are cast first. The stack is then the half-precision form that any step makes of
+        them, and no further copy.
+        """
+
+        def cast(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+            is_kernel = path[-1] == jax.tree_util.DictKey("kernel")
+            return leaf.astype(x.dtype) if is_kernel else leaf
+
+        def ready(params: Any) -> Any:
+            if not takes_weights(block):  # A layer from outside `lm` may compute in float32.
+                return params
+            return jax.tree.map_with_path(cast, params, is_leaf=lambda x: isinstance(x, Weight))
+
         indices = range(len(self.stages))
         layers: list[Any] = [
             (
-                {"params": self.get_variable("params", f"layer_{index}", {})},
+                {"params": ready(self.get_variable("params", f"layer_{index}", {}))},
                 {"dropout": self.make_rng("dropout")} if self.has_rng("dropout") else {},
                 state[index],
             )
@@ -167,6 +182,7 @@ class Stack(nn.Module):
             return result[0], result
 
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-        _, results = jax.lax.scan(jax.checkpoint(step) if self.remat else step, x, stacked)
+        last, results = jax.lax.scan(jax.checkpoint(step) if self.remat else step, x, stacked)
         outputs, states = zip(*(jax.tree.map(itemgetter(i), results) for i in indices), strict=True)
-        return Stacked((x, *outputs), states, ctx)
+        # Not the last of the outputs, for which all of them and their gradients would be stored.
+        return Stacked((x, *outputs[:-1], last), states, ctx)

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
 from jax import Array
+from jax.typing import DTypeLike
 
+from lm.layers.lookup import look_up
 from lm.layers.pinning import pinned, product
+from lm.layers.products import to_float32
 from lm.layers.sharding import whole_rows
 
 
@@ -31,6 +34,10 @@ class Weight(struct.PyTreeNode):
 
     def rows(self, ids: Array) -> Array:
         return rows(self.full(), ids)
+
+    def astype(self, dtype: DTypeLike) -> "Weight":
+        """With those parts cast that `times` would cast for an input of this type."""
+        return self
 
 
 Matrix = Array | Weight
@@ -86,11 +93,11 @@ def times_transposed(x: Array, table: Matrix) -> Array:
         return table.times_transposed(x)
     if x.dtype == jnp.float32:
         return product(x, pinned(table).astype(x.dtype).T)
-    return jnp.einsum("nd,vd->nv", x, table.astype(x.dtype), preferred_element_type=jnp.float32)
+    return to_float32("nd,vd->nv", x, table)
 
 
 def rows(table: Matrix, ids: Array) -> Array:
     """`[...]` -> float32 `[..., D]`."""
     if isinstance(table, Weight):
         return table.rows(ids)
-    return jnp.asarray(whole_rows(table))[ids].astype(jnp.float32)
+    return look_up(whole_rows(table), ids).astype(jnp.float32)

@@ -7,6 +7,8 @@ from flax import linen as nn
 from jax import Array
 
 from lm.errors import require_choice
+from lm.layers import timeline
+from lm.layers.lookup import look_up_in_rows
 from lm.layers.pointwise import activate, dense, drop, normalize
 from lm.layers.weights import Matrix, times_transposed
 
@@ -31,7 +33,7 @@ class Headed(nn.Module):
         x, positions, *_ = self.body.read(tokens, positions, train=train, **inputs)
         real = positions >= 0
         if only is not None:
-            x, real = (a[jnp.arange(len(x))[:, None], only] for a in (x, real))
+            x, real = look_up_in_rows(x, only), jnp.take_along_axis(real, only, 1)
         return self.head(x, real, train, self.body.get_variable("params", "embedding"))
 
 
@@ -62,7 +64,7 @@ class SentenceHead(nn.Module):
         if self.pooling == "first":
             return x[:, 0]
         if self.pooling == "last":
-            return x[jnp.arange(len(x)), jnp.maximum(count[:, 0] - 1, 0)]
+            return timeline.take(x, jnp.maximum(count - 1, 0), unique=True)[:, 0]
         if self.pooling == "max":
             return jnp.where(count > 0, jnp.where(inside, x, jnp.finfo(x.dtype).min).max(1), 0)
         if self.pooling == "attention":

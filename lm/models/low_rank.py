@@ -1,6 +1,7 @@
 """A matrix with a correction of low rank."""
 
 from jax import Array
+from jax.typing import DTypeLike
 
 from lm.layers.weights import Matrix, Weight, full, rows, times, times_transposed
 
@@ -14,6 +15,9 @@ class LowRank(Weight):
 
     def full(self) -> Array:
         return full(self.base) + self.down @ self.up
+
+    def astype(self, dtype: DTypeLike) -> "LowRank":
+        return LowRank(self.base.astype(dtype), self.down.astype(dtype), self.up.astype(dtype))
 
     def times(self, x: Array) -> Array:
         return times(x, self.base) + times(times(x, self.down), self.up)

@@ -12,6 +12,7 @@ from jax import Array
 from lm import xla
 from lm.errors import require, require_choice
 from lm.layers import MLP, Attention, Block, Context, Downsample, Positions, Stack, State
+from lm.layers.lookup import look_up
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import position_encoding
 from lm.layers.sharding import shard
@@ -184,7 +185,7 @@ class Encoder(_Network):
         if self.segments:
             init = nn.initializers.normal(self.embedding_std)
             marks = self.param("segment_embedding", init, (self.segments, self.width))
-            marks = marks[0] if segments is None else jnp.asarray(marks)[segments]
+            marks = marks[0] if segments is None else look_up(marks, segments)
             extra = marks if extra is None else extra + marks
         return self._read(tokens, None, Context(positions, causal=False, train=train), table, extra)
 

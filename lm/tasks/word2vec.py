@@ -9,6 +9,7 @@ from jax import Array
 
 from lm.data.batches.word2vec import WordBatch
 from lm.errors import require, require_choice
+from lm.layers.lookup import look_up
 from lm.metrics.mean import Mean
 
 METHODS = ("skipgram", "cbow")
@@ -43,8 +44,8 @@ class Word2Vec:
     ) -> tuple[dict[str, Mean], None]:
         near = _neighbours(batch)  # [B, T, T]
         count = near.sum(-1)  # [B, T]
-        inputs = params["embedding"][batch.words]  # [B, T, D]
-        both = params["output_embedding"][jnp.concatenate([batch.words, batch.noise], 1)]
+        inputs = look_up(params["embedding"], batch.words)  # [B, T, D]
+        both = look_up(params["output_embedding"], jnp.concatenate([batch.words, batch.noise], 1))
         outputs, noise = jnp.split(both, [inputs.shape[1]], 1)  # One lookup has one gradient.
         if self.method == "cbow":
             inputs = (near / jnp.maximum(count, 1)[..., None]) @ inputs

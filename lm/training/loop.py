@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from lm import storage
+from lm import storage, xla
 from lm.errors import require_choice
 from lm.metrics.mean import Mean
 from lm.training import processes
@@ -65,6 +65,8 @@ def train(
       trainable: Says by its name whether a parameter learns. By default all do.
       hooks: Each is called with every row of metrics, in process 0.
     """
+    if options.deterministic:
+        xla.order_collectives()
     mesh = make_mesh(options.mesh, data.batch_size, options.microbatches)
     stepper = Stepper(task, optimizer, options, mesh, batch_shapes(data), trainable)
     journal = Journal(workdir, processes.is_leader())

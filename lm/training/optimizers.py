@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from lm import xla
 from lm.errors import require, require_choice
 from lm.training.protocols import Tree
 from lm.training.trees import name_of
@@ -72,7 +73,7 @@ def make_optimizer(
     if name == "muon":
         # Scaled to the usual size of an Adam update, so that one learning rate serves both.
         muon = optax.contrib.muon(1.0, weight_decay=weight_decay, consistent_rms=0.2)
-        rule = optax.partition({"muon": muon, "adamw": rule}, _muon_or_adamw)
+        rule = optax.partition({"muon": _in_bfloat16(muon), "adamw": rule}, _muon_or_adamw)
     rising = round(warmup * steps)
 
     def schedule(step: jax.typing.ArrayLike) -> jax.Array:
@@ -82,6 +83,18 @@ def make_optimizer(
 
     clipping = optax.clip_by_global_norm(clip) if clip else optax.identity()
     return Optimizer(optax.chain(clipping, rule), schedule)
+
+
+def _in_bfloat16(rule: optax.GradientTransformation) -> optax.GradientTransformation:
+    """With bfloat16 products where the device has them, as Muon's authors orthogonalise."""
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        if not xla.has_bfloat16():
+            return rule.update(updates, state, params)
+        with jax.default_matmul_precision("BF16_BF16_F32"):
+            return rule.update(updates, state, params)
+
+    return optax.GradientTransformation(rule.init, update)
 
 
 def _matrices(params: Tree) -> Tree:

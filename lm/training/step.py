@@ -12,6 +12,7 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from lm import xla
 from lm.metrics.mean import Mean
 from lm.training.optimizers import Optimizer
 from lm.training.options import Options
@@ -20,7 +21,6 @@ from lm.training.sharding import AXES, by_rows, weight_shardings
 from lm.training.signals import STOP_SIGNALS
 from lm.training.speed import matmul_flops
 from lm.training.trees import name_of, named
-from lm.xla import compiler_options, determinism
 
 FIRST_SCALE, LARGEST_SCALE, STEPS_PER_DOUBLING = 2.0**15, 2.0**24, 1000
 
@@ -92,7 +92,7 @@ class Stepper:
             return jax.make_array_from_callback(x.shape, shardings[name], lambda i: np.array(x[i]))
 
         given = {name: place(name, x) for name, x in named(params).items()}
-        init = jax.jit(self._init, out_shardings=self._shardings, donate_argnums=0)
+        init = self._jit(self._init, out_shardings=self._shardings, donate_argnums=0)
         return init(given, self._seed)
 
     @functools.cached_property
@@ -120,13 +120,7 @@ class Stepper:
 
     def traced(self, batch: Tree) -> jax.stages.Traced:
         signals = jax.ShapeDtypeStruct((self.mesh.size, len(STOP_SIGNALS)), np.float32)
-        with determinism(self.options.deterministic):
-            step = self._jitted
-            return step.trace(self.abstract_state, batch, Controls(), signals, self._seed)
-
-    @property
-    def _jitted(self) -> Any:
-        return jax.jit(
+        step = self._jit(
             self._train,
             in_shardings=(
                 self._shardings,
@@ -136,9 +130,9 @@ class Stepper:
                 self._whole,
             ),
             out_shardings=(self._shardings, self._whole),
-            compiler_options=compiler_options(),
             donate_argnums=0,
         )
+        return step.trace(self.abstract_state, batch, Controls(), signals, self._seed)
 
     @functools.cached_property
     def validate(self) -> Callable[[Tree, Tree, Tree], tuple[dict[str, Mean], Tree]]:
@@ -147,8 +141,7 @@ class Stepper:
         def step(params: Tree, carry: Tree, batch: Tree) -> Any:
             return self._summed(lambda c, b, _: self.task.loss(params, c, b, None), carry, batch)
 
-        shardings = self._whole, by_rows(self.mesh)
-        return jax.jit(step, out_shardings=shardings, compiler_options=compiler_options())
+        return self._jit(step, out_shardings=(self._whole, by_rows(self.mesh)))
 
     @functools.cached_property
     def first_carry(self) -> Tree:
@@ -162,6 +155,17 @@ class Stepper:
         own = np.equal([STOP_SIGNALS], signal).astype(np.float32)
         shape = (self.mesh.size, len(STOP_SIGNALS))
         return jax.make_array_from_callback(shape, self._per_device, lambda _: own)
+
+    def _jit(self, function: Callable[..., Any], **settings: Any) -> Any:
+        """`jax.jit`, traced and compiled as `options.deterministic` asks."""
+
+        @functools.wraps(function)
+        def traced(*args: Any) -> Any:
+            with xla.determinism(self.options.deterministic):
+                return function(*args)
+
+        options = xla.compiler_options(repeatable=self.options.deterministic)
+        return jax.jit(traced, compiler_options=options, **settings)
 
     def _init(self, given: dict[str, Array], seed: Any) -> TrainState:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch)
@@ -206,10 +210,7 @@ class Stepper:
                 *(params, changes, self._learns(params)),
             ), moments
 
-        # A branch, because choosing between old and new moments makes XLA copy them.
-        params, moments = jax.lax.cond(
-            finite, update, lambda *old: old, state.params, state.optimizer
-        )
+        params, moments = _in_place_if(finite, update, (state.params, state.optimizer))
         carry = optax.tree.where(finite, carry, state.carry)
         state = state._replace(params=params, optimizer=moments, carry=carry)
         if state.loss_scale is not None:
@@ -275,6 +276,14 @@ class Stepper:
     @property
     def _per_device(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(AXES))
+
+
+def _in_place_if(condition: Array, update: Callable[..., Tree], old: Tree) -> Tree:
+    """`update(*old)` or else `old`, spelled so that the device's compiler copies neither."""
+    if xla.platform() == "cpu":  # It would copy the moments for a selection.
+        return jax.lax.cond(condition, update, lambda *old: old, *old)
+    # For a branch, a GPU copies the whole state, and waits while the host reads the condition.
+    return optax.tree.where(condition, update(*old), old)
 
 
 def _key(seed: Any, *path: Any) -> Array:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
+from jax.flatten_util import ravel_pytree
 from layers import formulas
 from layers.harness import WIDTH, assert_close, count, layout, normal, random_params, shapes
 
@@ -216,6 +217,15 @@ def test_scanned_layers_compute_what_unrolled_ones_do(remat):
     jax.tree.map(assert_close, *results)
     program = jax.make_jaxpr(lambda: scanned.apply({"params": params}, TOKENS, COUNT, train=True))()
     assert [step.params["length"] for step in program.eqns if step.primitive.name == "scan"] == [3]
+
+
+def test_scanned_layers_in_bfloat16_round_no_more_than_unrolled_ones():
+    plain = network(layers=2, dtype="bfloat16")
+    params = random_params(plain, TOKENS, COUNT)
+    models = plain.clone(scan=True), plain, plain.clone(dtype="float32")
+    *rounded, exact = (ravel_pytree(loss_and_gradient(m, params, train=True))[0] for m in models)
+    scanned, unrolled = (np.linalg.norm(x - exact) for x in rounded)
+    assert 0 < scanned < 1.5 * unrolled
 
 
 def test_scanned_layers_keep_their_own_states_and_dropout_masks():

@@ -1,9 +1,12 @@
+import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import toy
+from lm import xla
 from lm.errors import UserError
 from lm.training import Checkpoints, MeshShape, Optimizer, make_optimizer
 from lm.training.feed import feed
@@ -72,3 +75,11 @@ def test_the_devices_get_the_global_batch():
     batches = feed(data, range(3, 9), 1, make_mesh(MeshShape(1, 2, 2), data.batch_size))
     for cursor, batch in zip(range(3, 9), batches, strict=True):
         np.testing.assert_array_equal(batch["x"], data.batch(cursor, 1, np.arange(16))["x"])
+
+
+@pytest.mark.parametrize(("deterministic", "algorithms"), [(True, "^NVLS"), (False, None)])
+def test_gpus_sum_over_each_other_in_a_fixed_order(deterministic, algorithms, tmp_path):
+    with mock.patch.dict(os.environ), xla.targeting(xla.Device("gpu")):
+        os.environ.pop("NCCL_ALGO", None)
+        toy.fit(tmp_path, steps=1, deterministic=deterministic)
+        assert os.environ.get("NCCL_ALGO") == algorithms

@@ -1,10 +1,12 @@
 import functools
+import re
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+from lm import xla
 from lm.data import TokenBatch
 from lm.errors import UserError
 from lm.layers import LSTM, MLP, Attention
@@ -100,6 +102,29 @@ def test_an_overflow_in_float16_is_skipped_until_the_scale_fits(monkeypatch):
     assert 0 < skipped < 12
     assert reports[-1].loss_scale == 2.0 ** (24 - skipped)
     np.testing.assert_allclose(losses(taken)[:3], losses(run()[2]), rtol=2e-3)
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_an_accelerators_step_computes_and_skips_as_a_cpus_does(platform, monkeypatch):
+    expected = run()
+    with xla.targeting(xla.Device(platform)):
+        assert_same(run.__wrapped__((2, 2, 1)), expected, 1e-5)
+        monkeypatch.setattr("lm.training.step.FIRST_SCALE", 2.0**24)
+        first, state, (report,) = run.__wrapped__(dtype="float16", steps=1)
+    assert not np.isfinite(report.grad_norm)
+    jax.tree.map(np.testing.assert_array_equal, state.params, first)
+    assert not any(np.any(x) for x in jax.tree.leaves(state.optimizer))
+
+
+def test_the_compiled_step_copies_neither_weights_nor_moments():
+    mesh = Mesh(np.array(jax.devices()[:1]).reshape(1, 1, 1), AXES)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), BATCH)
+    task = NextToken(Decoder(37, 8, 16, 0, tied=False))
+    stepper = Stepper(task, make_optimizer(3), Options(), mesh, shapes)
+    with jax.set_mesh(mesh):
+        program = stepper.program(BATCH).run
+    assert program.memory_analysis().alias_size_in_bytes >= 3 * 2 * 37 * 16 * 4
+    assert not re.findall(r"f32\[(?:37,16|16,37)\]\S* copy\(%?(?:state|get)\S*", program.as_text())
 
 
 def test_frozen_parameters_stay_and_need_no_optimizer_state():

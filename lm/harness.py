@@ -14,6 +14,7 @@ import numpy as np
 
 from lm.errors import EXIT_USER_ERROR, UserError, import_extra, require
 from lm.experiment.loading import load
+from lm.experiment.placement import MeshLike, with_devices
 from lm.inference import Decoding, TextModel, complete
 from lm.inference.choosing.continuations import encode_continuations, fit_context
 from lm.inference.choosing.endings import Ending, score_endings
@@ -41,7 +42,7 @@ class HarnessModel(LM):
     """Follows lm-eval's Hugging Face back end: no end token is scored, and long contexts are cut.
 
     lm-eval passes `batch_size`, `max_batch_size` and `device` to every model. Here batches are
-    sized in tokens, and jax picks the device.
+    sized in tokens, and jax picks the device. `dtype` and `mesh` are those of `lm.load`.
     """
 
     def __init__(
@@ -53,13 +54,15 @@ class HarnessModel(LM):
         batch_size: object = None,
         max_batch_size: object = None,
         device: object = None,
+        dtype: str = "auto",
+        mesh: MeshLike = None,
     ):
         super().__init__()
         # Or else lm-eval's bootstrap forks this process, which jax's threads may not survive.
         os.environ.setdefault("DISABLE_MULTIPROC", "1")
         self._decoding = Decoding(seed=seed, long_prompt=long_prompt)
         if not isinstance(model, TextModel):
-            model = load(model, trust_code, kinds=["language_model"])
+            model = load(model, trust_code, ["language_model"], dtype, with_devices(mesh))
         self._model: TextModel = model
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:

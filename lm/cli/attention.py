@@ -8,7 +8,7 @@ from collections.abc import Collection
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model
+from lm.cli.flags import define_json, define_model, placement
 from lm.cli.output import print_json, print_text
 from lm.errors import require, require_choice
 from lm.experiment.plots import check_plot
@@ -35,7 +35,9 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
     require(flags.output or flags.json, "Add --output=FILE.png for a picture, or --json.")
     if flags.output:
         check_plot(flags.output)
-    maps = attention_maps(flags.model, flags.text, flags.target, flags.trust_code)
+    maps = attention_maps(
+        flags.model, flags.text, flags.target, flags.trust_code, **placement(flags)
+    )
     kind = flags.kind or maps[0].kind
     require_choice(f"kind of attention in {flags.model}", kind, {each.kind for each in maps})
     by_layer = {each.layer: each for each in maps if each.kind == kind}

@@ -14,7 +14,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.cli.decoding_flags import decoding_from, define_decoding, unescaped
-from lm.cli.flags import define_json, define_model, require_needed
+from lm.cli.flags import define_json, define_model, placement, require_needed
 from lm.cli.output import print_json, print_table, print_text
 from lm.data import Question, read_label_questions, read_questions
 from lm.data.answers import READINGS
@@ -90,7 +90,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
         answered or not flags.summary, "--summary needs answers. Set --answer_field or --targets."
     )
 
-    model = load(flags.model, flags.trust_code, kinds=["language_model"])
+    model = load(flags.model, flags.trust_code, kinds=["language_model"], **placement(flags))
     if reasoning:
         choices = choose_by_vote(model, questions, reasoning, flags.by, separator)
     else:

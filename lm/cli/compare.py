@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_model_list, positional
+from lm.cli.flags import define_model_list, placement, positional
 from lm.cli.kinds import translator
 from lm.cli.output import print_json, print_table, print_text
 from lm.experiment.comparing.compare import compare
@@ -39,6 +39,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
         seed=flags.seed,
         trust_code=flags.trust_code,
         label_field=flags.label_field,
+        **placement(flags),
         **{name: flags[name].value for name in _TRANSLATING if flags[name].present},
     )
     if flags.json:

@@ -7,7 +7,7 @@ usage: lm correct --model=M --text=SENTENCE
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model, define_text_field, text_field
+from lm.cli.flags import define_json, define_model, define_text_field, placement, text_field
 from lm.cli.output import print_json, print_text
 from lm.data import read_inputs
 from lm.errors import require
@@ -43,7 +43,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
     settings = Correcting(flags.edit_cost, flags.tries, flags.suggestions)
     lines = read_inputs(flags.words) if flags.words else ()
     words = {word for line in lines for word in WORD.findall(line)}
-    model = load(flags.model, flags.trust_code, kinds=["language_model"])
+    model = load(flags.model, flags.trust_code, kinds=["language_model"], **placement(flags))
     field = text_field(flags, model.text_field)
     texts = [flags.text] if flags.input is None else read_inputs(flags.input, field)
     for result in correct(model, texts, settings, words):

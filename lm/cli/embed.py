@@ -16,7 +16,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm import storage
-from lm.cli.flags import define_json, define_model, define_text_field, require_needed
+from lm.cli.flags import define_json, define_model, define_text_field, placement, require_needed
 from lm.cli.kinds.word_vectors import print_scores
 from lm.cli.output import print_json, print_table, print_text
 from lm.data import read_inputs
@@ -26,7 +26,7 @@ from lm.errors import require
 from lm.experiment.plots import check_plot
 from lm.experiment.plots.vectors import METHODS, plot_vectors
 from lm.experiment.vectors import load_embedder, load_word_vectors
-from lm.inference.kinds.similarity import cosines, evaluate_similarity
+from lm.inference.kinds.similarity import Embedder, cosines, evaluate_similarity
 from lm.inference.kinds.word_vectors import Neighbour, WordVectors
 
 PLOTTED_WORDS, SHOWN_WORDS = 150, 10
@@ -93,6 +93,10 @@ def _check(flags: FlagValues) -> None:
         require(is_new, f"Cannot write to {flags.output}. Name a new file that ends in .npy.")
 
 
+def _embedder(flags: FlagValues) -> Embedder:
+    return load_embedder(flags.model, flags.trust_code, **placement(flags))
+
+
 def _print_words(asked: dict[str, Any], found: list[Neighbour], title: str, json: bool) -> None:
     if json:
         print_json(asked | {"neighbours": [neighbour._asdict() for neighbour in found]})
@@ -106,7 +110,7 @@ def _similarity(flags: FlagValues, words: Callable[[], WordVectors]) -> None:
     if pair.is_of_words:
         cosine = words().similarity(pair.first, pair.second)
     else:
-        cosine = float(cosines(load_embedder(flags.model, flags.trust_code), [pair])[0])
+        cosine = float(cosines(_embedder(flags), [pair])[0])
         require(not np.isnan(cosine), f"{flags.model} knows no word of one text. Try others.")
     print_json({"cosine": cosine}) if flags.json else print_text(f"{cosine:.4f}")
 
@@ -119,13 +123,13 @@ def _benchmark(flags: FlagValues, words: Callable[[], WordVectors]) -> None:
     ):
         scores = words().evaluate(data, field)
     else:
-        scores = evaluate_similarity(load_embedder(flags.model, flags.trust_code), data, field)
+        scores = evaluate_similarity(_embedder(flags), data, field)
     print_scores(dataclasses.asdict(scores), flags.json)
 
 
 def _sentences(flags: FlagValues) -> None:
     texts = list(read_inputs(flags.input, flags.text_field or ""))
-    vectors = load_embedder(flags.model, flags.trust_code).embed(texts)
+    vectors = _embedder(flags).embed(texts)
     if flags.output:
         with storage.atomic_writer(flags.output) as file:
             np.save(file, vectors)

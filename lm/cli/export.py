@@ -13,7 +13,7 @@ from lm.experiment.converting.export import export
 
 
 def define(flags: FlagValues) -> None:
-    define_model(flags)
+    define_model(flags, is_run=False)
     text = "A new folder for a network, or a file such as model.arpa or model.arpa.gz."
     absl_flags.DEFINE_string("output", None, text, required=True, flag_values=flags)
     text = "Write word vectors, or a network's embedding table, as this kind of text file."

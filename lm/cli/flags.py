@@ -7,6 +7,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.errors import UserError, did_you_mean, require
+from lm.experiment.placement import DTYPES, with_devices
 
 
 def define_json(flags: FlagValues) -> None:
@@ -18,16 +19,31 @@ def define_trust(flags: FlagValues) -> None:
     absl_flags.DEFINE_bool("trust_code", False, text, flag_values=flags)
 
 
-def define_model(flags: FlagValues) -> None:
+def define_placement(flags: FlagValues) -> None:
+    text = "A network's precision. auto is float32, but generates in bfloat16 on an accelerator."
+    absl_flags.DEFINE_enum("dtype", "auto", DTYPES, text, flag_values=flags)
+    text = "Spread a network over the devices, as in fsdp=2,tensor=4. Default: one device."
+    absl_flags.DEFINE_string("mesh", None, text, flag_values=flags)
+
+
+def placement(flags: FlagValues) -> dict[str, Any]:
+    """`dtype` and `mesh`, as `lm.load` takes them."""
+    return {"dtype": flags.dtype, "mesh": with_devices(flags.mesh)}
+
+
+def define_model(flags: FlagValues, is_run: bool = True) -> None:
     text = "A run directory, an ARPA file, a folder in Hugging Face's layout, or hf:ORG/NAME."
     absl_flags.DEFINE_string("model", None, text, required=True, flag_values=flags)
     define_trust(flags)
+    if is_run:
+        define_placement(flags)
 
 
 def define_model_list(flags: FlagValues) -> None:
     """For a command that takes several models and one text."""
     flags.set_gnu_getopt()  # Go on reading flags after the models.
     define_trust(flags)
+    define_placement(flags)
     define_json(flags)
     text = "A file, folder or glob of text."
     absl_flags.DEFINE_string("data", None, text, required=True, flag_values=flags)

@@ -16,7 +16,14 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.cli.decoding_flags import decoding_from, define_decoding
-from lm.cli.flags import define_json, define_model, define_text_field, refuse_flags, text_field
+from lm.cli.flags import (
+    define_json,
+    define_model,
+    define_text_field,
+    placement,
+    refuse_flags,
+    text_field,
+)
 from lm.cli.output import print_json, print_text
 from lm.data import read_inputs
 from lm.data.formats.texts import clean
@@ -49,7 +56,8 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
     require(None in (flags.prompt, flags.input), "Give --prompt or --input, not both.")
     require(flags.chat or not flags.system, "--system is a message in a chat. Add --chat.")
     require(decoding.n == 1 or not converses, "A conversation has one reply a turn. Leave out --n.")
-    model = load(flags.model, trust_code=flags.trust_code, kinds=["language_model", "translator"])
+    kinds = ["language_model", "translator"]
+    model = load(flags.model, flags.trust_code, kinds, **placement(flags))
     if model.kind == "translator":
         return _translate(model, flags, decoding)
     chat = Chat(model, decoding, flags.system) if flags.chat else None

@@ -8,7 +8,7 @@ import dataclasses
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_model_list, positional
+from lm.cli.flags import define_model_list, placement, positional
 from lm.cli.output import print_json, print_table
 from lm.experiment.mixing import mix
 
@@ -23,7 +23,8 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
     models = positional(flags, arguments)
-    mixed = mix(models, flags.data, flags.output, flags.split, flags.text_field, flags.trust_code)
+    reading = flags.split, flags.text_field
+    mixed = mix(models, flags.data, flags.output, *reading, flags.trust_code, **placement(flags))
     if flags.json:
         print_json({"output": flags.output, **dataclasses.asdict(mixed)})
         return

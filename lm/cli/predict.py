@@ -7,7 +7,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.cli import kinds
-from lm.cli.flags import define_json, define_model, define_text_field
+from lm.cli.flags import define_json, define_model, define_text_field, placement
 from lm.experiment.loading import load
 
 
@@ -21,4 +21,4 @@ def define(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    kinds.run("predict", load(flags.model, flags.trust_code), flags)
+    kinds.run("predict", load(flags.model, flags.trust_code, **placement(flags)), flags)

@@ -8,7 +8,7 @@ import dataclasses
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model, define_split, define_text_field
+from lm.cli.flags import define_json, define_model, define_split, define_text_field, placement
 from lm.cli.output import print_json, print_table, print_text
 from lm.experiment.converting.quantize import quantize
 
@@ -32,9 +32,8 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
     reading = {name: flags[name].value for name in _READING if flags[name].present}
-    result = quantize(
-        flags.model, flags.output, int(flags.bits), flags.data, flags.trust_code, **reading
-    )
+    given = flags.model, flags.output, int(flags.bits), flags.data, flags.trust_code
+    result = quantize(*given, **placement(flags), **reading)
     figures = dataclasses.asdict(result)
     if flags.json:
         print_json(figures)

@@ -15,7 +15,14 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model, define_text_field, refuse_flags, text_field
+from lm.cli.flags import (
+    define_json,
+    define_model,
+    define_text_field,
+    placement,
+    refuse_flags,
+    text_field,
+)
 from lm.cli.kinds import translator
 from lm.cli.output import print_json, print_text
 from lm.data import read_inputs
@@ -44,7 +51,9 @@ def define(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    model = load(flags.model, flags.trust_code, kinds=["language_model", "translator"])
+    model = load(
+        flags.model, flags.trust_code, kinds=["language_model", "translator"], **placement(flags)
+    )
     for scored, text in _scored(model, flags):
         row: dict[str, Any] = {"logprob": scored.logprob, "tokens": len(scored.tokens)}
         columns, words = [text], []

@@ -10,7 +10,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm import storage
-from lm.cli.flags import define_json, define_text_field, define_trust
+from lm.cli.flags import define_json, define_placement, define_text_field, define_trust, placement
 from lm.cli.output import print_json, print_table, print_text
 from lm.data import read_inputs
 from lm.errors import require
@@ -35,6 +35,7 @@ def define(flags: FlagValues) -> None:
     absl_flags.DEFINE_integer("top", 5, "Hits for each query.", lower_bound=1, flag_values=flags)
     define_text_field(flags)
     define_trust(flags)
+    define_placement(flags)
     define_json(flags)
 
 
@@ -56,7 +57,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
             flags.model or index.model.startswith(HUB) or storage.as_path(index.model).exists(),
             f"The index was built by {index.model}, which is gone. Give its new place as --model.",
         )
-        model = load_embedder(flags.model or index.model, flags.trust_code)
+        model = load_embedder(flags.model or index.model, flags.trust_code, **placement(flags))
     if flags.query or flags.input:
         _answer(index, model, queries, flags)
     elif flags.json:
@@ -70,7 +71,7 @@ def _build(flags: FlagValues) -> tuple[Index, Embedder]:
     if flags.index:
         storage.new_folder(flags.index, "--index, or leave out --corpus to search this one")
     texts = list(read_inputs(flags.corpus, flags.text_field or ""))
-    model = load_embedder(flags.model, flags.trust_code)
+    model = load_embedder(flags.model, flags.trust_code, **placement(flags))
     _log.info("Embedding %s texts.", f"{len(texts):,}")
     location = flags.model if flags.model.startswith(HUB) else str(storage.as_path(flags.model))
     index = Index.build(model, texts, location)

@@ -92,6 +92,8 @@ def _default_workdir(config: str, data: str) -> str:
 
 
 def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -> None:
+    import jax
+
     from lm.config import build
     from lm.config.specs import foreign_calls
     from lm.experiment.loading import load_trained
@@ -111,7 +113,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
         "valid_loss": losses.get(best_step),
     }
     summary = Summary("in validation", {}, "eval --data=FILE")
-    if config.mesh.fsdp == config.mesh.tensor == 1:  # Otherwise one device may not hold the model.
+    # A model that is split over several processes may not fit in this one.
+    if jax.process_count() == 1 or config.mesh.fsdp == config.mesh.tensor == 1:
         model = load_trained(workdir, config, flags.trust_code)
         summary = build(config.problem).summary(model, run.data)
     figures |= summary.figures

@@ -4,18 +4,24 @@ import numpy as np
 
 from lm import storage
 from lm.errors import require
-from lm.experiment.loading import open_stored
+from lm.experiment.loading import open_placed
+from lm.experiment.placement import MeshLike, Placement
 from lm.experiment.stored import Stored
 from lm.inference.attention_maps import AttentionMap, self_attention_maps, translator_maps
 from lm.models import Decoder, Encoder, EncoderDecoder
 
 
 def attention_maps(
-    model: storage.PathLike, text: str, target: str | None = None, trust_code: bool = False
+    model: storage.PathLike,
+    text: str,
+    target: str | None = None,
+    trust_code: bool = False,
+    dtype: str = "auto",
+    mesh: MeshLike = None,
 ) -> list[AttentionMap]:
     """Each layer's maps for `text`. A translator reads it as a source, and cross maps are first."""
     require(text.strip(), "The text is blank. Give a sentence.")
-    stored = open_stored(model, trust_code)
+    stored = open_placed(model, trust_code, Placement.of(dtype, mesh))
     require(stored.fitted is None, f"{model} is not a neural network, so it has no attention.")
     maps = stored_maps(stored, text, target)
     require(maps, f"{model} has no attention over tokens to show. Try a Transformer.")

@@ -16,18 +16,28 @@ from lm.errors import require
 from lm.experiment.converting.mixture_folder import is_mixture, load_mixture
 from lm.experiment.converting.quantized_folder import is_quantized, open_quantized
 from lm.experiment.directory import RunDirectory
+from lm.experiment.placement import MeshLike, Placement, as_trained
 from lm.experiment.stored import Stored, Tree
 from lm.inference import TextModel, WordVectors
 from lm.storage import HUB
 
 
-def load(model: storage.PathLike, trust_code: bool = False, kinds: Collection[str] = ()) -> Any:
+def load(
+    model: storage.PathLike,
+    trust_code: bool = False,
+    kinds: Collection[str] = (),
+    dtype: str = "auto",
+    mesh: MeshLike = None,
+) -> Any:
     """A run at its best checkpoint, a mixture, an ARPA or word2vec file, or a Hugging Face model.
 
     A run whose config names code from outside lm runs that code, and so needs `trust_code`. Given
     `kinds`, such as `["language_model"]`, a model of another kind is refused.
+
+    A network computes in `dtype`: "float32", "bfloat16" or "auto", which is float32 but for
+    generating on an accelerator. A `mesh`, such as "fsdp=2,tensor=4", spreads it over the devices.
     """
-    loaded = _load(model, trust_code)
+    loaded = _load(model, trust_code, Placement.of(dtype, mesh))
     if kinds:
         require_kind(loaded, kinds)
     return loaded
@@ -48,7 +58,8 @@ def load_trained(workdir: storage.PathLike, config: ConfigDict, trust_code: bool
             return list(map(vouched, value))
         return own.get(value, value) if isinstance(value, StoredName) else value
 
-    return dataclasses.replace(stored, config=vouched(stored.config)).restore()
+    placement = as_trained(stored.config)
+    return dataclasses.replace(stored, config=vouched(stored.config), placement=placement).restore()
 
 
 def require_kind(model: Any, kinds: Collection[str]) -> None:
@@ -77,6 +88,11 @@ def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
     return open_imported(model)
 
 
+def open_placed(model: storage.PathLike, trust_code: bool, placement: Placement) -> Stored:
+    """`open_stored`, for a model that is to be run."""
+    return dataclasses.replace(open_stored(model, trust_code), placement=placement)
+
+
 def open_origin(model: storage.PathLike, trust_code: bool) -> Stored:
     """`open_stored` for `init`, which both a config and its run need. The Hub is asked once."""
     name = str(model)
@@ -91,11 +107,11 @@ def is_stored(model: storage.PathLike) -> bool:
     return not (storage.is_file(model) or is_mixture(model))
 
 
-def _load(model: storage.PathLike, trust_code: bool) -> Any:
+def _load(model: storage.PathLike, trust_code: bool, placement: Placement) -> Any:
     if is_stored(model):
-        return open_stored(model, trust_code).restore()
+        return open_placed(model, trust_code, placement).restore()
     if is_mixture(model):
-        return load_mixture(model, lambda component: load(component, trust_code))
+        return load_mixture(model, lambda component: _load(component, trust_code, placement))
     path = storage.as_path(model)
     if holds_vectors(path):
         return WordVectors(*read_vectors(path), name=str(model))
@@ -110,9 +126,9 @@ def _open_run(directory: RunDirectory, trust_code: bool) -> Stored:
 
     def read_params() -> Tree:
         from lm.experiment.preparing.adaptation import model_params
-        from lm.training import Checkpoints
+        from lm.training.unread import UnreadCheckpoints
 
-        saved, count = Checkpoints(directory.path), config["train"].get("average", 1)
+        saved, count = UnreadCheckpoints(directory.path), config["train"].get("average", 1)
         params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
         return model_params(config, params)
 

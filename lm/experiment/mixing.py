@@ -15,6 +15,7 @@ from lm.data.formats.files import Source
 from lm.errors import require
 from lm.experiment.converting.mixture_folder import COMPONENTS, FORMAT, MIXTURE_FILE
 from lm.experiment.loading import load
+from lm.experiment.placement import MeshLike
 from lm.inference import TextModel, fit_mixture_weights, mixture_of
 from lm.inference.mixture import mix_logprobs
 from lm.inference.scoring import in_groups
@@ -47,6 +48,8 @@ def mix(
     split: str | None = None,
     text_field: str | None = None,
     trust_code: bool = False,
+    dtype: str = "auto",
+    mesh: MeshLike = None,
 ) -> Mixed:
     """Fits the weights of `models` on held-out `data`, and writes a model that `lm.load` reads.
 
@@ -62,9 +65,10 @@ def mix(
         require(
             not model.startswith(HUB), f"A mixture holds copies. Use lm export on {model} first."
         )
-    loaded = [load(model, trust_code, kinds=["language_model"]) for model in models]
+    loaded = [load(model, trust_code, ["language_model"], dtype, mesh) for model in models]
     corpus = common_corpus(loaded, data, split, text_field)
     mixed = _fit(loaded, corpus)
+    del loaded  # Makes room for checking the copies.
     places = [f"{number}-{source.name}" for number, source in enumerate(sources, 1)]
     description = {
         "format": FORMAT,
@@ -82,7 +86,7 @@ def mix(
     try:
         for source, place in zip(sources, places, strict=True):
             _copy(source, directory / COMPONENTS / place)
-            load(directory / COMPONENTS / place, trust_code=trust_code)  # Checks the copy.
+            load(directory / COMPONENTS / place, trust_code, dtype=dtype, mesh=mesh)
         storage.write_json(directory / MIXTURE_FILE, description)  # Last: it makes this a model.
     except BaseException:
         (directory / COMPONENTS if was_there else directory).rmtree()

@@ -17,6 +17,7 @@ from lm.config import build
 from lm.config.names import resolve
 from lm.config.specs import wanted
 from lm.errors import UserError, require
+from lm.experiment.placement import Placement
 from lm.text import Tokenizer
 
 Tree = Any
@@ -33,6 +34,7 @@ class Stored:
     read_params: Callable[[], Tree] | None = None  # For a network.
     fitted: epath.Path | None = None  # Otherwise, where the model saved itself.
     code: epath.Path | None = None  # The user's files that `config` names.
+    placement: Placement = dataclasses.field(default=Placement(), kw_only=True)
 
     @functools.cached_property
     def params(self) -> Tree:
@@ -89,14 +91,19 @@ class Stored:
         return bool(self.config["problem"]["call"] == f"lm.experiment.problems.{problem}")
 
     def device_params(self) -> Tree:
-        import jax
+        """`params` where, and in the precision that, `placement` says."""
+        return self._placed
 
-        return jax.tree.map(lambda x: jax.device_put(x[(slice(None),) * len(x.shape)]), self.params)
+    @functools.cached_property
+    def _placed(self) -> Tree:
+        return self.placement.put(self.params)
 
     def network(self) -> Any:
+        """Its `dtype` is the placement's, whatever it was trained in."""
         assert self.tokenizer is not None, "a network has a tokenizer"
         require(is_neural(self.config), f"{self.name} is not a neural network, and this needs one.")
-        return build_network(self.config, self.tokenizer.vocab_size)
+        network = build_network(self.config, self.tokenizer.vocab_size)
+        return network.clone(dtype=self.placement.dtype) if hasattr(network, "dtype") else network
 
 
 def build_network(config: ConfigDict | Mapping[str, Any], vocab_size: int) -> Any:

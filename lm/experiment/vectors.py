@@ -10,7 +10,8 @@ from lm import storage
 from lm.config import build
 from lm.data.formats.vector_files import read_vectors
 from lm.errors import require
-from lm.experiment.loading import open_stored
+from lm.experiment.loading import open_placed, open_stored
+from lm.experiment.placement import MeshLike, Placement
 from lm.experiment.stored import Stored, Tree
 from lm.inference.kinds.similarity import Embedder
 from lm.inference.kinds.word_vectors import WordVectors, token_words
@@ -26,11 +27,13 @@ def load_word_vectors(source: storage.PathLike, trust_code: bool = False) -> Wor
     return embedding_table(open_stored(source, trust_code))
 
 
-def load_embedder(source: storage.PathLike, trust_code: bool = False) -> Embedder:
+def load_embedder(
+    source: storage.PathLike, trust_code: bool = False, dtype: str = "auto", mesh: MeshLike = None
+) -> Embedder:
     """What gives a text its vector: a network, or else the mean of word vectors."""
     if storage.is_file(source):
         return load_word_vectors(source)
-    stored = open_stored(source, trust_code)
+    stored = open_placed(source, trust_code, Placement.of(dtype, mesh))
     return embedding_table(stored) if stored.made_by("WordEmbedding") else sentence_encoder(stored)
 
 
@@ -40,8 +43,7 @@ def embedding_table(stored: Stored) -> WordVectors:
     table = stored.body_params.get("decoder", stored.body_params).get("embedding")
     require(table is not None, f"{stored.name} has no embedding table. Give another model.")
     assert stored.tokenizer is not None, "a network has a tokenizer"
-    table = full(_part(stored, table).device_params())
-    return WordVectors.of_tokens(stored.tokenizer, np.asarray(table), stored.name)
+    return WordVectors.of_tokens(stored.tokenizer, np.asarray(full(table)), stored.name)
 
 
 def text_reader(stored: Stored) -> Any:
@@ -65,13 +67,15 @@ def sentence_encoder(stored: Stored, body_params: Tree = None) -> Any:
 
     body = text_reader(stored)
     if stored.made_by("Contrast"):
-        head, params = build(stored.config["head"]), stored.device_params()
+        head, params, at_rest = build(stored.config["head"]), stored.device_params(), stored.params
     else:
-        stored = _part(stored, stored.body_params)
+        at_rest = stored.body_params
+        stored = dataclasses.replace(stored, read_params=lambda: at_rest)
         head, params = SentenceHead(), {"body": body_params or stored.device_params()}
     assert stored.tokenizer is not None, "a network has a tokenizer"
     reading = stored.tokenizer, stored.config["data"]["context"]
-    return SentenceEncoder(Headed(body, head), params, *reading, stored.parameters, stored.name)
+    network = Headed(body, head)
+    return SentenceEncoder(network, params, *reading, stored.parameters, stored.name, at_rest)
 
 
 def table_from_vectors(vectors: WordVectors, tokenizer: Tokenizer, table: np.ndarray) -> np.ndarray:
@@ -97,7 +101,3 @@ def table_from_vectors(vectors: WordVectors, tokenizer: Tokenizer, table: np.nda
     table *= known.std() / (table.std() or 1)
     table[list(found)] = known
     return table
-
-
-def _part(stored: Stored, params: Tree) -> Stored:
-    return dataclasses.replace(stored, read_params=lambda: params)

@@ -12,6 +12,7 @@ from lm.data.parallel import Pairs
 from lm.errors import require
 from lm.inference.kinds.translator import Translator
 from lm.models import Decoder, Encoder
+from lm.models.running import apply
 from lm.text import Tokenizer
 
 
@@ -54,7 +55,7 @@ def translator_maps(model: Translator, source: str, target: str | None) -> list[
 def _sown(network: Any, params: Any, method: str, *inputs: np.ndarray) -> dict[str, Any]:
     @jax.jit
     def read(params: Any, *inputs: jax.Array) -> Any:
-        return network.apply({"params": params}, *inputs, method=method, mutable="intermediates")[1]
+        return apply(network, params, *inputs, method=method, mutable="intermediates")[1]
 
     return dict(read(params, *inputs).get("intermediates", {}))
 

@@ -12,7 +12,7 @@ from lm.data import Corpus
 from lm.data.batches.buckets import pad
 from lm.data.formats.files import Source
 from lm.errors import require
-from lm.inference.protocol import Array, LanguageModel, State
+from lm.inference.protocol import Array, LanguageModel, State, for_generation
 from lm.inference.sliding import unlimited
 from lm.inference.text_model import TextModel
 from lm.inference.walk import walk
@@ -47,6 +47,9 @@ class Tempered:
 
     def strided(self, stride: int) -> "Tempered":
         return Tempered(unlimited(self.model, stride), self.temperature)
+
+    def for_generation(self) -> "Tempered":
+        return Tempered(for_generation(self.model), self.temperature)
 
     def score(self, tokens: Array, mask: Array) -> np.ndarray:
         """Slower than the model's own, since each token needs its whole distribution."""

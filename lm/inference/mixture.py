@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from lm.errors import require
-from lm.inference.protocol import Array, LanguageModel, State
+from lm.inference.protocol import Array, LanguageModel, State, for_generation
 from lm.inference.sliding import Composite, score_sequences, unlimited
 from lm.inference.text_model import TextModel
 from lm.inference.vocabulary import renumbering, vocabulary_difference
@@ -44,6 +44,9 @@ class Mixture(Composite):
 
     def strided(self, stride: int) -> "Mixture":
         return Mixture([unlimited(c, stride) for c in self.components], self.weights, self.ids)
+
+    def for_generation(self) -> "Mixture":
+        return Mixture(list(map(for_generation, self.components)), self.weights, self.ids)
 
     def score_components(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
         """For each sequence `[T]`, every component's own scores, `[K, T - 1]`."""

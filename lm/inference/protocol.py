@@ -16,7 +16,8 @@ class LanguageModel(Protocol):
 
     A model that sets `traceable = True` is a pytree whose `step` jax can trace. Decoding then runs
     in a compiled loop, to which the model's arrays are arguments. If it has `for_steps(rows)`,
-    the loop steps the model that this gives.
+    the loop steps the model that this gives. A model may also have `for_generation()`, which gives
+    one that is quicker and less exact.
     """
 
     @property
@@ -37,3 +38,8 @@ class LanguageModel(Protocol):
 
     def step(self, state: State, token: Array) -> tuple[Array, State]:
         """Reads one more token, `[B]`, and gives the next one's `[B, V]`."""
+
+
+def for_generation(model: LanguageModel) -> LanguageModel:
+    """What text is drawn from. No figure is computed with it."""
+    return model.for_generation() if hasattr(model, "for_generation") else model

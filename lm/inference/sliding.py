@@ -9,7 +9,7 @@ import numpy as np
 
 from lm.data.batches.buckets import bucket_length, buckets, pad
 from lm.errors import require
-from lm.inference.protocol import Array, LanguageModel, State
+from lm.inference.protocol import Array, LanguageModel, State, for_generation
 
 TOKEN_BUDGET = 2048
 
@@ -64,6 +64,9 @@ class Sliding(Composite):
 
     def strided(self, stride: int) -> "Sliding":
         return dataclasses.replace(self, stride=stride)
+
+    def for_generation(self) -> "Sliding":
+        return dataclasses.replace(self, model=for_generation(self.model))
 
     def score_each(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
         places = [

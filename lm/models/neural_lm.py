@@ -17,7 +17,8 @@ from lm.layers import State
 from lm.layers.weights import takes_weights
 from lm.models.few_rows import FEW_ROWS, for_few_rows
 from lm.models.likelihood import target_logprobs
-from lm.models.networks import UNLIMITED, Decoder
+from lm.models.networks import UNLIMITED, Decoder, compute_dtype
+from lm.models.running import apply, running
 
 _STREAM_CHUNK = 1024  # Tokens of a row that a model with no limit on its context reads at once.
 _OUTPUT_ROWS = 512  # Predictions that are made at once, to bound the size of the logits.
@@ -37,7 +38,8 @@ class Reading(NamedTuple):
 class NeuralLM:
     """A pytree, so that other weights or another `memory` run the same compiled programs.
 
-    With `streams`, as after training with a carried state, the context has no limit.
+    With `streams`, as after training with a carried state, the context has no limit. A `decoder`
+    whose `dtype` is "auto" computes in float32, until `for_generation`.
     """
 
     traceable: ClassVar[bool] = True
@@ -111,6 +113,13 @@ class NeuralLM:
         logprobs, mixers = self._next(token[:, None], state.position[:, None], state.mixers, 0)
         return logprobs, Reading(mixers, state.position + 1)
 
+    def for_generation(self) -> "NeuralLM":
+        """The same model, in the precision that is quickest here if its `dtype` is "auto"."""
+        quickest = compute_dtype("auto").name
+        if getattr(self.decoder, "dtype", "") != "auto" or quickest == "float32":
+            return self
+        return dataclasses.replace(self, decoder=self.decoder.clone(dtype=quickest))
+
     def for_steps(self, rows: int) -> "NeuralLM":
         """The same model, as it is quickest to `step` through a batch of that size."""
         gains = rows in FEW_ROWS and xla.platform() == "cpu"
@@ -125,13 +134,15 @@ class NeuralLM:
         self, tokens: Array, positions: Array, state: State, capacity: int
     ) -> tuple[Array, State]:
         """The final vectors. A `state` of None is a new one, with room for `capacity` tokens."""
-        if state is None:
-            state = self.decoder.init_state(len(tokens), UNLIMITED if self.streams else capacity)
         memory, mask = jax.tree.map(
             lambda x: x.repeat(len(tokens) // len(x), axis=0),
             (self.memory, self.memory_mask),
         )
-        read = self._bound().read(tokens, positions, state=state, memory=memory, memory_mask=mask)
+        with running(self.decoder, self.params) as decoder:
+            if state is None:
+                state = decoder.init_state(len(tokens), UNLIMITED if self.streams else capacity)
+            bound = decoder.bind({"params": self.params})
+            read = bound.read(tokens, positions, state=state, memory=memory, memory_mask=mask)
         return read.final, read.state
 
     @functools.partial(jax.jit, static_argnames="capacity")
@@ -141,18 +152,18 @@ class NeuralLM:
         """The prediction after each row's last token."""
         vectors, state = self._read(tokens, positions, state, capacity)
         last = vectors[jnp.arange(len(tokens)), positions.argmax(1)]
-        logits = self._bound().logits(last)
+        logits = self._logits(last)
         # Not log_softmax, which XLA fuses with the product: on a CPU that takes twice as long.
         return logits - jax.nn.logsumexp(logits, -1, keepdims=True), state
 
     @jax.jit
     def _judge(self, vectors: Array, targets: Array) -> tuple[Array, Array]:
-        logits = self._bound().logits(vectors)
+        logits = self._logits(vectors)
         own = jnp.take_along_axis(logits, targets[:, None], 1)[:, 0]
         return target_logprobs(logits, targets), own == logits.max(1)  # Quicker than an argmax.
 
-    def _bound(self) -> Decoder:
-        return self.decoder.bind({"params": self.params})
+    def _logits(self, vectors: Array) -> Array:
+        return apply(self.decoder, self.params, vectors, method="logits")
 
     def _checked(self, tokens: ArrayLike, mask: ArrayLike) -> np.ndarray:
         """On the device, an id outside the vocabulary would silently read another token's row."""

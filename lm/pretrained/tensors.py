@@ -6,6 +6,7 @@ NumPy reads their bfloat16 because importing jax has taught it that type.
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -16,6 +17,7 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_NARROW = {"F16": jnp.float16, "BF16": jnp.bfloat16}
 
 Slice = Any  # What `safe_open(...).get_slice` gives. The library does not export its class.
 
@@ -38,6 +40,11 @@ class Tensor:
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
+
+    @property
+    def narrowest(self) -> np.dtype:
+        """The smallest type that holds it exactly."""
+        return np.dtype(_NARROW.get(self.stored.get_dtype(), self.dtype))
 
     def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
         given = index if isinstance(index, tuple) else (index,)

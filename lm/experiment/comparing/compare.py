@@ -9,6 +9,7 @@ from lm.experiment.comparing.classifiers import compare_classifiers
 from lm.experiment.comparing.language_models import compare_language_models
 from lm.experiment.comparing.standings import Comparison
 from lm.experiment.loading import load, require_kind
+from lm.experiment.placement import MeshLike
 
 
 def compare(
@@ -20,6 +21,8 @@ def compare(
     seed: int = 0,
     trust_code: bool = False,
     label_field: str | None = None,
+    dtype: str = "auto",
+    mesh: MeshLike = None,
     **translating: Any,
 ) -> Comparison:
     """Scores all `models` on one reading of `data`, with paired bootstrap intervals.
@@ -32,7 +35,9 @@ def compare(
         "A comparison needs at least two models: lm compare M1 M2 --data=FILE.",
     )
     require(seed >= 0, f"The seed must be 0 or more, not {seed}.")
-    loaded = [m if hasattr(m, "kind") else load(m, trust_code=trust_code) for m in models]
+    loaded = [
+        m if hasattr(m, "kind") else load(m, trust_code, dtype=dtype, mesh=mesh) for m in models
+    ]
     kinds = sorted({model.kind.replace("_", " ") for model in loaded})
     require(len(kinds) == 1, f"Compare models of one kind, not a {' with a '.join(kinds)}.")
     require_kind(loaded[0], ["language_model", "classifier", "translator"])

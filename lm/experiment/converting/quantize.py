@@ -9,7 +9,8 @@ from lm.data import Corpus
 from lm.data.formats.files import Source
 from lm.errors import require
 from lm.experiment.converting.quantized_folder import is_quantized, write_quantized
-from lm.experiment.loading import is_stored, load, open_stored
+from lm.experiment.loading import is_stored, load, open_placed
+from lm.experiment.placement import MeshLike, Placement
 from lm.experiment.use import evaluate
 from lm.inference import Decoding, TextModel, complete
 
@@ -37,6 +38,8 @@ def quantize(
     bits: int = 8,
     data: Corpus | Source | None = None,
     trust_code: bool = False,
+    dtype: str = "auto",
+    mesh: MeshLike = None,
     **reading: Any,
 ) -> Quantization:
     """Writes a folder that `lm.load` opens, and evaluates both models on `data`.
@@ -53,10 +56,11 @@ def quantize(
     require(data or not reading, f"There is no data to read with {', '.join(reading)}. Add --data.")
     require(is_stored(model), f"{model} is not a neural network, and only those can be quantized.")
     require(not is_quantized(model), f"{model} is quantized already. Give its original.")
-    stored = open_stored(model, trust_code)
+    stored = open_placed(model, trust_code, Placement.of(dtype, mesh))
     params = quantized(stored.params, bits)
 
-    original = stored.restore()
+    # Through a copy, so that its weights leave the devices with it.
+    original = dataclasses.replace(stored, read_params=lambda: stored.params).restore()
     measure = getattr(original, "evaluate", inference.evaluate)
     for name in reading:
         require(
@@ -66,9 +70,9 @@ def quantize(
     if data is None and isinstance(original, TextModel):
         data = _own_text(original)
     before = _figures(original, data, reading)  # First, so that bad data leaves nothing behind.
-    del original
+    del original, measure
     write_quantized(stored, params, bits, folder)
-    after = _figures(load(folder, trust_code), data, reading)
+    after = _figures(load(folder, trust_code, dtype=dtype, mesh=mesh), data, reading)
 
     size, parameters = sum(x.nbytes for x in jax.tree.leaves(params)), stored.parameters
     on_disk = sum(file.stat().length for file in storage.files_under(folder))

@@ -1,5 +1,7 @@
 """A run's model and validation data, opened without a lock and without writing to the run."""
 
+import dataclasses
+import os
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -11,6 +13,7 @@ from lm.errors import UserError, require
 from lm.experiment.configs import base_config
 from lm.experiment.directory import DATA_PATHS, RunDirectory
 from lm.experiment.loading import open_stored
+from lm.experiment.placement import as_trained
 from lm.experiment.stored import Stored
 
 
@@ -25,11 +28,9 @@ class Subject(NamedTuple):
 def open_subject(directory: RunDirectory, trust_code: bool) -> Subject:
     stored = open_stored(directory.path, trust_code)
     config = from_plain(completed(stored.config, plain(base_config())))
-    require(
-        config.mesh.fsdp == config.mesh.tensor == 1,
-        "Its weights are sharded, and one device may not hold them.",
-    )
-    config.mesh.data, config.train.microbatches = -1, 1  # This may be another machine.
+    stored = dataclasses.replace(stored, placement=as_trained(stored.config))
+    config.mesh.update(data=-1, fsdp=1, tensor=1)  # This may be another machine.
+    config.train.microbatches = 1
     config.distil.teacher = config.data.unlabelled = ""  # A teacher may be far away, or hold code.
     stored, problem = _with_weights(stored, directory), build(config.problem)
     return Subject(stored, problem.restore(stored), problem, config)
@@ -61,9 +62,27 @@ def _with_weights(stored: Stored, directory: RunDirectory) -> Stored:
     steps = checkpoints.steps()
     require(steps, "The run has no checkpoint yet.")
     try:
-        _ = stored.params  # It keeps them.
+        _require_room(stored)
+        stored.device_params()  # It keeps them.
     except (UserError, OSError):
         if checkpoints.steps() == steps:
             raise
-        return _with_weights(stored, directory)
+        return _with_weights(dataclasses.replace(stored), directory)
     return stored
+
+
+def _require_room(stored: Stored) -> None:
+    """A run that was split may have had far more devices. Half the memory is left to work in."""
+    import jax
+
+    if (mesh := stored.placement.mesh) is None:
+        return
+    _, fsdp, tensor = mesh.sizes(jax.device_count(), jax.device_count())
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.device_count()
+    each = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", host)
+    size, room = 4 * stored.parameters, each * fsdp * tensor
+    require(
+        2 * size <= room,
+        f"Its weights take {size / 1e9:.3g} GB, which is over half of the {room / 1e9:.3g} GB that "
+        "is here. Make the report on a larger machine.",
+    )

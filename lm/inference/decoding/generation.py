@@ -14,6 +14,7 @@ from lm.inference.decoding.sampling import sample_gradually
 from lm.inference.decoding.search import DEAD_END, last
 from lm.inference.decoding.settings import Decoding
 from lm.inference.decoding.streaming import TextStream
+from lm.inference.protocol import for_generation
 from lm.inference.text_model import TextModel
 
 BATCH_SIZE = 16
@@ -84,7 +85,8 @@ def _sampled(
     prompts = _filled([prompt for prompt, _ in rows], batch_size)
     draws = [draw for _, draw in rows] + [0] * (len(prompts) - len(rows))
     ends, banned = ends_and_banned(model)
-    for latest in sample_gradually(model.model, prompts, decoding, ends, banned, draws=draws):
+    quick = for_generation(model.model)
+    for latest in sample_gradually(quick, prompts, decoding, ends, banned, draws=draws):
         pieces, results = [], []
         for text, row in zip(texts, latest, strict=False):
             final = row.ended or len(row.tokens) == decoding.max_tokens
@@ -100,7 +102,7 @@ def _searched(
     model: TextModel, prompts: Sequence[Encoded], decoding: Decoding, batch_size: int
 ) -> Iterator[list[Completion]]:
     ids = _filled(prompts, batch_size)
-    found = beam_search(model.model, ids, decoding, *ends_and_banned(model))
+    found = beam_search(for_generation(model.model), ids, decoding, *ends_and_banned(model))
     for prompt, beams in zip(prompts, found, strict=False):
         results = []
         for beam in beams[: decoding.n]:

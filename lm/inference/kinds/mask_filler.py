@@ -18,6 +18,7 @@ from lm.data.formats.files import Source
 from lm.errors import require
 from lm.inference.kinds.sentence_encoder import BATCH_TOKENS, SentenceEncoder
 from lm.models import Headed
+from lm.models.running import apply
 
 _MASK = re.compile(r"\[mask\]|<mask>", re.IGNORECASE)
 
@@ -117,7 +118,7 @@ class MaskFiller:
     @functools.cached_property
     def _logprobs(self) -> Any:
         def logprobs(params: Any, tokens: Any, positions: Any, places: Any) -> Any:
-            logits: Any = self.network.apply({"params": params}, tokens, positions, only=places)
+            logits = apply(self.network, params, tokens, positions, only=places)
             return jax.nn.log_softmax(logits)
 
         return jax.jit(logprobs)

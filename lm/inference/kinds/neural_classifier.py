@@ -11,6 +11,7 @@ import numpy as np
 from lm.data.batches.buckets import buckets
 from lm.data.batches.texts import cut_passages
 from lm.models import Headed
+from lm.models.running import apply
 from lm.text import Tokenizer
 
 BATCH_TOKENS = 1024
@@ -30,10 +31,10 @@ class NeuralClassifier:
         passages = cut_passages(texts, self.tokenizer, self.context)
         totals = np.zeros((len(texts), len(self.labels)))
         for rows, batch in buckets(passages.tokens, BATCH_TOKENS, self.context):
-            found = self._apply({"params": self.params}, batch.tokens, batch.positions)
+            found = self._apply(self.params, batch.tokens, batch.positions)
             np.add.at(totals, passages.owners[rows], np.asarray(found)[: len(rows)])
         return totals / np.bincount(passages.owners)[:, None]
 
     @functools.cached_property
     def _apply(self) -> Any:
-        return jax.jit(self.network.apply)
+        return jax.jit(functools.partial(apply, self.network))

@@ -14,6 +14,7 @@ from lm.data.batches.texts import frame_texts
 from lm.data.formats.files import Source
 from lm.inference.kinds.similarity import Agreement, evaluate_similarity
 from lm.models import Headed
+from lm.models.running import apply
 from lm.text import Tokenizer
 
 BATCH_TOKENS = 1024
@@ -29,6 +30,7 @@ class SentenceEncoder:
     context: int  # The most tokens that it reads of a text.
     parameters: int
     name: str = "model"
+    stored_params: Any = None  # Before any rounding, so that `digest` is alike in any precision.
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """float32 `[N, D]`."""
@@ -36,7 +38,7 @@ class SentenceEncoder:
         sequences = frame_texts(self.tokenizer, distinct, self.context)
         vectors: dict[int, np.ndarray] = {}
         for rows, batch in buckets(sequences, BATCH_TOKENS, self.context):
-            found = self._apply({"params": self.params}, batch.tokens, batch.positions)
+            found = self._apply(self.params, batch.tokens, batch.positions)
             vectors |= zip(rows, np.asarray(found), strict=False)
         return np.array([vectors[distinct[text]] for text in texts], np.float32)
 
@@ -48,10 +50,10 @@ class SentenceEncoder:
     def digest(self) -> str:
         reading = self.tokenizer.digest, self.context, self.network.head.pooling
         digest = hashlib.sha256(repr(reading).encode())
-        for leaf in jax.tree.leaves(self.params):
+        for leaf in jax.tree.leaves(self.stored_params or self.params):
             digest.update(np.asarray(leaf).tobytes())
         return digest.hexdigest()
 
     @functools.cached_property
     def _apply(self) -> Any:
-        return jax.jit(self.network.apply)
+        return jax.jit(functools.partial(apply, self.network))

@@ -21,6 +21,7 @@ from lm.metrics.classification import ClassScores
 from lm.metrics.entities import OUTSIDE
 from lm.models import CRFHead, Headed, SpellingEncoder
 from lm.models.crf import GAIN, Chain
+from lm.models.running import apply
 from lm.text import Tokenizer
 
 ROW = 128  # Short sentences share rows of this many tokens, so that little is padding.
@@ -132,8 +133,7 @@ class Tagger:
 
     @functools.cached_property
     def _scores(self) -> Callable[..., Array]:
-        apply = self.network.apply
-        return jax.jit(lambda params, *batch: jax.tree.leaves(apply({"params": params}, *batch))[0])
+        return jax.jit(lambda *given: jax.tree.leaves(apply(self.network, *given))[0])
 
     def _decode(self, sentences: Sequence[Sequence[str]]) -> tuple[np.ndarray, np.ndarray]:
         """Each word's tag and its probability. A CRF spans a whole sentence, across its windows."""

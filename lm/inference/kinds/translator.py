@@ -23,6 +23,7 @@ from lm.inference.text_model import TextModel
 from lm.metrics import score_translations
 from lm.metrics.bleu import TranslationScores
 from lm.models import EncoderDecoder, NeuralLM
+from lm.models.running import apply
 from lm.text import Tokenizer
 
 BEAMS = 5
@@ -231,7 +232,7 @@ class Translator:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _encode(network: EncoderDecoder, params: Any, source: jax.Array, positions: jax.Array) -> Any:
-    return network.apply({"params": params}, source, positions, method="encode")
+    return apply(network, params, source, positions, method="encode")
 
 
 def _as_pairs(sources: Pairs | Iterable[str]) -> Pairs:

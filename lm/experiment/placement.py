@@ -1,0 +1,142 @@
+"""Puts a model's weights on the devices: `--dtype` and `--mesh`. Only weights need jax."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+
+from lm.errors import require, require_choice
+
+if TYPE_CHECKING:
+    from lm.training import MeshShape
+
+DTYPES = ("auto", "float32", "bfloat16")
+
+MeshLike: TypeAlias = "str | Mapping[str, int] | MeshShape | None"
+Tree = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    dtype: str = "auto"
+    mesh: "MeshShape | None" = None  # None: one device.
+
+    @classmethod
+    def of(cls, dtype: str, mesh: MeshLike) -> Self:
+        require_choice("dtype", dtype, DTYPES)
+        return cls(dtype, mesh_shape(mesh))
+
+    def put(self, params: Tree) -> Tree:
+        """`Stored.params` on the devices. The host holds one shard of one array at a time."""
+        import jax
+
+        from lm.layers.weights import Weight
+        from lm.training.trees import name_of
+
+        def put(path: jax.tree_util.KeyPath, x: Any, sharding: Any) -> Any:
+            if isinstance(x, Weight):
+                return jax.device_put(x, sharding)
+            dtype = self._held_as(name_of(path), x)
+
+            def read(index: Any) -> np.ndarray:
+                return np.asarray(x[index], dtype)
+
+            if sharding is None:
+                placed = jax.device_put(read((slice(None),) * len(x.shape)))
+            else:
+                placed = jax.make_array_from_callback(x.shape, sharding, read)
+            return placed.block_until_ready()  # Or blocks would queue up on the host.
+
+        shardings = self._shardings(params)
+        return jax.tree.map_with_path(
+            put, params, shardings, is_leaf=lambda x: isinstance(x, Weight)
+        )
+
+    def _held_as(self, name: str, x: Any) -> Any:
+        """Only matrices are ever narrow. A layer converts each to its own precision."""
+        import jax.numpy as jnp
+
+        from lm import xla
+        from lm.layers.weights import is_matrix
+
+        if not is_matrix(name, x.shape):
+            return x.dtype
+        if self.dtype != "auto":
+            return jnp.dtype(self.dtype)
+        # Widening them gains nothing but speed on a CPU.
+        return x.dtype if xla.platform() == "cpu" else getattr(x, "narrowest", x.dtype)
+
+    def _shardings(self, params: Tree) -> Tree:
+        """As in training. The codes of a quantized matrix are split by its outputs."""
+        import jax
+        from jax.sharding import NamedSharding, PartitionSpec
+
+        from lm.layers.weights import Weight
+        from lm.training.sharding import make_mesh, weight_shardings
+
+        def is_weight(x: Any) -> bool:
+            return isinstance(x, Weight)
+
+        if self.mesh is None:
+            return jax.tree.map(lambda _: None, params, is_leaf=is_weight)
+        mesh = make_mesh(self.mesh, batch_size=jax.device_count())
+
+        def by_outputs(part: Any) -> NamedSharding:
+            splits = part.ndim > 1 and len(part) % (mesh.shape["fsdp"] * mesh.shape["tensor"]) == 0
+            return NamedSharding(mesh, PartitionSpec(("fsdp", "tensor") if splits else None))
+
+        return jax.tree.map(
+            lambda x, usual: jax.tree.map(by_outputs, x) if is_weight(x) else usual,
+            params,
+            weight_shardings(params, mesh),
+            is_leaf=is_weight,
+        )
+
+
+def mesh_shape(mesh: MeshLike) -> "MeshShape | None":
+    """From text such as "fsdp=2,tensor=4", or a mapping. `data` takes the devices left over."""
+    if not mesh:
+        return None
+    from lm.training import MeshShape
+    from lm.training.sharding import AXES
+
+    if isinstance(mesh, MeshShape):
+        return mesh
+    if isinstance(mesh, Mapping):
+        pairs = [(axis, str(size)) for axis, size in mesh.items()]
+    else:
+        pairs = [part.partition("=")[::2] for part in re.split(r"[,\s]+", str(mesh).strip())]
+    require(
+        all(re.fullmatch(r"-1|[1-9][0-9]*", size) for _, size in pairs)
+        and len(dict(pairs)) == len(pairs),
+        f"{mesh!r} is no mesh. Give each axis once, with its number of devices, as in "
+        "fsdp=2,tensor=4.",
+    )
+    for axis, _ in pairs:
+        require_choice("axis of the mesh", axis, AXES)
+    sizes = {axis: int(size) for axis, size in pairs}
+    return MeshShape(**({"data": 1} if -1 in sizes.values() else {}) | sizes)
+
+
+def with_devices(mesh: MeshLike) -> "MeshShape | None":
+    """`mesh_shape` for a command, which on a CPU first makes the virtual devices that it needs."""
+    if shape := mesh_shape(mesh):
+        from lm.training import cpu
+
+        with contextlib.suppress(RuntimeError):  # jax has started, so its devices are settled.
+            cpu.set_up(shape)
+    return shape
+
+
+def as_trained(config: Mapping[str, Any]) -> Placement:
+    """For a run's own figures. Weights that were split in training are split on this machine."""
+    fsdp, tensor = (config.get("mesh", {}).get(axis, 1) for axis in ("fsdp", "tensor"))
+    if fsdp == tensor == 1:
+        return Placement()
+    import jax
+
+    fits = min(fsdp, tensor) > 0 and jax.device_count() % (fsdp * tensor) == 0
+    return Placement.of("auto", {"fsdp": fsdp, "tensor": tensor} if fits else {"fsdp": -1})

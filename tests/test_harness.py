@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tiny_models import write_model
 from toy_models import chaotic, counted
 
 import lm
@@ -33,6 +34,16 @@ def test_results_keep_the_order_of_the_requests(words):
     scores = [scored.logprobs for scored in lm.score(words, map("".join, pairs))]
     expected = [scores[0][0], scores[1][3], scores[2][1:4].sum()]
     assert results == list(zip(map(pytest.approx, expected), [True, True, False], strict=True))
+
+
+def test_the_precision_and_the_mesh_are_among_the_models_arguments(tmp_path):
+    asked = requests(("the owl", " sees"))
+    [(exact, _)] = HarnessModel(write_model(tmp_path, "llama")).loglikelihood(asked)
+    arguments = f"model={tmp_path},dtype=bfloat16,mesh=fsdp=2 tensor=2"
+    model = HarnessModel.create_from_arg_string(arguments)
+    table = model._model.model.params["embedding"]
+    assert table.dtype == "bfloat16" and 4 * table.addressable_shards[0].data.size == table.size
+    assert model.loglikelihood(asked)[0][0] == pytest.approx(exact, rel=0.05)
 
 
 def test_a_rolling_likelihood_has_the_windows_that_lm_eval_documents():

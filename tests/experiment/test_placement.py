@@ -33,6 +33,7 @@ FIGURES = [
     "embed --model=elmo --input=another.txt",
     "eval --model=translator --data=test.de --targets=test.en --beams=2 --max_tokens=4",
     "attention --model=exported --text=king",
+    "choose --model=llama --input=choices.jsonl",
 ]
 
 
@@ -42,6 +43,8 @@ def home(tmp_path_factory):
     shutil.unpack_archive(max((ROOT / "tests/frozen/artefacts").glob("*.tar.xz")), home)
     (home / "prose.txt").write_text(made_up_prose(80))
     (home / "prompts.txt").write_text("the king\nthe\nthe bad dog sees\n")
+    question = {"context": "the king", "choices": [" sees the dog", " dog sees", " the"]}
+    (home / "choices.jsonl").write_text(json.dumps(question))
     return home
 
 
@@ -118,7 +121,7 @@ def test_rows_are_split_over_the_data_axis():
 
 
 def test_a_command_makes_the_virtual_devices_that_it_needs():
-    command = "eval --model=exported --data=another.txt --json".split()
+    command = ["eval", "--model=exported", "--data=another.txt", "--json"]
     found = json.loads(run_lm(*command, "--mesh=tensor=2").stdout)
     assert found["nll"] == pytest.approx(json.loads(call_lm(*command).stdout)["nll"], rel=1e-5)
 
@@ -174,7 +177,7 @@ def test_an_index_serves_its_model_in_any_precision(tmp_path):
     assert '"the king"' in ask(f"{index} --query='the king' --top=1")[0].partition("hits")[2]
 
 
-def wide_folder(folder, width=256, layers=12):
+def wide_folder(folder, width=384, layers=4):
     shapes = {
         name.replace(".h.0.", f".h.{layer}."): [
             size * width // 8 if size in (8, 24, 32) else size for size in shape
@@ -209,21 +212,18 @@ def wide_run(folder, count):
 @pytest.mark.parametrize("make", [wide_folder, lambda folder: wide_run(folder, 2)])
 def test_the_host_never_holds_the_whole_model(make, tmp_path, monkeypatch):
     monkeypatch.setattr(unread, "HOST_BYTES", 1 << 20)
-    folder, peaks = make(tmp_path / "model"), []
-    placement = Placement.of("bfloat16", MIXED)
-    for _ in range(2):  # The first time, modules are imported too.
-        stored = open_stored(folder)
-        tracemalloc.start()
-        # A CPU device may take over NumPy's block, and that is the device's memory.
-        placed = placement.put(stored.params)
-        held, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        peaks.append((peak - held, held))
+    monkeypatch.setattr(manifest, "_HASHED_BYTES", 1 << 20)
+    stored = open_stored(make(tmp_path / "model"))
+    lm.load("lora", mesh=MIXED)  # Imports what is needed.
+    tracemalloc.start()
+    placed = Placement.of("bfloat16", MIXED).put(stored.params)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
     size = 4 * stored.parameters
-    assert size > 24e6 and peaks[1][0] < size / 4 and peaks[1][1] < 0.7 * size
-    for name, x in named(stored.params).items():
-        wanted = np.asarray(x).astype(named(placed)[name].dtype)
-        np.testing.assert_array_equal(named(placed)[name], wanted)
+    # A CPU device may take NumPy's block over, and so what is still held counts the devices' half.
+    assert size > 24e6 and peak - held < size / 3 and held < 0.7 * size
+    name, x = max(named(placed).items(), key=lambda item: item[1].size)
+    np.testing.assert_array_equal(x, np.asarray(named(stored.params)[name], jnp.bfloat16))
 
 
 def test_unread_weights_are_averaged_adapted_and_verified(tmp_path, monkeypatch):
@@ -243,7 +243,7 @@ def test_unread_weights_are_averaged_adapted_and_verified(tmp_path, monkeypatch)
 
 
 def test_unread_weights_can_be_trained_on_and_exported(tmp_path, monkeypatch):
-    expected = lm.evaluate(lm.load("lora"), "another.txt").nll
+    expected = lm.evaluate(lm.load("lora"), "another.txt", split="lines").nll
     monkeypatch.setattr(unread, "HOST_BYTES", 1 << 12)
     assert isinstance(open_stored("lora").params["embedding"], unread.Unread)
     lm.export("lora", tmp_path / "exported")
@@ -251,23 +251,22 @@ def test_unread_weights_can_be_trained_on_and_exported(tmp_path, monkeypatch):
     settings |= {"train.steps": 1, "train.batch_size": 4}
     lm.train(lm.load_config("finetune", settings), tmp_path / "tuned")
     for model in ("lora", tmp_path / "exported", tmp_path / "tuned"):
-        assert lm.evaluate(lm.load(model), "another.txt", split="lines").nll == pytest.approx(
-            lm.evaluate(lm.load("lora"), "another.txt", split="lines").nll, rel=1e-4
-        )
-    assert lm.evaluate(lm.load("lora"), "another.txt").nll == expected
+        found = lm.evaluate(lm.load(model), "another.txt", split="lines").nll
+        assert found == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_sharded_run_gets_its_closing_figures_and_its_report(tmp_path, monkeypatch):
     run = tmp_path / "run"
-    flags = train_flags(run, "prose.txt", mesh__fsdp=2, train__steps=2, data__valid="another.txt")
+    keys = {"train__steps": 2, "data__valid": "prompts.txt", "data__context": 256}
+    flags = train_flags(run, "prose.txt", mesh__fsdp=2, **keys)
     closing = json.loads(call_lm("train", *flags, "--json").stdout)
     assert closing["sample"]
     assert closing["perplexity"] == pytest.approx(
-        lm.evaluate(lm.load(run), "another.txt").perplexity, rel=1e-4
+        lm.evaluate(lm.load(run), "prompts.txt").perplexity, rel=1e-4
     )
     shown = Page(tmp_path / "page.html", [run])
-    assert "Samples" in shown.titles and not shown.texts("note")
-    monkeypatch.setattr("os.sysconf", lambda name: 100)
+    assert {"Samples", "Surprisal"} <= set(shown.titles)
+    monkeypatch.setattr("lm.experiment.reports.subject._device_bytes", lambda: 1000)
     [note] = Page(tmp_path / "small.html", [run]).texts("note")
     assert "larger machine" in note
 

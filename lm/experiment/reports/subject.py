@@ -78,11 +78,17 @@ def _require_room(stored: Stored) -> None:
     if (mesh := stored.placement.mesh) is None:
         return
     _, fsdp, tensor = mesh.sizes(jax.device_count(), jax.device_count())
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.device_count()
-    each = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", host)
-    size, room = 4 * stored.parameters, each * fsdp * tensor
+    size, room = 4 * stored.parameters, _device_bytes() * fsdp * tensor
     require(
         2 * size <= room,
         f"Its weights take {size / 1e9:.3g} GB, which is over half of the {room / 1e9:.3g} GB that "
         "is here. Make the report on a larger machine.",
     )
+
+
+def _device_bytes() -> int:
+    import jax
+
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.device_count()

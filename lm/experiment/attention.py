@@ -6,7 +6,7 @@ from lm import storage
 from lm.errors import require
 from lm.experiment.loading import open_placed
 from lm.experiment.placement import MeshLike, Placement
-from lm.experiment.stored import Stored
+from lm.experiment.stored import Stored, is_neural
 from lm.inference.attention_maps import AttentionMap, self_attention_maps, translator_maps
 from lm.models import Decoder, Encoder, EncoderDecoder
 
@@ -30,6 +30,8 @@ def attention_maps(
 
 def stored_maps(stored: Stored, text: str, target: str | None = None) -> list[AttentionMap]:
     """As `attention_maps`, for a network that is open. One with no attention has none."""
+    if not is_neural(stored.config):  # Such as word vectors, which are a table alone.
+        return []
     network, tokenizer, maps = stored.network(), stored.tokenizer, []
     assert tokenizer is not None, "a network has a tokenizer"
     if isinstance(network, EncoderDecoder):

@@ -12,7 +12,7 @@ from lm.data.formats.vector_files import read_vectors
 from lm.errors import require
 from lm.experiment.loading import open_placed, open_stored
 from lm.experiment.placement import MeshLike, Placement
-from lm.experiment.stored import Stored, Tree
+from lm.experiment.stored import Stored, Tree, is_neural
 from lm.inference.kinds.similarity import Embedder
 from lm.inference.kinds.word_vectors import WordVectors, token_words
 from lm.text import Tokenizer
@@ -48,7 +48,7 @@ def embedding_table(stored: Stored) -> WordVectors:
 
 def text_reader(stored: Stored) -> Any:
     """The network without its head, if it turns a text's tokens into vectors."""
-    body = stored.network() if stored.read_params and stored.tokenizer else None
+    body = stored.network() if is_neural(stored.config) and stored.tokenizer else None
     require(
         hasattr(body, "read"),
         f"{stored.name} is not an encoder or a decoder of whole texts, so it has no sentence "

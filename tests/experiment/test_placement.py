@@ -264,8 +264,9 @@ def test_a_sharded_run_gets_its_closing_figures_and_its_report(tmp_path, monkeyp
     assert closing["perplexity"] == pytest.approx(
         lm.evaluate(lm.load(run), "prompts.txt").perplexity, rel=1e-4
     )
+    monkeypatch.setattr("lm.experiment.reports.vectors._WORDS", 2)  # Too few for t-SNE's wait.
     shown = Page(tmp_path / "page.html", [run])
-    assert {"Samples", "Surprisal"} <= set(shown.titles)
+    assert {"Samples", "Surprisal", "Attention, layer 0"} <= set(shown.titles)
     monkeypatch.setattr("lm.experiment.reports.subject._device_bytes", lambda: 1000)
     [note] = Page(tmp_path / "small.html", [run]).texts("note")
     assert "larger machine" in note

@@ -47,10 +47,11 @@ class InBatchNegatives:
         real = batch.texts[:, 0] >= 0
         # A pair that shares a text with this one, such as another answer to it, is no negative.
         related = (batch.texts[:, None, :, None] == batch.texts[None, :, None, :]).any((2, 3))
-        rivals = jnp.eye(rows, dtype=bool) | (real[:, None] & real & ~related)
+        partner = jnp.eye(rows, dtype=bool)
+        rivals = partner | (real[:, None] & real & ~related)
         logits = jnp.where(rivals, first @ second.T / self.temperature, -jnp.inf)
         logits = jnp.stack([logits, logits.T])
-        losses = -jnp.diagonal(jax.nn.log_softmax(logits), axis1=1, axis2=2)
+        losses = -jnp.sum(jax.nn.log_softmax(logits), -1, where=partner)
         wrong = logits.argmax(-1) != jnp.arange(rows)
         count = 2 * jnp.sum(real, dtype=jnp.float32)
         return {

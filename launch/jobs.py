@@ -3,13 +3,17 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lm.launch import shell
+from lm.launch.checks import check_config
 from lm.launch.k8s import K8sOptions, submit_k8s
 from lm.launch.local import LocalOptions, launch_local
 from lm.launch.slurm import SlurmOptions, submit_slurm
 from lm.launch.tpu import TpuOptions, launch_tpu
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +21,10 @@ class Jobs:
     """Slurm and Kubernetes queue each run. Local processes and a TPU slice are waited for."""
 
     options: LocalOptions | SlurmOptions | TpuOptions | K8sOptions
+
+    def check(self, config: "ConfigDict") -> None:
+        """Refuses a config that does not fit the devices of a job."""
+        check_config(config, self.options.devices())
 
     def start(self, job: str, train_flags: Sequence[str]) -> int | None:
         """The exit status of `lm train`, or None if the job has only been queued."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from lm.errors import require
 from lm.launch import shell
+from lm.launch.checks import Devices, check_run, cpu_devices
 from lm.launch.options import parse_environment, parse_pairs, require_at_least, require_dns_label
 from lm.launch.train import FINAL_STATUSES, patience_flags, peer_flags, train_command, workdir
 from lm.storage import is_remote
@@ -14,6 +15,9 @@ from lm.storage import is_remote
 _JOB = "train"
 _PORT = 8476
 _INDEX_FIELD = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+_RESTARTS_FIELD = "metadata.annotations['jobset.sigs.k8s.io/restart-attempt']"
+_ACCELERATORS = {"nvidia.com/gpu": "GPU", "amd.com/gpu": "GPU", "google.com/tpu": "TPU"}
+_TPU_LABEL = "cloud.google.com/gke-tpu-accelerator"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,10 +37,27 @@ class K8sOptions:
     python: str = "python"
 
     def __post_init__(self) -> None:
+        require(
+            isinstance(self.gpus_per_node, int),
+            f"--gpus_per_node={self.gpus_per_node} is not a number. On Kubernetes, choose the type "
+            "of GPU with --node_selector.",
+        )
         require_at_least(1, nodes=self.nodes, save_seconds=self.save_seconds)
         require_at_least(0, gpus_per_node=self.gpus_per_node, max_restarts=self.max_restarts)
         require_dns_label(self.name, longest=63 - len(f"-{_JOB}-0-{self.nodes - 1}-abcde"))
         require(self.image, "--image is empty. Name a container image in which lm is installed.")
+
+    def devices(self) -> Devices:
+        """Those that the pods will have between them."""
+        limits = _limits(self)
+        tpu = parse_pairs("node_selector", self.node_selector).get(_TPU_LABEL, "")
+        per_chip = 2 if tpu.startswith(("tpu-v3", "tpu7x")) else 1
+        for name, kind in _ACCELERATORS.items():
+            count = limits.get(name, "0")
+            require(count.isdecimal(), f"--resource={name}={count} is not a whole number.")
+            if int(count):
+                return Devices(self.nodes * int(count) * per_chip, kind)
+        return cpu_devices(self.nodes, parse_environment(self.env), alone=self.nodes == 1)
 
 
 def describe_k8s(train_flags: Sequence[str], options: K8sOptions) -> str:
@@ -50,6 +71,7 @@ def describe_k8s(train_flags: Sequence[str], options: K8sOptions) -> str:
         "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": final}]},
         "template": {"spec": _pod(train_flags, options)},
     }
+    check_run(train_flags, options.devices(), own_files=True)
     never_restart = {
         "name": "neverRestart",
         "action": "FailJobSet",
@@ -83,12 +105,10 @@ def submit_k8s(train_flags: Sequence[str], options: K8sOptions) -> str:
 
 
 def _pod(train_flags: Sequence[str], options: K8sOptions) -> dict[str, Any]:
-    command = train_command(options.python, train_flags) + patience_flags(train_flags)
+    command = [options.python, "-m", "lm.launch.pod", *train_command(options.python, train_flags)]
+    command += patience_flags(train_flags)
     claims = parse_pairs("volume", options.volume)
     _require_lasting(workdir(train_flags), list(claims.values()))
-    limits = parse_pairs("resource", options.resource)
-    if options.gpus_per_node:
-        limits["nvidia.com/gpu"] = str(options.gpus_per_node)
     environment = parse_environment(options.env)
     # JobSet gives each pod this host name, so jax needs no access to the Kubernetes API.
     coordinator = f"{options.name}-{_JOB}-0-0.{options.name}:{_PORT}"
@@ -99,8 +119,9 @@ def _pod(train_flags: Sequence[str], options: K8sOptions) -> dict[str, Any]:
         env=[
             *({"name": name, "value": _literal(value)} for name, value in environment.items()),
             {"name": "LM_INDEX", "valueFrom": {"fieldRef": {"fieldPath": _INDEX_FIELD}}},
+            {"name": "LM_RESTARTS", "valueFrom": {"fieldRef": {"fieldPath": _RESTARTS_FIELD}}},
         ],
-        resources=_without_empty(limits=limits),
+        resources=_without_empty(limits=_limits(options)),
         volumeMounts=[
             {"name": "shm", "mountPath": "/dev/shm"},  # NCCL needs more than a container's 64 MB.
             *({"name": f"claim-{i}", "mountPath": path} for i, path in enumerate(claims.values())),
@@ -120,6 +141,13 @@ def _pod(train_flags: Sequence[str], options: K8sOptions) -> dict[str, Any]:
             ),
         ],
     )
+
+
+def _limits(options: K8sOptions) -> dict[str, str]:
+    limits = parse_pairs("resource", options.resource)
+    if options.gpus_per_node:
+        limits["nvidia.com/gpu"] = str(options.gpus_per_node)
+    return limits
 
 
 def _require_lasting(directory: str, mounts: Sequence[str]) -> None:

@@ -17,8 +17,17 @@ from collections.abc import Iterator, Sequence
 
 from lm.errors import EXIT_INTERRUPTED, EXIT_RESTART, UserError, require
 from lm.launch import shell, tether
+from lm.launch.checks import Devices, check_run, cpu_devices
 from lm.launch.options import require_at_least
-from lm.launch.train import FINAL_STATUSES, peer_flags, run_status, train_command
+from lm.launch.restarts import MAX_FAILURES, NO_PROGRESS, saved_step
+from lm.launch.train import (
+    FINAL_STATUSES,
+    peer_flags,
+    run_status,
+    shell_status,
+    train_command,
+    workdir,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -29,12 +38,16 @@ _SECONDS_AFTER_CRASH = 2.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalOptions:
-    processes: int = 0  # 0 is one for each GPU, or two if there is none.
+    processes: int = 0  # 0 is one for each GPU, one for a TPU, or else two.
     max_restarts: int = 3
     python: str = sys.executable
 
     def __post_init__(self) -> None:
         require_at_least(0, processes=self.processes, max_restarts=self.max_restarts)
+
+    def devices(self) -> Devices:
+        """Those that the processes will have between them."""
+        return _share_out(self)[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +58,10 @@ class _Worker:
 
 def describe_local(train_flags: Sequence[str], options: LocalOptions) -> str:
     """The commands of one attempt, as bash."""
+    processes, devices = _checked(train_flags, options)
     lines = [
         " ".join([*(f"{k}={v}" for k, v in w.environment.items()), shell.join(w.command), "&"])
-        for w in _plan(train_flags, options, _count_gpus())
+        for w in _plan(train_flags, options.python, processes, devices)
     ]
     return "\n".join([*lines, "wait\n"])
 
@@ -57,10 +71,13 @@ def launch_local(
 ) -> int:
     """Trains until the run ends, fails for good or is signalled; returns `lm train`'s status."""
     require(shutil.which(options.python), f"Cannot run {options.python}. Correct --python.")
-    gpus = _count_gpus()
+    processes, devices = _checked(train_flags, options)
+    _require_unclaimed(devices)
+    failed_at = []  # The newest checkpoint after each failure.
     with _caught_signals() as signals:
         for restarts in itertools.count():
-            statuses = _attempt(_plan(train_flags, options, gpus), signals, stdout)
+            workers = _plan(train_flags, options.python, processes, devices)
+            statuses = _attempt(workers, signals, stdout)
             status = run_status(statuses)
             if status == 0 or status in FINAL_STATUSES:
                 break
@@ -70,19 +87,62 @@ def launch_local(
             if restarts == options.max_restarts:
                 _log.warning("%s Giving up after %d restarts (--max_restarts).", ended, restarts)
                 break
+            failed_at.append(saved_step(workdir(train_flags)))
+            if failed_at[-MAX_FAILURES:] == failed_at[-1:] * MAX_FAILURES:
+                _log.warning("%s %s", ended, NO_PROGRESS)
+                break
             _log.warning("%s Restart %d of %d.", ended, restarts + 1, options.max_restarts)
     return status
 
 
-def _plan(train_flags: Sequence[str], options: LocalOptions, gpus: int) -> list[_Worker]:
-    command = train_command(options.python, train_flags)
-    processes = options.processes or gpus or 2
+def _checked(train_flags: Sequence[str], options: LocalOptions) -> tuple[int, Devices]:
+    train_command(options.python, train_flags)
+    processes, devices = _share_out(options)
+    check_run(train_flags, devices)
+    return processes, devices
+
+
+def _share_out(options: LocalOptions) -> tuple[int, Devices]:
+    """How many processes there will be, and their devices."""
+    if gpus := _count_gpus():
+        processes = options.processes or gpus
+        require(
+            processes <= gpus,
+            f"Each of {processes} processes needs a GPU of its own, and this machine shows {gpus}. "
+            "Lower --processes, or set JAX_PLATFORMS=cpu.",
+        )
+        return processes, Devices(gpus // processes * processes, "GPU")
+    if tpus := _count_tpus():
+        require(
+            options.processes <= 1,
+            "One process takes all of this machine's TPU. Leave --processes out, or set "
+            "JAX_PLATFORMS=cpu.",
+        )
+        return 1, Devices(tpus, "TPU")
+    processes = options.processes or 2
+    return processes, cpu_devices(processes, os.environ, alone=processes == 1)
+
+
+def _require_unclaimed(devices: Devices) -> None:
+    """Once jax has started an accelerator it keeps it: all of a TPU, and most of a GPU's memory."""
+    from jax._src import xla_bridge  # Any public way to ask would start the devices.
+
+    on_demand = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0")
+    shared = devices.kind == "CPU" or (devices.kind == "GPU" and on_demand)
     require(
-        not 0 < gpus < processes,
-        f"Each of {processes} processes needs a GPU of its own, and this machine shows {gpus}. "
-        "Lower --processes, or set JAX_PLATFORMS=cpu.",
+        shared
+        or not xla_bridge.backends_are_initialized()
+        or xla_bridge.default_backend() == "cpu",
+        f"This process has already taken the {devices.kind} that the run needs. Launch from a new "
+        'one, or begin this one with jax.config.update("jax_platforms", "cpu").',
     )
-    share = gpus // processes
+
+
+def _plan(
+    train_flags: Sequence[str], python: str, processes: int, devices: Devices
+) -> list[_Worker]:
+    command = train_command(python, train_flags)
+    share = devices.count // processes if devices.kind == "GPU" else 0
     address = f"127.0.0.1:{_free_port()}"
     workers = []
     for index in range(processes):
@@ -96,7 +156,7 @@ def _plan(train_flags: Sequence[str], options: LocalOptions, gpus: int) -> list[
 
 
 def _attempt(workers: Sequence[_Worker], signals: list[int], stdout: int | None) -> list[int]:
-    """Runs the workers once. Returns their statuses as a shell would: 128 + N for signal N."""
+    """Runs the workers once, and returns their statuses."""
     tethered = [sys.executable, "-I", "-S", tether.__file__, str(os.getpid())]
     children: list[subprocess.Popen[bytes]] = []
     try:
@@ -115,8 +175,7 @@ def _attempt(workers: Sequence[_Worker], signals: list[int], stdout: int | None)
         for child in children:
             if child.poll() is None:
                 os.killpg(child.pid, signal.SIGKILL)
-    codes = [child.wait() for child in children]
-    return [code if code >= 0 else 128 - code for code in codes]
+    return [shell_status(child.wait()) for child in children]
 
 
 def _watch(children: Sequence[subprocess.Popen[bytes]], signals: list[int]) -> None:
@@ -157,6 +216,16 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def _count_tpus() -> int:
+    """The TPU devices that jax would see, from the PCI bus."""
+    from jax._src import hardware_utils
+
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return 0
+    chips, version = hardware_utils.num_available_tpu_chips_and_device_id()
+    return int(chips) * (2 if chips and version.name in ("v3", "tpu7x") else 1)
 
 
 def _count_gpus() -> int:

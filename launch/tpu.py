@@ -1,28 +1,47 @@
 """A Cloud TPU queued resource: requested again after a preemption, deleted when the run ends.
 
-The hosts train by themselves, from a startup script. The launcher only watches, so it can be
-stopped, and the same command takes up the watch again.
+The hosts train by themselves, from a startup script, and delete the slice if nobody else does. The
+launcher only watches, so it can be stopped, and the same command takes up the watch again.
 """
 
+import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import logging
 import pathlib
+import re
 import tempfile
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from lm.accelerators import tpu_devices
 from lm.errors import EXIT_RESTART, UserError, require
 from lm.launch import shell, tpu_host
+from lm.launch.checks import Devices, check_run
 from lm.launch.options import parse_environment, require_at_least, require_dns_label
-from lm.launch.train import EXIT_CRASHED, FINAL_STATUSES, run_status, workdir
+from lm.launch.train import EXIT_CRASHED, run_status, workdir
 
 _log = logging.getLogger(__name__)
 
 _LABEL = "lm-launch"
 _POLL_SECONDS = 60.0
+_LONGEST_WAIT = 15  # Polls, between two requests that fail for want of capacity.
+_RESOURCE_EXHAUSTED = 8
+_TRANSIENT_CODES = (_RESOURCE_EXHAUSTED, 10, 13, 14)  # Also ABORTED, INTERNAL and UNAVAILABLE.
+
+
+class _Refused(UserError):
+    """A request has failed and is gone: `at_once`, or else in the queue, with a gRPC `code`."""
+
+    def __init__(self, message: str, at_once: bool = False, code: int | None = None):
+        super().__init__(message)
+        self.at_once, self.code = at_once, code
+        # A quota that is too low has the same code as a full zone.
+        exhausted = code == _RESOURCE_EXHAUSTED or re.search("capacity|stockout", message, re.I)
+        self.lacks_capacity = bool(exhausted) and "quota" not in message.lower()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +68,10 @@ class TpuOptions:
                 "--labels and --metadata-from-file to the launcher.",
             )
 
+    def devices(self) -> Devices:
+        """Those of the slice."""
+        return Devices(tpu_devices(self.accelerator_type), "TPU")
+
 
 def describe_tpu(train_flags: Sequence[str], options: TpuOptions) -> str:
     """Bash that writes the startup script and requests the slice, but does not watch it."""
@@ -67,30 +90,60 @@ def launch_tpu(train_flags: Sequence[str], options: TpuOptions) -> int:
         f"The queued resource {options.name} exists, and this command did not make it. "
         "Choose another --name, or delete it.",
     )
-    delete = _gcloud(options, "queued-resources", "delete", options.name, "--force")
     try:
-        if existing is None:
-            _create(options, script)
-        requests = 0
-        while (status := _watch(options)) == EXIT_RESTART and requests < options.max_restarts:
-            requests += 1
-            _log.warning("Requesting the slice again: %d of %d.", requests, options.max_restarts)
-            shell.call(delete)
-            _create(options, script)
-        if status is None:
-            _log.warning("%s was deleted by somebody else before the run ended.", options.name)
-        else:
-            shell.call(delete)
-            _log.info("Deleted %s.", options.name)
+        return _see_through(options, script, workdir(train_flags), existing is not None)
     except (KeyboardInterrupt, UserError):
         _log.warning(
-            "If %s exists, it goes on and costs money. Run this command again to watch it, or "
-            "end it with: %s",
+            "If %s exists, it goes on and costs money until the run ends. Run this command again "
+            "to watch it, or end it with: %s",
             options.name,
-            shell.join(delete),
+            shell.join(_delete_command(options)),
         )
         raise
-    return EXIT_CRASHED if status is None else status
+
+
+def _see_through(options: TpuOptions, script: str, directory: str, exists: bool) -> int:
+    """Requests the slice again each time that it is lost, and deletes it at the end."""
+    for restarts in itertools.count():
+        try:
+            status = _run_on_slice(options, script, directory, exists)
+        except _Refused as refusal:
+            if not restarts and refusal.at_once:  # gcloud objects to the flags, or to the user.
+                raise
+            _log.warning("%s", refusal)
+            # After a preemption the same request has worked before, so it is worth another try.
+            if not restarts or not (refusal.at_once or refusal.code in _TRANSIENT_CODES):
+                return EXIT_CRASHED
+            time.sleep(_POLL_SECONDS)
+            status = EXIT_RESTART
+        else:
+            if status is None:
+                return _status_left_behind(options, directory)
+            shell.call(_delete_command(options))
+            _log.info("Deleted %s.", options.name)
+        if status != EXIT_RESTART or restarts == options.max_restarts:
+            break
+        _log.warning("Requesting the slice again: %d of %d.", restarts + 1, options.max_restarts)
+        exists = False
+    return status
+
+
+def _run_on_slice(options: TpuOptions, script: str, directory: str, exists: bool) -> int | None:
+    """As `_watch`. It asks until there is capacity, since the wait costs nothing."""
+    polls = 1
+    while True:
+        try:
+            if not exists:
+                with contextlib.suppress(UserError):  # Usually there are none.
+                    shell.call(["gcloud", "storage", "rm", tpu_host.status_files(directory)])
+                _create(options, script)
+            return _watch(options)
+        except _Refused as refusal:
+            if not refusal.lacks_capacity:
+                raise
+            _log.warning("%s Asking again in %d minute(s).", refusal, polls)
+        time.sleep(polls * _POLL_SECONDS)
+        exists, polls = False, min(2 * polls, _LONGEST_WAIT)
 
 
 def _watch(options: TpuOptions) -> int | None:
@@ -108,13 +161,15 @@ def _watch(options: TpuOptions) -> int | None:
             if shown == "SUSPENDED":
                 return EXIT_RESTART
             if shown == "FAILED":
-                _log.warning("The request failed: %s", json.dumps(state.get("failedData", {})))
-                return EXIT_CRASHED
+                shell.call(_delete_command(options))
+                break
             if shown == "ACTIVE" and (status := _status_of_hosts(options)) is not None:
                 return status
         except UserError as error:  # A host that is rebooting, say: the run itself may be well.
             _log.warning("%s", error)
         time.sleep(_POLL_SECONDS)
+    failure = state.get("failedData", {}).get("error", {})
+    raise _Refused(f"The request failed: {json.dumps(failure)}.", code=failure.get("code"))
 
 
 def _by_user(state: dict[str, Any]) -> bool:
@@ -123,23 +178,41 @@ def _by_user(state: dict[str, Any]) -> bool:
 
 def _status_of_hosts(options: TpuOptions) -> int | None:
     statuses = tpu_host.read_statuses(_on_all_hosts(options, tpu_host.status_command()))
-    status = run_status([status for status in statuses if status is not None])
-    if not statuses or (None in statuses and status not in FINAL_STATUSES):
+    # A host that has given up never comes back, so the others would wait for it in vain.
+    if not statuses or (None in statuses and not any(statuses)):
         return None
-    # The logs are about to be deleted with the hosts.
     _log.info("The hosts' logs end:\n%s", _on_all_hosts(options, tpu_host.log_command()))
+    return _final(statuses)
+
+
+def _status_left_behind(options: TpuOptions, directory: str) -> int:
+    """For a slice that the launcher did not delete. If its hosts did, they have said why."""
+    statuses: list[int | None] = []
+    with contextlib.suppress(UserError):
+        read = ["gcloud", "storage", "cat", tpu_host.status_files(directory)]
+        statuses = [int(word) for word in shell.call(read).split()]
+    if not statuses:
+        _log.warning("%s was deleted by somebody else before the run ended.", options.name)
+        return EXIT_CRASHED
+    _log.info("The hosts have deleted the slice. Their logs are in %s.", tpu_host.notes(directory))
+    return _final(statuses)
+
+
+def _final(statuses: Sequence[int | None]) -> int:
+    status = run_status([status for status in statuses if status is not None])
     return EXIT_CRASHED if status == EXIT_RESTART else status  # The hosts ran out of restarts.
 
 
 def _startup_script(train_flags: Sequence[str], options: TpuOptions) -> str:
     environment = parse_environment(options.env)
     script = tpu_host.startup_script(
-        train_flags, options.package, environment, options.max_restarts
+        train_flags, options.package, environment, options.max_restarts, _delete_command(options)
     )
     require(
         workdir(train_flags).startswith("gs://"),
         f"--workdir={workdir(train_flags)} would be lost with the TPU's hosts. Use a gs:// path.",
     )
+    check_run(train_flags, options.devices(), own_files=True)
     return script
 
 
@@ -147,7 +220,13 @@ def _create(options: TpuOptions, script: str) -> None:
     with tempfile.TemporaryDirectory() as directory:
         path = pathlib.Path(directory, "startup.sh")
         path.write_text(script, encoding="utf-8")
-        shell.call(_create_command(options, script, str(path)))
+        try:
+            shell.call(_create_command(options, script, str(path)))
+        except UserError as error:
+            # The answer may have been lost, and not the request. Then the watch will find it.
+            left = _find(options)
+            if left is None or _label(left) != _digest(options, script):
+                raise _Refused(str(error), at_once=True) from error
 
 
 def _create_command(options: TpuOptions, script: str, path: str) -> list[str]:
@@ -163,6 +242,10 @@ def _create_command(options: TpuOptions, script: str, path: str) -> list[str]:
     if options.service_account:
         flags.append(f"--service-account={options.service_account}")
     return _gcloud(options, "queued-resources", "create", options.name, *flags, *options.gcloud)
+
+
+def _delete_command(options: TpuOptions) -> list[str]:
+    return _gcloud(options, "queued-resources", "delete", options.name, "--force")
 
 
 def _find(options: TpuOptions) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from lm.errors import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_RESTART, EXIT_USER_E
 
 FINAL_STATUSES = (EXIT_USER_ERROR, EXIT_DIVERGED, EXIT_INTERRUPTED)  # A restart cures none.
 EXIT_CRASHED = 1
+HEARTBEAT_SECONDS = 100  # The default of --heartbeat_timeout.
 
 _SET_BY_LAUNCHERS = ("cluster", "coordinator", "num_processes", "process_id")
 
@@ -14,7 +15,7 @@ def train_command(python: str, train_flags: Sequence[str]) -> list[str]:
     """The command that all processes share. A launcher appends the flags that connect them."""
     for name in _SET_BY_LAUNCHERS:
         require(
-            _flag_value(train_flags, name) is None,
+            flag_value(train_flags, name) is None,
             f"The launcher sets --{name} itself. Leave it out, and see `lm launch --help`.",
         )
     require("--" not in train_flags, "Leave out `--`: write the flags of `lm train` as they are.")
@@ -35,11 +36,29 @@ def peer_flags(coordinator: str, processes: int, process_id: int | str) -> list[
 
 def patience_flags(train_flags: Sequence[str]) -> list[str]:
     """For clouds, whose hosts come up minutes apart. A timeout would end the run for good."""
-    return [] if _flag_value(train_flags, "connect_timeout") else ["--connect_timeout=1800"]
+    return [] if flag_value(train_flags, "connect_timeout") else ["--connect_timeout=1800"]
 
 
 def workdir(train_flags: Sequence[str]) -> str:
-    return _flag_value(train_flags, "workdir") or ""
+    return flag_value(train_flags, "workdir") or ""
+
+
+def config_overrides(train_flags: Sequence[str]) -> dict[str, str]:
+    """Reads `--config.k=v`, `--config.k v`, and for a Boolean `--config.k` and `--noconfig.k`."""
+    found = {}
+    for flag, following in zip(train_flags, [*train_flags[1:], "--"], strict=False):
+        key, equals, value = flag.partition("=")
+        if key.startswith("--noconfig."):
+            found[key.removeprefix("--noconfig.")] = "False"
+        elif key.startswith("--config."):
+            spaced = "True" if following.startswith("--") else following
+            found[key.removeprefix("--config.")] = value if equals else spaced
+    return found
+
+
+def shell_status(returncode: int) -> int:
+    """A child's status as a shell would give it: 128 + N for signal N."""
+    return returncode if returncode >= 0 else 128 - returncode
 
 
 def run_status(statuses: Collection[int]) -> int:
@@ -50,7 +69,17 @@ def run_status(statuses: Collection[int]) -> int:
     return EXIT_CRASHED if any(statuses) else 0
 
 
-def _flag_value(flags: Sequence[str], name: str) -> str | None:
+def is_set(flags: Sequence[str], name: str) -> bool:
+    """Reads a Boolean flag as absl does."""
+    found = False
+    for flag in flags:
+        key, equals, value = flag.partition("=")
+        if key in (f"--{name}", f"-{name}", f"--no{name}", f"-no{name}"):
+            found = key.lstrip("-") == name and (not equals or value.lower() in ("true", "t", "1"))
+    return found
+
+
+def flag_value(flags: Sequence[str], name: str) -> str | None:
     """Reads `--name=value` or `--name value` as absl does: the last one counts."""
     found = None
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):

@@ -38,8 +38,9 @@ SchedulerParameters=sched_interval=2,batch_sched_delay=0
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
-NodeName=node1 NodeHostname=node1 NodeAddr=127.0.0.1 Port=17001 CPUs=2
-NodeName=node2 NodeHostname=node2 NodeAddr=127.0.0.1 Port=17002 CPUs=2
+GresTypes=gpu
+NodeName=node1 NodeHostname=node1 NodeAddr=127.0.0.1 Port=17001 CPUs=2 Gres=gpu:a100:2
+NodeName=node2 NodeHostname=node2 NodeAddr=127.0.0.1 Port=17002 CPUs=2 Gres=gpu:a100:2
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 """
 
@@ -66,6 +67,8 @@ def start_slurm(state: Path) -> None:
     files = [f"--{kind}-file={state}/munge.{kind}" for kind in ("key", "log", "pid", "seed")]
     run("munged", "--force", f"--socket={state}/munge.socket", *files)
     (state / "slurm.conf").write_text(SLURM_CONF.format(state=state))
+    gpus = (f"Name=gpu Type=a100 File=/dev/{stand_in}\n" for stand_in in ("null", "zero"))
+    (state / "gres.conf").write_text("".join(gpus))
     os.environ["SLURM_CONF"] = str(state / "slurm.conf")
     run("slurmctld")
     for node in ("node1", "node2"):
@@ -110,9 +113,9 @@ def text_passes_through(directory: Path) -> None:
     directory = directory / "it's 100%j $HOME"
     directory.mkdir()
     name = "a \"b\" #c 'd' \\e $f %j"
-    job = fake_job(directory, "0,0", f"--config.text={AWKWARD}", f"--name={name}")
+    job = fake_job(directory, "0,0", f"--config.data.train={AWKWARD}", f"--name={name}")
     job.expect("COMPLETED", 0, requeues=0)
-    assert [call[-2] for call in job.calls()] == [f"--config.text={AWKWARD}"] * 2
+    assert [call[-2] for call in job.calls()] == [f"--config.data.train={AWKWARD}"] * 2
     assert f"JobName={name}\n" in job.show()
     assert "Process 1 exits with 0." in (directory / f"slurm-{job.id}.out").read_text()
 
@@ -127,6 +130,27 @@ def restarts_are_bounded(directory: Path) -> None:
     job = fake_job(directory, "abort,hang/1,1", "--max_restarts=1")
     job.expect("FAILED", 1, requeues=0)
     assert len(job.calls()) == 4
+
+
+def crashes_with_no_progress_are_final(directory: Path) -> None:
+    job = fake_job(directory, "1,1", "--max_restarts=20")
+    job.expect("FAILED", 1, requeues=0)
+    assert len(job.calls()) == 6
+
+
+def each_gpu_gets_a_task(directory: Path) -> None:
+    """jax gives a node's Nth task its Nth GPU, so each task must see both."""
+    python = directory / "python"
+    python.write_text(
+        '#!/bin/sh\necho "$SLURM_LOCALID $CUDA_VISIBLE_DEVICES" >$SLURM_PROCID.task\n'
+    )
+    python.chmod(0o755)
+    for gpus in ("--gpus_per_node=a100:2", "--sbatch=--gres=gpu:a100:2", "--sbatch=--gpus=a100:4"):
+        Job(directory, f"--python={python}", gpus).expect("COMPLETED", 0, requeues=0)
+        tasks = sorted(directory.glob("*.task"))
+        assert sorted(task.read_text() for task in tasks) == ["0 0,1\n"] * 2 + ["1 0,1\n"] * 2
+        for task in tasks:
+            task.unlink()
 
 
 def user_error_is_final(directory: Path) -> None:
@@ -185,6 +209,8 @@ CHECKS = {
         text_passes_through,
         crash_restarts_in_place,
         restarts_are_bounded,
+        crashes_with_no_progress_are_final,
+        each_gpu_gets_a_task,
         user_error_is_final,
         user_error_is_final_beside_a_hung_peer,
         scancel_saves_and_stops,

@@ -35,7 +35,7 @@ _HELP = {
     "cpus_per_task": "CPUs for each process.",
     "env": "NAME=VALUE, set in each process.",
     "gcloud": "A further flag for `gcloud compute tpus queued-resources create`.",
-    "gpus_per_node": "GPUs on each node.",
+    "gpus_per_node": "GPUs on each node. Slurm also takes a type, as in a100:8.",
     "image": "A container image in which lm is installed.",
     "max_requeues": "How often the job may go back into the queue.",
     "max_restarts": "How often to restart after a failure.",
@@ -45,7 +45,7 @@ _HELP = {
     "nodes": "How many nodes or pods.",
     "package": "Where the hosts get lm: a git+https:// URL, or a wheel's URL or gs:// path.",
     "partition": "The partition to submit to.",
-    "processes": "How many processes. Default: one for each GPU, or two if there is none.",
+    "processes": "How many processes. Default: one for each GPU, one for a TPU, or else two.",
     "project": "The Google Cloud project, if not gcloud's current one.",
     "python": "The interpreter that runs `-m lm train`.",
     "resource": "NAME=QUANTITY for each pod, such as memory=64Gi or google.com/tpu=4.",
@@ -62,6 +62,7 @@ _HELP = {
 _DEFINE: dict[Any, Callable[..., Any]] = {
     int: absl_flags.DEFINE_integer,
     str: absl_flags.DEFINE_string,
+    int | str: absl_flags.DEFINE_string,
     bool: absl_flags.DEFINE_bool,
 }
 
@@ -109,6 +110,8 @@ def options_for(name: str | None, flags: FlagValues) -> Any:
         require(name in owners, f"--{flag} is for {' and '.join(owners)}. {remedy}")
     if not name:
         return None
+    if given.get("gpus_per_node", "").isdecimal():
+        given["gpus_per_node"] = int(given["gpus_per_node"])
     fields = dataclasses.fields(_LAUNCHERS[name].options)
     missing = [f"--{f.name}" for f in fields if _is_required(f) and f.name not in given]
     require(not missing, f"`lm launch {name}` needs {', '.join(missing)}. See `lm launch --help`.")

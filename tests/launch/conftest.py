@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax  # noqa: F401  (It reads the environment before a test changes that.)
 import pytest
 
 ORDINARY_TOOLS = ("bash", "cat", "chmod", "cp", "grep", "mkdir", "mktemp", "rm", "tail", "touch")
@@ -19,6 +20,7 @@ def program(tmp_path, monkeypatch):
         (directory / tool).symlink_to(shutil.which(tool))
     monkeypatch.setenv("PATH", str(directory))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")  # This process keeps its four. A run's has one.
 
     def write(name, body):
         path = directory / name
@@ -33,12 +35,12 @@ def program(tmp_path, monkeypatch):
 def awkward():
     """Flags that hold whatever a shell, Slurm or Kubernetes might act on."""
     return [
-        '--config.a=it\'s "$HOME" ${HOME} $(touch hacked) `touch hacked` $$ $(LM_INDEX) $',
-        "--config.b=%j 100%% {0} * ~ ! \\ \\n ; & é 語",
-        "--config.c=one\r\n#SBATCH --hold\nEND_OF_SCRIPT\n\t'\\x41\x1b\u2028\n",
-        "--config.d",
+        '--config.data.train=it\'s "$HOME" ${HOME} $(touch hacked) `touch hacked` $$ $(LM_INDEX) $',
+        "--config.data.valid=%j 100%% {0} * ~ ! \\ \\n ; & é 語",
+        "--config.data.text_field=one\r\n#SBATCH --hold\nEND_OF_SCRIPT\n\t'\\x41\x1b\u2028\n",
+        "--config.data.label_field",
         " two words ",
-        "--config.e",
+        "--config.freeze",
         "",
     ]
 
@@ -48,9 +50,10 @@ class FakeTrain:
 
     def __init__(self, record, program):
         script = Path(__file__).with_name("fake_train.py")
-        self.python = program(
-            "fake", f'exec {shlex.join([sys.executable, "-S", str(script)])} "$@"'
-        )
+        real, fake = shlex.quote(sys.executable), shlex.join([sys.executable, "-S", str(script)])
+        # Only a local work directory may be looked at.
+        other = f'[[ $1 == -c ]] && {{ [[ $3 == gs://* ]] && exit; exec {real} "$@"; }}'
+        self.python = program("fake", f'{other}\nexec {fake} "$@"')
         self.record = record
         record.mkdir()
 

@@ -1,7 +1,8 @@
 """Stands in for `gcloud compute tpus`, with one queued resource, kept in ./cloud.json.
 
 While the resource exists, each `list` moves it on to the next of `states`. `ssh` gives the next of
-`answers`, or runs its command here if there is none. `null` in either is a lost connection.
+`answers`, or runs its command here if there is none. `null` in either is a lost connection. A state
+may go on with ` by INITIATOR`, or ` with CODE MESSAGE`. `create` fails with the next of `refusals`.
 """
 
 import argparse
@@ -20,7 +21,7 @@ required = {
     "list": "format",
     "ssh": "worker command",
 }
-switches = {"create": "spot reserved", "delete": "force"}
+switches = {"create": "spot reserved", "delete": "force async"}
 parser = argparse.ArgumentParser(allow_abbrev=False)
 if verb != "list":
     parser.add_argument("name")
@@ -35,7 +36,10 @@ file = Path("cloud.json")
 cloud = json.loads(file.read_text())
 cloud["calls"].append(verb)
 output = ""
-if verb == "create":
+if verb == "create" and cloud["refusals"] and (refusal := cloud["refusals"].pop(0)):
+    file.write_text(json.dumps(cloud))
+    sys.exit(refusal)
+elif verb == "create":
     assert not cloud["resource"]
     script = Path(flags.metadata_from_file.removeprefix("startup-script="))
     Path("startup.sh").write_bytes(script.read_bytes())
@@ -49,8 +53,12 @@ elif verb == "delete":
 elif verb == "list" and not cloud["resource"]:
     output = "[]"
 elif verb == "list":
-    state, _, initiator = (cloud["states"].pop(0) or "").partition(" by ")
+    state, _, failure = (cloud["states"].pop(0) or "").partition(" with ")
+    state, _, initiator = state.partition(" by ")
     state = state and {"state": state, "stateInitiator": initiator}
+    if failure:
+        code, message = failure.split(" ", 1)
+        state["failedData"] = {"error": {"code": int(code), "message": message}}
     output = json.dumps([cloud["resource"] | {"state": state}]) if state else None
 elif cloud["answers"]:
     output = cloud["answers"].pop(0)

@@ -2,7 +2,8 @@
 
 `--plan=1,hang/0,0` has one entry for each attempt, with one action for each process; the last
 entry repeats. An action is an exit status, `abort`, `hang` (deaf to signals) or `train` (until a
-signal, then saving for a moment). `--record=DIR` gets `ATTEMPT-PROCESS.json`, and `.signals`.
+signal, then saving for a moment). With a `+` before it, a new checkpoint is left first.
+`--record=DIR` gets `ATTEMPT-PROCESS.json`, and `.signals`.
 """
 
 import json
@@ -20,6 +21,9 @@ attempt = len(list(record.glob(f"*-{process}.json")))
 plan = flags.get("--plan", "0").split("/")
 actions = plan[min(attempt, len(plan) - 1)].split(",")
 action = actions[process % len(actions)]
+if action.startswith("+"):
+    action = action[1:]
+    Path(flags["--workdir"], "checkpoints", str(attempt + 1)).mkdir(parents=True, exist_ok=True)
 file = record / f"{attempt}-{process}"
 
 signals = []

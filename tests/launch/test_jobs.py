@@ -2,13 +2,14 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 from lm.experiment.sweeps import read_sweep
 from lm.launch import Jobs, LocalOptions
-from support import call_lm, made_up_prose
+from support import call_lm, made_up_prose, run_lm, train_flags
 
 SWEEP = ["sweep", "--config=text:ngram", "--config.data.train=text.txt", "--seeds=2", "--json"]
 SWEEP += ["--config.tokenizer.kind=chars", "--vary=model.order=1,3"]
@@ -86,6 +87,32 @@ def test_a_local_run_that_fails_or_is_interrupted(program, status, ending):
     done = call_lm(*SWEEP, "--workdir=sweep", *flags, status=ending)
     assert Path("calls").read_text().count("run") == (4 if status == 2 else 1)
     assert ("ended with status 2" in done.stdout) == (status == 2)
+
+
+def neural(*flags):
+    return ["sweep", *train_flags("sweep", "text.txt", train__batch_size=6), "--seeds=1", *flags]
+
+
+def test_a_sweep_is_checked_against_the_launchers_devices(program):
+    """This process has four devices, which neither the mesh nor the batch fits."""
+    flags = [*slurm(program)[0], "--gpus_per_node=3"]
+    refused = call_lm(*neural(*flags, "--vary=mesh.fsdp=3,4"), status=2)
+    assert "With mesh.fsdp=4: This launch has 3 GPU device(s)." in refused.stderr
+    refused = call_lm(*neural(*flags, "--config.mesh.fsdp=3", "--vary=model.norm=x"), status=2)
+    assert "With model.norm=x:" in refused.stderr  # The model is still traced.
+    assert not Path("sweep").exists() and not list(Path("queue").iterdir())
+    call_lm(*neural(*flags, "--vary=mesh.fsdp=3,1"))
+    assert len(list(Path("queue").iterdir())) == 2
+
+
+def test_a_sweep_leaves_the_accelerators_to_its_runs(program):
+    """There is no such platform as `absent`, so a sweep that started it would fail."""
+    real = shlex.quote(sys.executable)
+    python = program("python", f'echo "$JAX_PLATFORMS" >given; JAX_PLATFORMS=cpu exec {real} "$@"')
+    flags = "--launcher=local", "--processes=1", f"--python={python}", "--config.train.steps=2"
+    done = run_lm(*neural(*flags, "--json", "--config.model.layers=0"), JAX_PLATFORMS="absent")
+    assert json.loads(done.stdout)["variants"][0]["mean"] > 0
+    assert Path("given").read_text() == "absent\n"
 
 
 def test_a_local_run_leaves_stdout_to_the_table(program, capfd):

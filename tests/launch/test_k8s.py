@@ -1,5 +1,9 @@
 import json
+import os
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.errors import UserError
+from lm.experiment.directory import stray_files
 from lm.launch import K8sOptions, describe_k8s, launch_k8s
+from lm.storage import as_path
 
 REQUIRED = {"name": "run", "image": "example.invalid/lm:1"}
 
@@ -43,6 +49,7 @@ def as_started(manifest, index):
 def test_pods_get_the_text_and_find_each_other(awkward):
     command, _ = as_started(jobset(*awkward, nodes=4), index=3)
     assert command == [
+        *["python", "-m", "lm.launch.pod"],
         *["python", "-m", "lm", "train", "--workdir=gs://bucket/run", *awkward],
         "--connect_timeout=1800",
         *["--coordinator=run-train-0-0.run:8476", "--num_processes=4", "--process_id=3"],
@@ -57,7 +64,7 @@ def test_the_users_own_timeout_is_kept():
 @given(st.lists(st.sampled_from(["$", "(", ")", "$(A)", "$(LM_INDEX)", "\n"])).map("".join))
 def test_nothing_is_expanded(text):
     command, environment = as_started(jobset(f"--x={text}", env=["A=1", f"B={text}"]), index=0)
-    assert (command[5], environment["B"]) == (f"--x={text}", text)
+    assert (command[8], environment["B"]) == (f"--x={text}", text)
 
 
 def test_only_what_a_restart_can_cure_is_restarted():
@@ -70,6 +77,51 @@ def test_only_what_a_restart_can_cure_is_restarted():
     assert (rule["action"], rule["onJobFailureReasons"]) == ("FailJobSet", ["PodFailurePolicy"])
     assert (policy["maxRestarts"], job(manifest)["backoffLimit"]) == (5, 0)
     assert pod(manifest)["restartPolicy"] == "Never"  # A pod failure policy requires it.
+
+
+@pytest.fixture
+def start_pod(train):
+    """Starts the manifest's own command, as the kubelet would after so many restarts."""
+
+    def start(plan, restarts):
+        place = {"workdir": f"{Path.cwd()}/run", "volume": [f"c={Path.cwd()}"]}
+        manifest = jobset(*train.flags(plan)[1:], python=train.python, **place)
+        command, environment = as_started(manifest, index=0)
+        (container,) = pod(manifest)["containers"]
+        (name,) = (e["name"] for e in container["env"] if "restart-attempt" in str(e))
+        environment = os.environ | environment | {name: str(restarts)}
+        return subprocess.Popen([sys.executable, *command[1:]], env=environment)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("plan", "statuses"),
+    [
+        ("1/abort/1", [1, 134, 2]),
+        ("1/1/+1/1/1/1", [1, 1, 1, 1, 1, 2]),
+        ("1/75/75/1/0", [1, 75, 75, 1, 0]),
+    ],
+)
+def test_a_pod_ends_a_run_that_is_stuck(start_pod, plan, statuses):
+    assert [start_pod(plan, n).wait(30) for n in range(len(statuses))] == statuses
+
+
+def test_pods_that_are_killed_whole_count_and_a_new_jobset_begins_afresh(start_pod, train):
+    for restarts in range(3):
+        wrapper = start_pod("hang", restarts)
+        child = train.wait_for(restarts + 1)[-1]["pid"]
+        wrapper.kill(), wrapper.wait(), os.kill(child, signal.SIGKILL)
+    assert (start_pod("0", 3).wait(30), len(train.calls())) == (2, 3)
+    assert start_pod("0", 0).wait(30) == 0
+    assert not stray_files(as_path("run"))  # So the run may begin there.
+
+
+def test_an_evicted_pod_saves(start_pod, train):
+    wrapper = start_pod("train", 0)
+    train.wait_for(1)
+    wrapper.terminate()
+    assert (wrapper.wait(30), train.signals()) == (75, [[signal.SIGTERM]])
 
 
 def test_resources_and_volumes_reach_the_pod():
@@ -90,7 +142,13 @@ def test_kubectl_gets_what_is_printed(program):
 
 
 def test_a_name_leaves_room_for_the_pods_names():
-    assert len(jobset(name="a" * 47, nodes=10)["metadata"]["name"] + "-train-0-9-abcde") == 63
+    assert (
+        len(
+            jobset("--config.train.batch_size=10", name="a" * 47, nodes=10)["metadata"]["name"]
+            + "-train-0-9-abcde"
+        )
+        == 63
+    )
     with pytest.raises(UserError, match="up to 46"):
         jobset(name="a" * 47, nodes=11)
 

@@ -7,9 +7,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from jax._src import hardware_utils, xla_bridge
 
 from lm.errors import UserError
 from lm.launch import LocalOptions, describe_local, launch_local, local
+from lm.launch.restarts import saved_step
+from lm.training import Checkpoints
 from support import LM
 
 
@@ -31,6 +34,7 @@ def launched(train, plan):
 
 
 def test_processes_get_the_text_and_find_each_other(train, awkward):
+    awkward.append("--config.train.batch_size=3")
     assert launch(train, "0", *awkward, processes=3) == 0
     calls = train.calls()
     address = calls[0]["env"]["JAX_COORDINATOR_BIND_ADDRESS"]
@@ -63,6 +67,19 @@ def test_what_is_printed_runs(train, awkward):
 def test_only_what_a_restart_can_cure_is_restarted(train, plan, status, attempts):
     assert launch(train, plan, max_restarts=2) == status
     assert len(train.calls()) == 2 * attempts
+
+
+@pytest.mark.parametrize(("plan", "attempts"), [("1", 3), ("75/abort/1", 3), ("1/1/+1/+1/1", 6)])
+def test_failures_with_no_new_checkpoint_end_the_run(train, plan, attempts):
+    assert launch(train, plan, processes=1, max_restarts=20) == 1
+    assert len(train.calls()) == attempts
+
+
+def test_the_saved_step_is_that_of_the_newest_whole_checkpoint():
+    assert saved_step("run") == -1
+    for name in ("9", "10", "11", "11.pending", "fitted"):
+        os.makedirs(f"run/checkpoints/{name}")
+    assert saved_step("run") == Checkpoints("run").steps()[-1] == 10
 
 
 def test_each_attempt_has_a_fresh_port(train, monkeypatch):
@@ -144,6 +161,24 @@ def test_no_gpu_is_shared(train, four_gpus, monkeypatch, environment, processes,
         monkeypatch.setenv(name, value)
     launch(train, "0", processes=processes)
     assert [call["env"].get("JAX_LOCAL_DEVICE_IDS") for call in train.calls()] == devices
+
+
+def test_one_process_takes_a_tpu(train, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    chips = 4, hardware_utils.TpuVersion.v5e
+    monkeypatch.setattr(hardware_utils, "num_available_tpu_chips_and_device_id", lambda: chips)
+    assert (launch(train, "0", "--config.mesh.fsdp=4"), len(train.calls())) == (0, 1)
+    with pytest.raises(UserError, match="all of this machine's TPU"):
+        launch(train, "0", processes=2)
+
+
+def test_a_script_that_holds_the_gpus_is_refused(train, four_gpus, monkeypatch):
+    monkeypatch.setattr(xla_bridge, "backends_are_initialized", lambda: True)
+    monkeypatch.setattr(xla_bridge, "default_backend", lambda: "gpu")
+    with pytest.raises(UserError, match="already taken the GPU"):
+        launch(train, "0")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    assert launch(train, "0") == 0
 
 
 def test_more_processes_than_gpus_are_refused(train, four_gpus):

@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import jax
 from ml_collections import ConfigDict
 
 from lm import storage
@@ -19,6 +21,13 @@ from lm.experiment.preparing.preparation import prepare
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, Entry, SweepDirectory
 from lm.experiment.sweeps.gauges import gauge_for
 from lm.experiment.sweeps.plan import CONFIG, Settings, Sweep, Variant, describe
+
+
+class Target(Protocol):
+    """The devices that runs will train on, if they are not this process's."""
+
+    def check(self, config: ConfigDict) -> None:
+        """Refuses a config that does not fit them."""
 
 
 class Recipe(NamedTuple):
@@ -43,7 +52,9 @@ class Recipe(NamedTuple):
         return keys.pop(CONFIG, self.config), keys
 
 
-def design_sweep(recipe: Recipe, plan: Sweep, variants: Sequence[Variant]) -> Design:
+def design_sweep(
+    recipe: Recipe, plan: Sweep, variants: Sequence[Variant], target: Target | None
+) -> Design:
     """Loads every config and reads its data, which finds a mistyped key or a missing file."""
     loaded = [_loaded(recipe, plan, variant) for variant in variants]
     entries: list[Entry] = []
@@ -53,6 +64,8 @@ def design_sweep(recipe: Recipe, plan: Sweep, variants: Sequence[Variant]) -> De
             with _blaming(settings):
                 settled = copy.deepcopy(config)
                 data = build(config.problem).open(settled)
+                if target:
+                    target.check(settled)
                 metrics.append(gauge_for(settled, data).better if plan.trains else {})
                 entry = Entry(variant, config.seed, _fixed(config, variant), data.digests)
                 _require_rivals(entries[0] if entries else entry, entry, metrics[0], metrics[-1])
@@ -63,7 +76,7 @@ def design_sweep(recipe: Recipe, plan: Sweep, variants: Sequence[Variant]) -> De
     return Design(metric, better, plan.seeds, plan.valid_bytes, entries)
 
 
-def rehearse(recipe: Recipe, design: Design, directory: SweepDirectory) -> None:
+def rehearse(recipe: Recipe, design: Design, directory: SweepDirectory, launched: bool) -> None:
     """Prepares one run of each setting that has none yet, which finds any other bad value."""
     for entry in design.entries:
         seed = entry.seed + (TUNING_SEED if entry.variant.candidates else 0)
@@ -75,11 +88,20 @@ def rehearse(recipe: Recipe, design: Design, directory: SweepDirectory) -> None:
                 with _blaming(settings):
                     config = recipe.load(settings | {"seed": str(seed)})
                     problem = build(config.problem)
-                    prepare(problem, config, problem.open(config), RunDirectory(first.workdir))
+                    data = problem.open(config)
+                    if launched:
+                        _fit_mesh_here(config)
+                    prepare(problem, config, data, RunDirectory(first.workdir))
             except UserError:
                 raise
             except Exception:  # Not the flags' fault. The run will be listed as failed.
                 continue
+
+
+def _fit_mesh_here(config: ConfigDict) -> None:
+    """The run's own mesh is for its launcher's devices. Any will do for tracing the model."""
+    rows = config.train.batch_size // max(config.train.microbatches, 1)
+    config.mesh.update(data=math.gcd(rows, jax.device_count()), fsdp=1, tensor=-1)
 
 
 def _loaded(recipe: Recipe, plan: Sweep, variant: Variant) -> list[ConfigDict]:

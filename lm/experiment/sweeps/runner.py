@@ -4,19 +4,25 @@ import dataclasses
 import logging
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
+
+import jax
 
 from lm import storage
 from lm.errors import require
 from lm.experiment.configs import config_module
 from lm.experiment.sweeps.attempts import Attempts, Launcher, Stopped
-from lm.experiment.sweeps.checks import Recipe, design_sweep, rehearse
+from lm.experiment.sweeps.checks import Recipe, Target, design_sweep, rehearse
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, SweepDirectory
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
 from lm.training.lock import run_lock
 
 _log = logging.getLogger(__name__)
+
+
+class CheckingLauncher(Launcher, Target, Protocol):
+    """`lm.launch.Jobs` is one."""
 
 
 def sweep(
@@ -30,7 +36,7 @@ def sweep(
     tune: Mapping[str, Sequence[Any]] | None = None,
     metric: str | None = None,
     valid_bytes: int | None = None,
-    launcher: Launcher | None = None,
+    launcher: CheckingLauncher | None = None,
     trust_code: bool = False,
     dry_run: bool = False,
 ) -> Table:
@@ -47,10 +53,13 @@ def sweep(
       metric: The figure that decides.
       valid_bytes: The most validation text that is scored.
       launcher: Trains the runs elsewhere. If it only queues them, call again to collect them.
+        It keeps this process on the CPU from then on, so that the runs get the accelerators.
       trust_code: As for `load_config`.
       dry_run: Only check, and give the table as it stands.
     """
     require(isinstance(config, str), "Give a config's name or file, and its keys as `overrides`.")
+    if launcher:  # Not through the environment, which the runs inherit.
+        jax.config.update("jax_platforms", "cpu")
     recipe = Recipe(config, {k: str(v) for k, v in (overrides or {}).items()}, trust_code)
     given: dict[str, Any] = {"seeds": seeds, "metric": metric, "valid_bytes": valid_bytes}
     plan = dataclasses.replace(
@@ -58,11 +67,11 @@ def sweep(
     )
     require(plan.trains or not launcher, f"{config} trains nothing. Leave out --launcher.")
     variants = list_variants(plan.variants, vary or {}, tune or {}, samples)
-    directory, design = SweepDirectory(workdir), design_sweep(recipe, plan, variants)
+    directory, design = SweepDirectory(workdir), design_sweep(recipe, plan, variants, launcher)
     directory.check(design)
     _log.info("Checking %d variant(s), for %d seed(s) each.", len(variants), design.seeds)
     if plan.trains:
-        rehearse(recipe, design, directory)
+        rehearse(recipe, design, directory, launched=bool(launcher))
     if not dry_run:
         try:
             _carry_out(Attempts(recipe, plan, launcher), design, directory)

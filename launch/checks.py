@@ -3,12 +3,13 @@
 This imports jax to read a config, but starts no device.
 """
 
+import dataclasses
 import functools
 import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import lm
 from lm import storage
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-class Devices(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Devices:
     """What all processes of a run will have between them."""
 
     count: int  # 0 for a lone process on a CPU, which makes as many as its mesh asks for.

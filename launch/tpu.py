@@ -7,7 +7,6 @@ launcher only watches, so it can be stopped, and the same command takes up the w
 import contextlib
 import dataclasses
 import hashlib
-import itertools
 import json
 import logging
 import pathlib
@@ -104,7 +103,8 @@ def launch_tpu(train_flags: Sequence[str], options: TpuOptions) -> int:
 
 def _see_through(options: TpuOptions, script: str, directory: str, exists: bool) -> int:
     """Requests the slice again each time that it is lost, and deletes it at the end."""
-    for restarts in itertools.count():
+    restarts = 0
+    while True:
         try:
             status = _run_on_slice(options, script, directory, exists)
         except _Refused as refusal:
@@ -122,10 +122,9 @@ def _see_through(options: TpuOptions, script: str, directory: str, exists: bool)
             shell.call(_delete_command(options))
             _log.info("Deleted %s.", options.name)
         if status != EXIT_RESTART or restarts == options.max_restarts:
-            break
-        _log.warning("Requesting the slice again: %d of %d.", restarts + 1, options.max_restarts)
-        exists = False
-    return status
+            return status
+        exists, restarts = False, restarts + 1
+        _log.warning("Requesting the slice again: %d of %d.", restarts, options.max_restarts)
 
 
 def _run_on_slice(options: TpuOptions, script: str, directory: str, exists: bool) -> int | None:
@@ -152,7 +151,7 @@ def _watch(options: TpuOptions) -> int | None:
     while True:
         try:
             resource = _find(options)
-            state = resource["state"] if resource else {"state": "DELETING"}
+            state: dict[str, Any] = resource["state"] if resource else {"state": "DELETING"}
             if state["state"] != shown:
                 shown = state["state"]
                 _log.info("%s is %s.", options.name, shown)

@@ -110,8 +110,8 @@ def options_for(name: str | None, flags: FlagValues) -> Any:
         require(name in owners, f"--{flag} is for {' and '.join(owners)}. {remedy}")
     if not name:
         return None
-    if given.get("gpus_per_node", "").isdecimal():
-        given["gpus_per_node"] = int(given["gpus_per_node"])
+    if (gpus := str(given.get("gpus_per_node"))).isdecimal():
+        given["gpus_per_node"] = int(gpus)
     fields = dataclasses.fields(_LAUNCHERS[name].options)
     missing = [f"--{f.name}" for f in fields if _is_required(f) and f.name not in given]
     require(not missing, f"`lm launch {name}` needs {', '.join(missing)}. See `lm launch --help`.")

@@ -54,17 +54,21 @@ def check_run(train_flags: Sequence[str], devices: Devices, own_files: bool = Fa
     load = functools.partial(
         lm.load_config, name, workdir=directory, trust_code=is_set(train_flags, "trust_code")
     )
-    if not (trouble := _trouble_with_init(load, overrides)):
+    from_hub = overrides.get("init", "").startswith(storage.HUB)
+    spared = "It would be downloaded here for nothing." if own_files and from_hub else ""
+    if not (trouble := spared or _trouble_with_init(load, overrides)):
         check_config(load(overrides), devices)
         return
     # The run may well find its `init`: on a volume, with a token, or from a job that precedes it.
     own = {k: v for k, v in overrides.items() if not k.startswith(("model.", "tokenizer."))}
     config = load(own | {"init": ""})
-    if "train.batch_size" not in overrides and _follows_init(config):
+    if_imported = None if "train.batch_size" in overrides else _batch_size_if_imported(config)
+    if if_imported and not from_hub:
         _log.warning("The batch size depends on init, and so cannot be checked. %s", trouble)
         config.train.batch_size = 0
     else:
         _log.warning("The config is checked without its init. %s", trouble)
+        config.train.batch_size = if_imported or config.train.batch_size
     check_config(config, devices)
 
 
@@ -103,6 +107,7 @@ def _is_here(path: str) -> bool:
     return bool(path) and not storage.is_remote(path) and os.path.exists(os.path.expanduser(path))
 
 
-def _follows_init(config: "ConfigDict") -> bool:
-    changed = {key: usual for key, usual, _ in config.if_pretrained}
-    return bool(changed.get("train.batch_size") == config.train.batch_size)
+def _batch_size_if_imported(config: "ConfigDict") -> int | None:
+    """The one that `if_pretrained` would put in place of the config's, if any."""
+    now = "train.batch_size", config.train.batch_size
+    return next((value for key, usual, value in config.if_pretrained if (key, usual) == now), None)

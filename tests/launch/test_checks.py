@@ -92,6 +92,13 @@ def test_an_init_that_only_the_run_can_see_is_no_obstacle(init, caplog):
         on_pods(*flags, "--config.mesh.fsdp=3")
 
 
+def test_a_hub_model_is_not_downloaded_for_a_pod_but_its_batch_is_checked(monkeypatch):
+    monkeypatch.setattr("lm.experiment.configs.open_origin", lambda *_: pytest.fail("Opened."))
+    with pytest.raises(UserError, match="batch_size=4 "):
+        on_pods("--config=text", "--config.init=hf:a/b")
+    assert on_pods("--config=text", "--config.init=hf:a/b", "--config.train.batch_size=16")
+
+
 def test_an_init_that_is_here_is_read_and_no_device_is_started():
     Path("text.txt").write_text(made_up_prose(100))
     call_lm("train", *train_flags("first", "text.txt", train__steps=1, model__layers=0))

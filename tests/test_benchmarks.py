@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -36,3 +38,26 @@ def test_a_missing_peer_is_named():
     result = json.loads(done.stdout)
     assert done.returncode == 1 and result["rows"] == []
     assert "lmplz is not on PATH" in result["failures"]["ngram"]
+
+
+def test_the_acceptance_run_needs_a_gpu():
+    command = [sys.executable, ROOT / "benchmarks/gpu.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env=user_environment())
+    assert done.returncode == 2
+    assert "jax finds no GPU" in done.stderr
+
+
+def test_the_acceptance_run_fails_if_a_part_does_and_reports_the_others(sides, monkeypatch, capsys):
+    gpu = importlib.import_module("gpu")
+
+    def kernels(arguments):
+        raise RuntimeError("no such instruction")
+
+    monkeypatch.setattr(gpu, "kernels", kernels)
+    monkeypatch.setattr(gpu, "speed", lambda arguments: {"met": {"ratio": True}})
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny", "kernels", "speed"])
+    with mock.patch.dict(os.environ):
+        assert gpu.main() == 1
+    result = json.loads(capsys.readouterr().out)
+    assert result["met"] == {"kernels": False, "speed": True}
+    assert "no such instruction" in result["kernels"]["error"]

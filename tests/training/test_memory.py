@@ -52,10 +52,11 @@ def test_the_state_is_what_a_compiler_finds():
     assert estimated.state_bytes_per_device == pytest.approx(compiled.state_bytes_per_device, 1e-3)
 
 
-def test_gpt2_fits_one_h100_as_shipped():
-    found = lm.dry_run(lm.load_config("gpt2_124m"), "H100")
-    activations = 12 * 32 * 64 * 1024 * 768
-    assert activations < found.scratch_bytes_per_device < 1.6 * activations
+@pytest.mark.parametrize("cards", [1, 8])
+def test_gpt2_fits_h100s_as_shipped(cards):
+    found = lm.dry_run(lm.load_config("gpt2_124m"), f"{cards}xH100")
+    activations, logits = 12 * 32 * 64 * 1024 * 768 / cards, 2 * 4 * 2**29
+    assert activations < found.scratch_bytes_per_device < 1.2 * activations + logits
     assert found.bytes_per_device < found.usable_bytes_per_device
 
 

@@ -175,7 +175,7 @@ def test_every_recipe_lowers_in_bfloat16_with_no_branch_and_no_race(name, folder
         if not name.startswith("word2vec"):  # Its products are small, and it has no `dtype`.
             assert not not_bfloat16(operations)
         if platform == "cuda":  # Unfused local attention's bands overlap, and XLA orders those.
-            assert not [op for op in racing_sums(operations) if "mixer.views" not in op.place]
+            assert not [op for op in racing_sums(operations) if "_grouped" not in op.place]
 
 
 def small_stepper(task=NextToken, trainable=None, options=Options(), **settings):  # noqa: B008

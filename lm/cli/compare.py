@@ -30,6 +30,7 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
     models = positional(flags, arguments)
+    translating: dict[str, Any] = {n: flags[n].value for n in _TRANSLATING if flags[n].present}
     comparison = compare(
         models,
         flags.data,
@@ -40,7 +41,7 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
         trust_code=flags.trust_code,
         label_field=flags.label_field,
         **placement(flags),
-        **{name: flags[name].value for name in _TRANSLATING if flags[name].present},
+        **translating,
     )
     if flags.json:
         result = dataclasses.asdict(comparison)

@@ -4,6 +4,7 @@ usage: lm quantize --model=M --bits=8|4 --output=DIR [--data=FILE]
 """
 
 import dataclasses
+from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
@@ -32,8 +33,10 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
     reading = {name: flags[name].value for name in _READING if flags[name].present}
-    given = flags.model, flags.output, int(flags.bits), flags.data, flags.trust_code
-    result = quantize(*given, **placement(flags), **reading)
+    settings: dict[str, Any] = placement(flags) | reading
+    result = quantize(
+        flags.model, flags.output, int(flags.bits), flags.data, flags.trust_code, **settings
+    )
     figures = dataclasses.asdict(result)
     if flags.json:
         print_json(figures)

@@ -20,9 +20,9 @@ import numpy as np
 from absl import app, flags
 
 from lm.classical import fit_ngram, write_arpa
-from lm.cli.output import print_table
 from lm.data import Corpus, tokenize_corpus
 from lm.text import fit_tokenizer
+from lm.ui.output import print_table
 
 PTB_WORDS, WORDS_PER_LINE, ORDER = 887_521, 21, 5
 MAX_RATIO, MAX_MEGABYTES = 15, 2000

@@ -278,7 +278,7 @@ def _batch(arguments: Arguments) -> Any:
 
 
 def _stepper(arguments: Arguments, settings: dict[str, Any]) -> Any:
-    from lm.experiment.preparing.assembly import abstract_stepper
+    from lm.experiment.assembly import abstract_stepper
 
     config = lm.load_config("gpt2_124m", _timed(arguments) | settings)
     with config.unlocked():

@@ -15,8 +15,8 @@ from typing import Any
 
 from sides import CannotRun, Options, Row
 
-from lm.cli.output import print_json, print_table
 from lm.errors import UserError
+from lm.ui.output import print_json, print_table
 
 # Each takes `Options` and yields rows.
 BENCHMARKS = {

@@ -19,7 +19,6 @@ import numpy as np
 from absl import app, flags
 from flax import linen as nn
 
-from lm.cli.output import print_json, print_table
 from lm.errors import import_extra
 from lm.layers import (
     LSTM,
@@ -31,6 +30,7 @@ from lm.layers import (
     TopKBlockAttention,
 )
 from lm.training import MeshShape, cpu
+from lm.ui.output import print_json, print_table
 
 LENGTHS, TINY_LENGTHS = (256, 512, 1024, 2048, 4096, 8192), (64, 128)
 WIDTH, HEADS = 64, 4

@@ -31,7 +31,7 @@ def peer(text: str) -> Work:
 
 
 def rows(options: Options) -> Iterator[Row]:
-    from lm.experiment.preparing.corpora import located
+    from lm.problem.corpora import located
 
     if options.tiny:  # It has no small size. A test trains our side.
         return

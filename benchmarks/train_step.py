@@ -45,7 +45,7 @@ def ours(case: Case, file: Path) -> Work:
     from turns import load_as_the_command, random_batch, trainer_steps
 
     from lm.config import spec
-    from lm.experiment.preparing.assembly import abstract_stepper
+    from lm.experiment.assembly import abstract_stepper
     from lm.layers import LSTM
     from lm.training import make_optimizer
 

@@ -26,22 +26,23 @@ POLL_SECONDS = 0.05
 
 def bare_steps(steps: int) -> Work:
     from lm.config import build
-    from lm.experiment.preparing.assembly import stepper_for
-    from lm.experiment.problems.protocol import Start
+    from lm.experiment.assembly import stepper_for
+    from lm.experiment.run import read_data
+    from lm.problem import Setup, Start
     from lm.training.feed import batch_shapes
 
     config = load_as_the_command(RECIPE)
-    problem = build(config.problem)
-    tokenizer, _, plan = problem.prepare(config, problem.open(config), Start(None, {}, None))
+    config, data = read_data(config)
+    plan = build(config.problem).plan(Setup.of(config), data, Start(None, {}, None))
     stepper = stepper_for(config, plan.task, batch_shapes(plan.batches), config.train.steps)
-    batch = random_batch(config.train.batch_size, config.data.context, tokenizer.vocab_size)
+    batch = random_batch(config.train.batch_size, config.data.context, plan.tokenizer.vocab_size)
     take = trainer_steps(stepper, batch)[0]
     return lambda: take(steps)
 
 
 def validation_share(config: Any, steps: int) -> int:
     """As many batches as the recipe validates on for each `steps` of training."""
-    from lm.experiment.preparing.corpora import open_corpora
+    from lm.problem.corpora import open_corpora
 
     train = config.train
     batches = open_corpora(config).valid.summary.bytes / train.batch_size / config.data.context

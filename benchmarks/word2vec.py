@@ -15,13 +15,13 @@ from absl import app, flags, logging
 from ml_collections import ConfigDict
 
 import lm
-from lm.cli.output import print_table
 from lm.data.download import data_path
 from lm.data.formats.vector_files import write_vectors
 from lm.experiment import load_word_vectors
 from lm.inference import WordVectors
 from lm.tasks.word2vec import METHODS
 from lm.training import MeshShape, cpu
+from lm.ui.output import print_table
 
 TOLERANCE = 0.03
 

@@ -9,7 +9,7 @@ from lm.classical.classifiers import fit_generative, fit_linear, fit_perceptron,
 from lm.config import section, spec
 from lm.errors import require_choice
 from lm.experiment import base_config, if_pretrained
-from lm.experiment.problems import Classification
+from lm.kinds.classifier import Classification
 from lm.layers import LSTM, MLP, Attention, Bidirectional, Window
 from lm.models import Encoder, SentenceHead
 from lm.tasks import Classify

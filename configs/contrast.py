@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from lm.config import spec
 from lm.experiment import base_config, if_pretrained
-from lm.experiment.problems import Contrast
+from lm.kinds.sentence_encoder import Contrast
 from lm.layers import MLP, Attention
 from lm.models import Encoder, SentenceHead
 from lm.tasks.contrast import InBatchNegatives

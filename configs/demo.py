@@ -3,7 +3,7 @@
 from ml_collections import ConfigDict
 
 from lm import load_config
-from lm.experiment.preparing.corpora import PYTHON_DOCS
+from lm.problem.corpora import PYTHON_DOCS
 
 
 def get_config() -> ConfigDict:

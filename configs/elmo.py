@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from lm.config import spec
 from lm.experiment import base_config
-from lm.experiment.problems import TwoWayModelling
+from lm.kinds.language_model import TwoWayModelling
 from lm.layers import LSTM
 from lm.models import ELMo
 from lm.tasks import BothWays

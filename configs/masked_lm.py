@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from lm.config import section, spec
 from lm.experiment import base_config, if_pretrained
-from lm.experiment.problems import MaskedLM
+from lm.kinds.masked_language_model import MaskedLM
 from lm.layers import MLP, Attention
 from lm.models import Encoder, VocabularyHead
 from lm.tasks.masked_lm import MaskedTokens

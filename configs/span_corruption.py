@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from lm.config import spec
 from lm.experiment import load_config
-from lm.experiment.problems import SpanCorruption
+from lm.kinds.translator import SpanCorruption
 
 
 def get_config(family: str = "transformer") -> ConfigDict:

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from lm.config import spec
 from lm.errors import require_choice
 from lm.experiment import base_config, if_pretrained
-from lm.experiment.problems import Tagging
+from lm.kinds.tagger import Tagging
 from lm.layers import LSTM, Bidirectional, Window
 from lm.models import CRFHead, SpellingEncoder, TokenHead
 

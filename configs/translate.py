@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from lm.config import spec
 from lm.errors import require_choice
 from lm.experiment import base_config, if_pretrained
-from lm.experiment.problems import Translation
+from lm.kinds.translator import Translation
 from lm.layers import LSTM, MLP, Attention, AttentiveLSTM, Bidirectional, CrossAttention
 from lm.models import EncoderDecoder
 from lm.tasks import Translate

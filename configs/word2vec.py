@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from lm.config import spec
 from lm.errors import require_choice
 from lm.experiment import base_config
-from lm.experiment.problems import WordEmbedding
+from lm.kinds.word_vectors import WordEmbedding
 from lm.tasks.word2vec import METHODS, Word2Vec
 
 

@@ -74,8 +74,8 @@ def check_run(train_flags: Sequence[str], devices: Devices, own_files: bool = Fa
 
 def check_config(config: "ConfigDict", devices: Devices) -> None:
     """Refuses a mesh or a batch that does not fit `devices`."""
-    from lm.experiment.preparing.assembly import options_for
-    from lm.experiment.stored import is_neural
+    from lm.experiment.assembly import options_for
+    from lm.saved.stored import is_neural
 
     if not is_neural(config):
         return

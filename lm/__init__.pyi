@@ -1,17 +1,16 @@
 # The public API. `__init__.py` reads these imports, and makes each on first use.
 
-from .experiment.comparing.compare import compare
 from .experiment.configs import load_config
-from .experiment.converting.export import export
-from .experiment.converting.quantize import quantize
 from .experiment.dry_run import dry_run
-from .experiment.loading import load
+from .experiment.export import export, save
 from .experiment.mixing import mix
+from .experiment.quantize import quantize
 from .experiment.reports.page import report
-from .experiment.runs import train
+from .experiment.run import train
 from .experiment.sweeps.runner import sweep
-from .experiment.use import evaluate, predict
+from .experiment.use import compare, evaluate, predict
 from .inference import choose, correct, generate, score
+from .saved.loading import load
 
 __version__: str
 __all__ = [
@@ -28,6 +27,7 @@ __all__ = [
     "predict",
     "quantize",
     "report",
+    "save",
     "score",
     "sweep",
     "train",

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lm.errors import EXIT_USER_ERROR, UserError, import_extra, require
-from lm.experiment.loading import load
-from lm.experiment.placement import MeshLike, with_devices
 from lm.inference import Decoding, TextModel, complete
 from lm.inference.choosing.continuations import encode_continuations, fit_context
 from lm.inference.choosing.endings import Ending, score_endings
+from lm.saved.loading import load
+from lm.saved.placement import MeshLike, with_devices
 from lm.storage import PathLike
 
 if not TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 # Control characters but for the tab and the line feed, what reorders the text around it, and the
 # surrogates that stand for a file name's undecodable bytes.
@@ -33,3 +34,9 @@ def short(value: float, digits: int = 3) -> str:
     value = float(f"{value:.{digits}g}")
     power = int(math.log10(abs(value)) // 3) if 1000 <= abs(value) < 1e24 else 0
     return f"{value / 1000**power:.{digits}g}{_PREFIXES[power]}".replace("e-0", "e-")
+
+
+def brief(model: Any) -> str:
+    """A model's `repr`. A dataclass's own would list every weight."""
+    about = f"{model.kind.replace('_', ' ')}, {model.parameters:,} parameters"
+    return f"<{type(model).__name__} {model.name!r}: {about}>"

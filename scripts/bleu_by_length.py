@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.cli.output import print_table
 from lm.data import read_pairs
-from lm.experiment.plots import new_figure
 from lm.metrics import bootstrap_interval, score_translations
-from lm.metrics.bleu import resample_bleu
+from lm.metrics.bleu import bleu_per_sentence
+from lm.ui.figures import new_figure
+from lm.ui.output import print_table
 
 GROUPS = 5  # Of about equal size.
 
@@ -32,7 +32,8 @@ def main() -> None:
         texts, references = systems[:, chosen].tolist(), pairs.select(chosen).targets
         return [
             (score_translations(own, references).bleu, *bootstrap_interval(draws, len(references)))
-            for own, draws in zip(texts, resample_bleu(texts, references), strict=True)
+            for own in texts
+            for draws in [bleu_per_sentence(own, references).resample()]
         ]
 
     members = [*(group == number for number in np.unique(group)), group >= 0]

@@ -20,10 +20,10 @@ import numpy as np
 
 import lm
 from lm.config import build
-from lm.experiment.converting.export import export
-from lm.experiment.loading import open_stored
-from lm.experiment.stored import Stored
+from lm.experiment.export import export
 from lm.models import Headed
+from lm.saved.loading import open_stored
+from lm.saved.stored import Stored
 
 TOLERANCE = 1e-3
 MODELS = (

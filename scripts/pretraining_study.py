@@ -15,11 +15,11 @@ import numpy as np
 from absl import app, flags, logging
 
 import lm
-from lm.cli.output import print_table
 from lm.data import Tagged, read_tagged
 from lm.data.download import data_path
 from lm.metrics import paired_interval
 from lm.training import MeshShape, cpu
+from lm.ui.output import print_table
 
 EWT = "ud_english_ewt/en_ewt-ud-{}.conllu.gz"
 SMALL = {"model.width": 64, "data.context": 48, "train.batch_size": 32, "train.eval_batches": 10}

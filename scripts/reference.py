@@ -83,7 +83,7 @@ def api() -> Iterator[str]:
         for name in sorted(module.__all__):
             value = getattr(module, name)
             yield f"- {_entry(name, value)}"
-            if inspect.isclass(value) and not module.__name__.endswith(".problems"):
+            if inspect.isclass(value) and ".kinds." not in module.__name__:
                 methods = [f"`{_call(*method)}`" for method in _methods(value)]
                 yield from [f"  Methods: {', '.join(methods)}."] if methods else []
     yield "\n## Loaded models\n\nWhat `lm.load` gives, by its `kind`."

@@ -16,7 +16,7 @@ import lm
 import lm.launch
 from lm.config.specs import plain
 from lm.errors import UserError
-from lm.experiment import problems
+from lm.kinds import KINDS
 
 PARTS = ("problem", "model", "head", "task")  # A config replaces these, keys and all.
 
@@ -24,14 +24,14 @@ PARTS = ("problem", "model", "head", "task")  # A config replaces these, keys an
 INTERNAL = {
     "Attention": "attend mix views",
     "Checkpoints": "clear_unfinished delete none_left restore save set_aside wait warn",
-    "Classifier": "measure read",
+    "Classifier": "read scores",
     "Labelled": "folds require_classes targets trials with_unlabelled",
     "MeshShape": "sizes",
     "Tagged": "require_classes",
     "Tagger": "emissions",
     "TextModel": "documents framed pairs",
     "Tokenizer": "encode_chunk",
-    "Translator": "bind measure read",
+    "Translator": "bind read scores",
     "WordVectors": "find of_tokens rows solves",
 }
 
@@ -46,8 +46,9 @@ def public_modules() -> list[ModuleType]:
 
 def loaded_kinds() -> dict[str, type]:
     """The classes of what `lm.load` gives, by their `kind`."""
-    restorers = (getattr(problems, name).restore for name in problems.__all__)
-    return {kind.kind: kind for kind in map(result_of, restorers) if kind}
+    modules = [importlib.import_module(f"lm.kinds.{kind}") for kind in KINDS]
+    loaders = (getattr(module, name).load for module in modules for name in module.__all__)
+    return {model.kind: model for model in map(result_of, loaders)}
 
 
 def is_ours(value: Any) -> bool:

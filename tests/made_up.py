@@ -26,6 +26,10 @@ def label(text):
     return "positive" if text.split()[1] in GOOD else "negative"
 
 
+def stars(text):
+    return {"bad": 1, "dull": 2, "kind": 4, "great": 5}[text.split()[1]]
+
+
 def conllu(text):
     words = enumerate(zip(text.split(), TAGS, strict=True), 1)
     return "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, (word, tag) in words)
@@ -39,6 +43,7 @@ def files(size):
         **dict.fromkeys(("book.txt", "corpus.txt", "books/one/first.txt"), train),
         "valid.txt": sentences(8, 3),
         **dict.fromkeys(("another.txt", "notes.txt", "prompts.txt"), test),
+        "stars.csv": ["text,label", *(f"{text},{stars(text)}" for text in train)],
         "new.csv": ["text", *test],
         "pairs.tsv": [f"{german(text)}\t{text}" for text in train],
         "pairs.csv": ["query,passage", *(f"{text},{text[4:]}" for text in train)],

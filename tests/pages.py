@@ -24,7 +24,7 @@ HOSTILE = [
 
 
 def config_of(steps, seed=0, **keys):
-    problem = {"call": "lm.experiment.problems.LanguageModelling"}
+    problem = {"call": "lm.kinds.language_model.LanguageModelling"}
     return {"seed": seed, "problem": problem, "task": {}, "train": {"steps": steps}, **keys}
 
 

@@ -109,3 +109,21 @@ def train_flags(workdir, corpus, config="text", **overrides):
 
 def files_of(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def resolved(config, workdir):
+    """What `lm.train` would train in `workdir`, short of compiling it: a config and a plan."""
+    from lm.experiment.run import read_data, resolve
+    from lm.saved.directory import RunDirectory
+
+    return resolve(*read_data(config), RunDirectory(workdir))
+
+
+def planned_from(config, start):
+    """The plan of the config's problem, with no adapters and no run."""
+    from lm.config import build
+    from lm.experiment.run import read_data
+    from lm.problem import Setup
+
+    config, data = read_data(config)
+    return build(config.problem).plan(Setup.of(config), data, start)

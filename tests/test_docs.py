@@ -19,7 +19,7 @@ from lm.cli import config_flags
 from lm.cli.main import COMMANDS
 from lm.config.specs import flatten
 from lm.experiment import builtin_configs
-from lm.experiment.stored import is_neural
+from lm.saved.stored import is_neural
 from support import ROOT, call_lm
 
 README = ROOT / "README.md"

@@ -20,18 +20,17 @@ from lm import layers, xla
 from lm.config import build
 from lm.data import TokenBatch
 from lm.errors import UserError
+from lm.experiment.assembly import abstract_stepper
 from lm.experiment.configs import builtin_configs, config_module
-from lm.experiment.directory import RunDirectory
-from lm.experiment.preparing.assembly import abstract_stepper
-from lm.experiment.preparing.preparation import prepare
-from lm.experiment.stored import is_neural
 from lm.models import Decoder
+from lm.saved.stored import is_neural
 from lm.tasks import Distil, NextToken
 from lm.tasks.lora import LoRA
 from lm.training import MeshShape, Options, make_optimizer
 from lm.training.feed import batch_shapes
 from lm.training.sharding import make_mesh
 from lm.training.step import Stepper
+from support import resolved
 
 DEVICES = {
     "cuda": xla.Device("gpu", "NVIDIA H100 80GB HBM3", "9.0"),
@@ -155,8 +154,7 @@ def stepper_of(name, folder):
     config.data.update(dict.fromkeys(("valid", "train_targets", "valid_targets"), ""))
     config.data.update({key: str(folder / file) for key, file in files.items()})
     config.tokenizer.vocab_size = config.tokenizer.vocab_size if config.init else 0
-    problem = build(config.problem)
-    plan = prepare(problem, config, problem.open(config), RunDirectory(folder / "run")).plan
+    plan = resolved(config, folder / "run").plan
     mesh = make_mesh(MeshShape(), plan.batches.batch_size)
     optimizer = build(config.optimizer, steps=10)
     return Stepper(

@@ -8,10 +8,10 @@ from collections.abc import Collection
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model, placement
-from lm.cli.output import print_json, print_text
 from lm.errors import require, require_choice
-from lm.experiment.plots import check_plot
+from lm.ui.figures import check_plot
+from lm.ui.flags import define_json, define_model, placement
+from lm.ui.output import print_json, print_text
 
 
 def define(flags: FlagValues) -> None:

@@ -13,16 +13,16 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.decoding_flags import decoding_from, define_decoding, unescaped
-from lm.cli.flags import define_json, define_model, placement, require_needed
-from lm.cli.output import print_json, print_table, print_text
 from lm.data import Question, read_label_questions, read_questions
 from lm.data.answers import READINGS
 from lm.errors import require
-from lm.experiment.loading import load
 from lm.inference import Reasoning, choice_accuracy, choose, choose_by_vote, with_examples
 from lm.inference.choosing.choice import MEASURES, Choice
 from lm.readable import visible
+from lm.saved.loading import load
+from lm.ui.decoding_flags import decoding_from, define_decoding, unescaped
+from lm.ui.flags import define_json, define_model, placement, require_needed
+from lm.ui.output import print_json, print_table, print_text
 
 _TEXTS = {
     "context": "What the choices follow. Without it they are whole texts.",

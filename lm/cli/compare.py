@@ -9,47 +9,36 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_model_list, placement, positional
-from lm.cli.kinds import translator
-from lm.cli.output import print_json, print_table, print_text
-from lm.experiment.comparing.compare import compare
-from lm.experiment.comparing.standings import Comparison, Standing
+from lm.cli import by_kind
+from lm.experiment.use import compare, load_rivals
 from lm.metrics import Interval
+from lm.metrics.ranking import Comparison, Ranked
+from lm.metrics.scores import figures_of
+from lm.ui.flags import define_model_list, given, placement, positional
+from lm.ui.output import print_json, print_table, print_text
 
 TAKES_ARGUMENTS = True
-_BESIDE = {"accuracy": ["f1", "ece"], "bleu": ["chrf"]}  # Shown with each measure.
-_TRANSLATING = ("targets", "prefix", "bleu_tokenizer", *translator.SEARCH)
 
 
 def define(flags: FlagValues) -> None:
     define_model_list(flags)
-    absl_flags.DEFINE_integer("stride", 0, "As for lm eval.", lower_bound=0, flag_values=flags)
-    translator.define_eval(flags)
     absl_flags.DEFINE_integer("seed", 0, "Of the bootstrap.", flag_values=flags)
+    by_kind.define("compare", flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    models = positional(flags, arguments)
-    translating: dict[str, Any] = {n: flags[n].value for n in _TRANSLATING if flags[n].present}
-    comparison = compare(
-        models,
-        flags.data,
-        split=flags.split,
-        text_field=flags.text_field,
-        stride=flags.stride,
-        seed=flags.seed,
-        trust_code=flags.trust_code,
-        label_field=flags.label_field,
-        **placement(flags),
-        **translating,
-    )
+    models = load_rivals(positional(flags, arguments), flags.trust_code, **placement(flags))
+    own = by_kind.settle_flags("compare", models[0], flags)
+    settings = given(flags, ["split", "text_field", *own])
+    comparison = compare(models, flags.data, seed=flags.seed, **settings)
     if flags.json:
         result = dataclasses.asdict(comparison)
-        for row in result["models"]:
-            row.update(row.pop("evaluation"))
+        for row, ranked in zip(result["models"], comparison.models, strict=True):
+            del row["evaluation"]
+            row.update(figures_of(ranked.evaluation))
         print_json(result)
         return
-    rows = [_row(standing, comparison) for standing in comparison.models]
+    rows = [_row(ranked, comparison) for ranked in comparison.models]
     print_table((list(row.values()) for row in rows), list(rows[0]))
     print(
         f"\nIn brackets: {comparison.confidence:.0%} intervals from a paired bootstrap over "
@@ -59,22 +48,19 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
         print_text(note)
 
 
-def _row(standing: Standing, comparison: Comparison) -> dict[str, Any]:
+def _row(ranked: Ranked, comparison: Comparison) -> dict[str, Any]:
     digits = 2 if comparison.measure in ("perplexity", "bleu") else 4
     return {
-        **({"group": standing.group} if comparison.models[-1].group > 1 else {}),
-        "rank": standing.rank,
-        "model": standing.model,
-        "parameters": standing.evaluation.parameters,
-        **{
-            name: getattr(standing.evaluation, name)
-            for name in _BESIDE.get(comparison.measure, ["oov"])
-        },
-        comparison.measure: _bracketed(standing.value, standing.interval, f".{digits}f"),
+        **({"group": ranked.group} if comparison.models[-1].group > 1 else {}),
+        "rank": ranked.rank,
+        "model": ranked.model,
+        "parameters": ranked.parameters,
+        **{name: getattr(ranked.evaluation, name) for name in comparison.beside},
+        comparison.measure: _bracketed(ranked.value, ranked.interval, f".{digits}f"),
         "behind the best": _bracketed(
-            standing.difference, standing.difference_interval, f"+.{digits}f"
+            ranked.difference, ranked.difference_interval, f"+.{digits}f"
         ),
-        "verdict": standing.verdict,
+        "verdict": ranked.verdict,
     }
 
 

@@ -7,7 +7,7 @@ section or swap one mixer for another.
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import refuse_argument
+from lm.ui.flags import refuse_argument
 
 _PREFIX = "--config."
 

@@ -7,14 +7,14 @@ usage: lm correct --model=M --text=SENTENCE
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model, define_text_field, placement, text_field
-from lm.cli.output import print_json, print_text
 from lm.data import read_inputs
 from lm.errors import require
-from lm.experiment.loading import load
 from lm.inference import Correcting, correct
 from lm.inference.choosing.correction import Correction
+from lm.saved.loading import load
 from lm.text.spelling import WORD
+from lm.ui.flags import define_json, define_model, define_text_field, placement, text_field
+from lm.ui.output import print_json, print_text
 
 
 def define(flags: FlagValues) -> None:

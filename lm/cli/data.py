@@ -5,11 +5,11 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, positional
-from lm.cli.output import print_json
 from lm.data import DATA_SETS, fetch_data_set
 from lm.data.download import DataSet, data_dir, is_fetched
 from lm.errors import require, require_choice
+from lm.ui.flags import define_json, positional
+from lm.ui.output import print_json
 
 TAKES_ARGUMENTS = True
 

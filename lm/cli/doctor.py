@@ -5,8 +5,8 @@ import logging
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli import output
-from lm.cli.flags import define_json
+from lm.ui import output
+from lm.ui.flags import define_json
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from absl.flags import FlagValues
 
 import lm
 from lm import errors
-from lm.cli import output
+from lm.ui import output
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict

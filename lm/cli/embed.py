@@ -16,18 +16,17 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm import storage
-from lm.cli.flags import define_json, define_model, define_text_field, placement, require_needed
-from lm.cli.kinds.word_vectors import print_scores
-from lm.cli.output import print_json, print_table, print_text
 from lm.data import read_inputs
 from lm.data.analogies import holds_analogies
 from lm.data.text_pairs import TextPair, read_text_pairs
 from lm.errors import require
-from lm.experiment.plots import check_plot
-from lm.experiment.plots.vectors import METHODS, plot_vectors
-from lm.experiment.vectors import load_embedder, load_word_vectors
-from lm.inference.kinds.similarity import Embedder, cosines, evaluate_similarity
-from lm.inference.kinds.word_vectors import Neighbour, WordVectors
+from lm.experiment.plots.vectors import plot_vectors
+from lm.inference.embedding.similarity import Embedder, cosines, evaluate_similarity
+from lm.inference.embedding.word_vectors import Neighbour, WordVectors
+from lm.saved.vectors import load_embedder, load_word_vectors
+from lm.ui.figures import METHODS, check_plot
+from lm.ui.flags import define_json, define_model, define_text_field, placement, require_needed
+from lm.ui.output import print_json, print_scores, print_table, print_text
 
 PLOTTED_WORDS, SHOWN_WORDS = 150, 10
 

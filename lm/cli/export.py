@@ -6,10 +6,10 @@ usage: lm export --model=M --output=PATH [--format=word2vec|glove]
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model
-from lm.cli.output import print_json, print_text
 from lm.data.formats.vector_files import FORMATS
-from lm.experiment.converting.export import export
+from lm.experiment.export import export
+from lm.ui.flags import define_json, define_model
+from lm.ui.output import print_json, print_text
 
 
 def define(flags: FlagValues) -> None:

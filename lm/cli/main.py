@@ -101,7 +101,7 @@ def _dispatch(argv: list[str]) -> int:
     except absl_flags.Error as error:
         raise errors.UserError(f"{error} See `lm {argv[0]} --help`.") from error
     if arguments and not getattr(command, "TAKES_ARGUMENTS", False):
-        from lm.cli.flags import refuse_argument
+        from lm.ui.flags import refuse_argument
 
         refuse_argument(arguments[0], flags)
     return command.run(flags, arguments) or 0

@@ -8,9 +8,9 @@ import dataclasses
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_model_list, placement, positional
-from lm.cli.output import print_json, print_table
 from lm.experiment.mixing import mix
+from lm.ui.flags import define_model_list, placement, positional
+from lm.ui.output import print_json, print_table
 
 TAKES_ARGUMENTS = True
 

@@ -6,9 +6,8 @@ usage: lm predict --model=M --input=FILE
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli import kinds
-from lm.cli.flags import define_json, define_model, define_text_field, placement
-from lm.experiment.loading import load
+from lm.cli import by_kind
+from lm.ui.flags import define_json, define_model, define_text_field
 
 
 def define(flags: FlagValues) -> None:
@@ -17,8 +16,8 @@ def define(flags: FlagValues) -> None:
     absl_flags.DEFINE_string("input", None, text, required=True, flag_values=flags)
     define_text_field(flags)
     define_json(flags)
-    kinds.define("predict", flags)
+    by_kind.define("predict", flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
-    kinds.run("predict", load(flags.model, flags.trust_code, **placement(flags)), flags)
+    by_kind.run("predict", flags)

@@ -9,9 +9,9 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_model, define_split, define_text_field, placement
-from lm.cli.output import print_json, print_table, print_text
-from lm.experiment.converting.quantize import quantize
+from lm.experiment.quantize import quantize
+from lm.ui.flags import define_json, define_model, define_split, define_text_field, placement
+from lm.ui.output import print_json, print_table, print_text
 
 _READING = ("targets", "split", "text_field", "label_field", "stride")
 

@@ -6,9 +6,9 @@ usage: lm report DIR ... --output=FILE
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.cli.flags import define_json, define_trust, positional
-from lm.cli.output import print_json, print_text
 from lm.experiment.reports.page import MODELS, report
+from lm.ui.flags import define_json, define_trust, positional
+from lm.ui.output import print_json, print_text
 
 TAKES_ARGUMENTS = True
 

@@ -10,15 +10,16 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm import storage
-from lm.cli.flags import define_json, define_placement, define_text_field, define_trust, placement
-from lm.cli.output import print_json, print_table, print_text
 from lm.data import read_inputs
 from lm.errors import require
-from lm.experiment.vectors import load_embedder
-from lm.inference.kinds.search import Index
-from lm.inference.kinds.similarity import Embedder
+from lm.inference.embedding.search import Index
+from lm.inference.embedding.similarity import Embedder
 from lm.readable import visible
+from lm.saved.loading import pinned
+from lm.saved.vectors import load_embedder
 from lm.storage import HUB
+from lm.ui.flags import define_json, define_placement, define_text_field, define_trust, placement
+from lm.ui.output import print_json, print_table, print_text
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +58,8 @@ def run(flags: FlagValues, arguments: list[str]) -> None:
             flags.model or index.model.startswith(HUB) or storage.as_path(index.model).exists(),
             f"The index was built by {index.model}, which is gone. Give its new place as --model.",
         )
-        model = load_embedder(flags.model or index.model, flags.trust_code, **placement(flags))
+        with pinned({index.model: index.commit}):
+            model = load_embedder(flags.model or index.model, flags.trust_code, **placement(flags))
     if flags.query or flags.input:
         _answer(index, model, queries, flags)
     elif flags.json:

@@ -13,9 +13,10 @@ from absl.flags import FlagValues
 
 import lm
 from lm import errors
-from lm.cli import config_flags, launch, output
-from lm.cli.flags import define_json, define_trust
+from lm.cli import config_flags, launch
 from lm.launch import Jobs
+from lm.ui import output
+from lm.ui.flags import define_json, define_trust
 
 if TYPE_CHECKING:
     from lm.experiment.sweeps import Table
@@ -54,8 +55,8 @@ def define(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from lm.experiment.plots import check_plot
     from lm.experiment.sweeps.plot import plot_sweep
+    from lm.ui.figures import check_plot
 
     for flag in (argument.partition("=")[0] for argument in arguments):
         errors.require(flag not in _PEER_FLAGS, f"For a sweep, give --launcher in place of {flag}.")

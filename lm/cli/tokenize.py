@@ -9,9 +9,10 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 import lm
-from lm.cli import config_flags, output
-from lm.cli.flags import define_json, define_trust
+from lm.cli import config_flags
 from lm.errors import UserError, require
+from lm.ui import output
+from lm.ui.flags import define_json, define_trust
 
 TAKES_ARGUMENTS = True
 _SHOWN_CHARACTERS = 120
@@ -31,8 +32,8 @@ def define(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> None:
     from lm.data import Corpus, tokenize_corpus
-    from lm.experiment.loading import is_stored, open_stored
-    from lm.experiment.preparing.corpora import open_corpora, tokenize
+    from lm.problem.corpora import open_corpora, tokenize
+    from lm.saved.loading import is_stored, open_stored
 
     overrides = config_flags.overrides(flags, arguments)
     corpus = store = None

@@ -13,13 +13,14 @@ from absl.flags import FlagValues
 
 import lm
 from lm import errors
-from lm.cli import config_flags, dry_run, output
-from lm.cli.flags import define_json, define_trust
+from lm.cli import config_flags, dry_run
+from lm.ui import output
+from lm.ui.flags import define_json, define_trust
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
-    from lm.experiment.runs import Run
+    from lm.experiment.run import Run
 
 TAKES_ARGUMENTS = True
 
@@ -59,7 +60,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         return dry_run.run(config, flags)
     dry_run.refuse_flags(flags)
 
-    from lm.experiment.directory import RunDirectory
+    from lm.saved.directory import RunDirectory
     from lm.training import MeshShape, cpu, processes
     from lm.training.profiling import profile
 
@@ -96,8 +97,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
 
     from lm.config import build
     from lm.config.specs import foreign_calls
-    from lm.experiment.loading import load_trained
-    from lm.experiment.problems.protocol import Summary
+    from lm.problem.protocol import Summary
+    from lm.saved.loading import load_trained
     from lm.training import Checkpoints, read_rows
 
     best_step = next(iter(Checkpoints(run.workdir).ranked()), 0)  # A fitted model's is step 0.

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from lm import storage
+from lm.config.moved import offer_moved_names
 from lm.config.trust import StoredName
 from lm.errors import UserError, did_you_mean, require
 
@@ -40,6 +41,7 @@ def resolve(name: str) -> Any:
     if ":" in name:
         file, _, attribute = name.rpartition(":")
         if isinstance(name, StoredName):
+            offer_moved_names()
             module = import_file(name.code / file)
         else:
             module = loaded_module(file) or import_file(file)

@@ -2,7 +2,9 @@
 
 import ast
 import contextlib
+import copy
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -29,6 +31,14 @@ def override(config: ConfigDict, key: str, value: Any) -> None:
         hint = f"Did you mean {same_ending[0]}?" if same_ending else did_you_mean(key, keys)
         raise UserError(f"The config has no key {key}. {hint}")
     parent[last] = _parse(key, value, parent[last]) if isinstance(value, str) else value
+
+
+def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
+    """A copy of `config`, with these values by dotted key."""
+    config = copy.deepcopy(config)
+    for key, value in settings.items():
+        override(config, key, value)
+    return config
 
 
 def _parse(key: str, text: str, old: Any) -> Any:

@@ -14,11 +14,11 @@ class Section(ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        vars(self)["_at_default"] = self._at_default - {key}
+        self.__dict__["_at_default"] = self._at_default - {key}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # A copy is made of the fields alone.
-        vars(self).update({key: state[key] for key in ("_at_default", "_builtin") if key in state})
+        self.__dict__.update({key: state[key] for key in {"_at_default", "_builtin"} & set(state)})
 
 
 def section(**values: Any) -> ConfigDict:

@@ -1,5 +1,6 @@
 """A config names a callable and holds its arguments. There is no registry."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,6 +29,18 @@ def spec(target: Callable[..., Any], /, **arguments: Any) -> ConfigDict:
     if target.__module__.startswith("lm."):  # The defaults of the user's own class are the user's.
         mark_defaults(config, {*given_keys(config)} - (defaults(target).keys() - arguments.keys()))
     return config
+
+
+def spec_of(part: Any) -> Any:
+    """The plain `spec` that builds `part` again, if that is a dataclass such as a Linen module."""
+    if isinstance(part, Mapping):
+        return {key: spec_of(value) for key, value in part.items()}
+    if not dataclasses.is_dataclass(part):
+        return plain(part)
+    names = (
+        field.name for field in dataclasses.fields(part) if field.name not in ("parent", "name")
+    )
+    return {CALL: name_of(type(part))} | {name: spec_of(vars(part)[name]) for name in names}
 
 
 def build(config: ConfigDict | Mapping[str, Any], /, **more: Any) -> Any:

@@ -5,22 +5,25 @@ which alone turns a name into code, refuses any that is not allowed.
 """
 
 import importlib
+import importlib.util
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
+from lm.config.moved import MOVED
 from lm.errors import require
 
 CALL = "call"
 
-_LAYERS = ("lm.layers", "lm.models")
+_LAYERS = r"lm\.(layers|models)"
 # By the section of a config: the packages whose public classes it may name, at any depth.
 _CLASSES = {
-    "problem": ("lm.experiment.problems",),
+    "problem": r"lm\.kinds\.\w+",
     "model": _LAYERS,
     "head": _LAYERS,
-    "task": ("lm.tasks",),
+    "task": r"lm\.tasks",
 }
 # These may be a section, and nothing deeper. Other functions, such as `write_arpa`, act on files.
 _WHOLE_SECTIONS = {
@@ -54,7 +57,7 @@ def stored_config(config: Any, model: str, code: epath.Path, trust_code: bool) -
 
     def marked(value: Any, place: tuple[str, ...]) -> Any:
         if place[-1:] == (CALL,):
-            name = StoredName(value)
+            name = StoredName(MOVED.get(str(value), value))
             name.model, name.place, name.code, name.trusted = model, place[:-1], code, trust_code
             return name
         if isinstance(value, Mapping):
@@ -74,7 +77,9 @@ def is_part(name: str, place: tuple[str, ...] | None = None) -> bool:
     package, _, attribute = name.rpartition(".")
     sections = _CLASSES if place is None else place[:1]
     return (
-        any(package in _CLASSES.get(section, ()) for section in sections)
+        any(re.fullmatch(_CLASSES.get(section, ""), package) for section in sections)
+        and package.startswith("lm.")
+        and importlib.util.find_spec(package) is not None
         and attribute[:1].isupper()
         and attribute in importlib.import_module(package).__all__
     )

@@ -1,6 +1,7 @@
 """Reading text, storing its tokens, and cutting them into batches."""
 
 from lm.data.batches.examples import ExampleBatches
+from lm.data.batches.texts import cut_passages
 from lm.data.batches.windows import TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.cache import tokenize_corpus
 from lm.data.corpus import Corpus
@@ -26,6 +27,7 @@ __all__ = [
     "TokenStore",
     "TrainingWindows",
     "ValidationWindows",
+    "cut_passages",
     "fetch_data_set",
     "read_inputs",
     "read_label_questions",

@@ -2,7 +2,7 @@
 
 from lm.experiment.configs import base_config, builtin_configs, if_pretrained, load_config
 from lm.experiment.sweeps import Sweep
-from lm.experiment.vectors import load_embedder, load_word_vectors
+from lm.saved.vectors import load_embedder, load_word_vectors
 
 __all__ = [
     "Sweep",

@@ -17,10 +17,11 @@ from lm.config.names import import_file, resolve
 from lm.config.sections import given_keys, mark_builtin, mark_defaults
 from lm.config.specs import called, completed, defaults, flatten, from_plain, plain
 from lm.errors import UserError, require, require_choice
-from lm.experiment.directory import RunDirectory
-from lm.experiment.loading import open_origin
-from lm.experiment.problems.language_model import LanguageModelling
-from lm.experiment.stored import Stored, is_neural
+from lm.kinds.language_model import LanguageModelling
+from lm.problem import Setup
+from lm.saved.directory import RunDirectory
+from lm.saved.loading import open_origin
+from lm.saved.stored import DATA_DEFAULTS, Stored
 from lm.text import fit_tokenizer
 
 _NOT_BY_NAME = {
@@ -45,19 +46,7 @@ def base_config() -> ConfigDict:
         freeze="",
         lora=section(rank=0, alpha=32.0, targets="stack"),
         distil=section(teacher="", trust_code=False, **defaults(tasks.Distil)),
-        data=section(
-            train="",
-            valid="",
-            train_targets="",
-            valid_targets="",
-            unlabelled="",
-            split="auto",
-            text_field="",
-            label_field="",
-            context=128,
-            carry=False,
-            buckets=False,
-        ),
+        data=section(**DATA_DEFAULTS),
         tokenizer=section(**defaults(fit_tokenizer), sampling=0.0, samples=8),
         model=spec(models.Decoder, mixer=spec(layers.Attention), mlp=spec(layers.MLP)),
         head=None,
@@ -89,7 +78,7 @@ def load_config(
         given = set(given_keys(config))
         given.update(key for key, *_ in config.if_pretrained if "if_pretrained" in given)
         begun = workdir and RunDirectory(workdir).saved_tokenizer()
-        _adopt(config, open_origin(workdir if workdir and begun else init, trust_code))
+        _inherit(config, open_origin(workdir if workdir and begun else init, trust_code))
         mark_defaults(config, given)
     # A part is replaced before its own keys are set.
     for key in sorted(overrides, key=lambda key: key.count(".")):
@@ -108,10 +97,10 @@ def if_pretrained(config: ConfigDict, settings: Mapping[str, Any]) -> None:
     config.if_pretrained = tuple((key, usual[key], value) for key, value in settings.items())
 
 
-def _adopt(config: ConfigDict, origin: Stored) -> None:
+def _inherit(config: ConfigDict, origin: Stored) -> None:
     saved = origin.config
     require(
-        origin.fitted is None and is_neural(saved),
+        origin.fitted is None and isinstance(resolve(saved["model"]["call"]), type),
         f"{origin.name} is not a neural network, so no run can start from it. Leave out init.",
     )
     for call in called(saved["model"]):
@@ -128,9 +117,8 @@ def _adopt(config: ConfigDict, origin: Stored) -> None:
                 override(config, key, value)
     else:
         config.data.context = saved["data"]["context"]
-    problem = build(config.problem)
-    if hasattr(problem, "adopt"):
-        problem.adopt(config, origin)
+    for key, value in build(config.problem).inherit(Setup.of(config), origin).items():
+        override(config, key, value)
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -8,11 +8,8 @@ from ml_collections import ConfigDict
 
 from lm import xla
 from lm.accelerators import Target, parse_target
-from lm.config import build
-from lm.errors import UserError, require
-from lm.experiment.preparing.assembly import abstract_stepper, check_sizes
-from lm.experiment.problems.language_model import LanguageModelling
-from lm.experiment.stored import is_neural
+from lm.errors import UserError
+from lm.experiment.assembly import abstract_stepper, check_sizes
 from lm.models.networks import compute_dtype
 from lm.text import ByteTokenizer
 from lm.training import MeshShape, trees
@@ -31,7 +28,7 @@ class Placement(NamedTuple):
     shard_shape: tuple[int, ...]
 
 
-class Plan(NamedTuple):
+class DryRun(NamedTuple):
     devices: str
     parameters: int
     vocab_size: int
@@ -47,21 +44,16 @@ class Plan(NamedTuple):
     arrays: list[Placement]
 
 
-def dry_run(config: ConfigDict, target: str | None = None) -> Plan:
+def dry_run(config: ConfigDict, target: str | None = None) -> DryRun:
     """Plans a step for `target`, such as "8xH100" or "v5e-16", which this machine need not have.
 
     A mesh, a batch or a need for memory that does not fit raises a `UserError`. With no target, the
     step is compiled for all of `jax.devices()`, which may be virtual.
     """
-    require(is_neural(config), "A counted model has no step to compile. Leave out --dry_run.")
-    require(
-        isinstance(build(config.problem), LanguageModelling),
-        "Only a language model's step can be compiled without its data. Leave out --dry_run.",
-    )
     return _for_this_machine(config) if target is None else _for(parse_target(target), config)
 
 
-def _for_this_machine(config: ConfigDict) -> Plan:
+def _for_this_machine(config: ConfigDict) -> DryRun:
     stepper = _stepper(config)
     with jax.set_mesh(stepper.mesh):
         traced = stepper.traced(stepper.batch)
@@ -71,7 +63,7 @@ def _for_this_machine(config: ConfigDict) -> Plan:
     return _plan(config, stepper, traced, Memory(state, found.temp_size_in_bytes))
 
 
-def _for(target: Target, config: ConfigDict) -> Plan:
+def _for(target: Target, config: ConfigDict) -> DryRun:
     check_sizes(config)
     chip, batch = target.accelerator, (config.train.batch_size, config.train.microbatches)
     sizes = MeshShape(**config.mesh).sizes(target.devices, *batch)
@@ -98,7 +90,9 @@ def _stepper(config: ConfigDict, mesh: AbstractMesh | None = None) -> Stepper:
     return abstract_stepper(config, vocab_size, max(config.train.steps, 1), mesh)
 
 
-def _plan(config: ConfigDict, stepper: Stepper, traced: jax.stages.Traced, memory: Memory) -> Plan:
+def _plan(
+    config: ConfigDict, stepper: Stepper, traced: jax.stages.Traced, memory: Memory
+) -> DryRun:
     params, mesh = stepper.abstract_state.params, dict(stepper.mesh.shape)
     arrays = [
         Placement(
@@ -109,7 +103,7 @@ def _plan(config: ConfigDict, stepper: Stepper, traced: jax.stages.Traced, memor
         )
         for name, x in trees.named(params).items()
     ]
-    return Plan(
+    return DryRun(
         devices=f"{stepper.mesh.size} x {xla.device().kind}",
         parameters=trees.count(params),
         vocab_size=_vocabulary(config) or ASSUMED_VOCABULARY,
@@ -126,7 +120,7 @@ def _plan(config: ConfigDict, stepper: Stepper, traced: jax.stages.Traced, memor
     )
 
 
-def _too_large(config: ConfigDict, plan: Plan, target: Target) -> str:
+def _too_large(config: ConfigDict, plan: DryRun, target: Target) -> str:
     """The cause, and those remedies that this config has left."""
     chip, state = target.accelerator, plan.state_bytes_per_device
     rows = config.train.batch_size // (plan.mesh["data"] * plan.mesh["fsdp"])

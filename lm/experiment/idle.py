@@ -7,8 +7,7 @@ from collections.abc import Callable
 from ml_collections import ConfigDict
 
 from lm import xla
-from lm.config import build
-from lm.experiment.problems.language_model import LanguageModelling
+from lm.config.sections import builtin_of
 from lm.training.journal import Row
 
 IDLE_SHARE = 0.05  # Of the peak rate. A step that suits its device reaches 0.3 or more.
@@ -37,7 +36,7 @@ def warn_if_idle(config: ConfigDict) -> Callable[[Row], None]:
 
 
 def _remedy(config: ConfigDict, row: Row) -> str:
-    if isinstance(build(config.problem), LanguageModelling) and not config.init:
+    if builtin_of(config).partition(":")[0] in ("text", "demo") and not config.init:
         tokens = row["step"] * config.train.batch_size * config.data.context
         parameters = row["flops"] / tokens / 6
         for name, limit in _LARGER.items():

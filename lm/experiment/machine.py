@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from lm.experiment.directory import versions
 from lm.layers import fused
 from lm.models.networks import compute_dtype
+from lm.saved.directory import versions
 from lm.storage import cache_dir
 
 _LOW_DISK_BYTES = 2**30

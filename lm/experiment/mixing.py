@@ -11,15 +11,17 @@ from etils import epath
 
 from lm import storage
 from lm.data import Corpus
+from lm.data.cache import RunTokens
 from lm.data.formats.files import Source
 from lm.errors import require
-from lm.experiment.converting.mixture_folder import COMPONENTS, FORMAT, MIXTURE_FILE
-from lm.experiment.loading import load
-from lm.experiment.placement import MeshLike
 from lm.inference import TextModel, fit_mixture_weights, mixture_of
 from lm.inference.mixture import mix_logprobs
 from lm.inference.scoring import in_groups
 from lm.inference.text_model import common_corpus
+from lm.saved.directory import RunDirectory
+from lm.saved.loading import load
+from lm.saved.mixture import COMPONENTS, FORMAT, MIXTURE_FILE
+from lm.saved.placement import MeshLike
 from lm.storage import HUB
 
 _log = logging.getLogger(__name__)
@@ -126,7 +128,8 @@ def _copy(source: epath.Path, target: epath.Path) -> None:
     if source.is_dir():
         target.mkdir()
         for child in storage.children(source):
-            _copy(child, target / child.name)
+            if child.name != RunTokens.FOLDER or not RunDirectory(source).has_begun:
+                _copy(child, target / child.name)
     else:
         with source.open("rb") as reader, target.open("wb") as writer:
             shutil.copyfileobj(reader, writer)

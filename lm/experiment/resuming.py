@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from lm.config.sections import builtin_of, given_keys
 from lm.config.specs import CALL, called, completed, flatten, from_plain, plain
 from lm.experiment.configs import base_config
-from lm.experiment.directory import DATA_PATHS, RunDirectory
+from lm.saved.directory import DATA_PATHS, RunDirectory
 
 # What a run reads, and how this machine carries it out. Each command says these anew.
 _NOT_INHERITED = (
@@ -35,13 +35,15 @@ def resumed(config: ConfigDict, directory: RunDirectory) -> ConfigDict:
     return merged
 
 
-def with_stored(config: ConfigDict, stored: Mapping[str, Any], builtin: str | None) -> ConfigDict:
-    """A copy of `config` with the `stored` values wherever the user has given none.
+def with_stored(
+    config: ConfigDict, stored: Mapping[str, Any], builtin: str | None, but: Collection[str] = ()
+) -> ConfigDict:
+    """A copy of `config` with the `stored` values wherever the user has given none, `but` these.
 
     Another built-in config than the stored one, `builtin`, counts as given throughout. If that is
     not known, a config with other parts is taken for another.
     """
-    config, given = copy.deepcopy(config), set(given_keys(config))
+    config, given = copy.deepcopy(config), {*given_keys(config), *but}
     same_parts = sorted(called(stored)) == sorted(called(config))
     if not (same_parts if builtin is None else builtin == builtin_of(config)):
         return config

@@ -1,15 +1,18 @@
-"""Measuring and applying a model of any kind. Its own methods list the settings."""
+"""Measuring, applying and comparing models of any kind. A model's own methods list the settings."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
-from lm import inference
 from lm.errors import require
+from lm.kinds import show_for
+from lm.metrics.ranking import Comparison
+from lm.saved.loading import load
+from lm.saved.placement import MeshLike
 
 
 def evaluate(model: Any, data: Any, *arguments: Any, **settings: Any) -> Any:
     """The metrics of the model's task."""
-    if isinstance(model, inference.TextModel):
-        return inference.evaluate(model, data, *arguments, **settings)
     return model.evaluate(data, *arguments, **settings)
 
 
@@ -17,3 +20,42 @@ def predict(model: Any, inputs: Any, **settings: Any) -> Any:
     """A label, tag sequence or translation for each input, in order."""
     require(hasattr(model, "predict"), f"{model.name} makes no predictions. Try generate or score.")
     return model.predict(inputs, **settings)
+
+
+def compare(
+    models: Sequence[Any],
+    data: Any,
+    split: str | None = None,
+    text_field: str | None = None,
+    stride: int = 0,
+    seed: int = 0,
+    trust_code: bool = False,
+    label_field: str | None = None,
+    dtype: str = "auto",
+    mesh: MeshLike = None,
+    **settings: Any,
+) -> Comparison:
+    """Scores `models` of one kind on one reading of `data`, with paired bootstrap intervals.
+
+    The intervals say how much the figures owe to the choice of data, not to a training seed.
+    Other settings are those of the kind's `evaluate`, such as a translator's `beams`.
+    """
+    loaded = load_rivals(models, trust_code, dtype, mesh)
+    require(seed >= 0, f"The seed must be 0 or more, not {seed}.")
+    usual = {"split": split, "text_field": text_field, "stride": stride, "label_field": label_field}
+    settings |= {name: value for name, value in usual.items() if value not in (None, 0)}
+    compare_kind = show_for(loaded[0].kind).compare
+    comparison: Comparison = compare_kind(loaded, data, seed, **settings)
+    return comparison
+
+
+def load_rivals(models: Sequence[Any], trust_code: bool, dtype: str, mesh: MeshLike) -> list[Any]:
+    """Two or more models of one kind, of which any may be loaded already."""
+    require(
+        not isinstance(models, str | os.PathLike) and len(models) >= 2,
+        "A comparison needs at least two models: lm compare M1 M2 --data=FILE.",
+    )
+    loaded = [m if hasattr(m, "kind") else load(m, trust_code, (), dtype, mesh) for m in models]
+    kinds = sorted({model.kind.replace("_", " ") for model in loaded})
+    require(len(kinds) == 1, f"Compare models of one kind, not a {' with a '.join(kinds)}.")
+    return loaded

@@ -11,8 +11,8 @@ from lm.inference.decoding.chat import Chat
 from lm.inference.decoding.generation import complete, generate, stream
 from lm.inference.decoding.sampling import sample, sampling_distribution
 from lm.inference.decoding.settings import Decoding
-from lm.inference.kinds.search import Index
-from lm.inference.kinds.word_vectors import WordVectors
+from lm.inference.embedding.search import Index
+from lm.inference.embedding.word_vectors import WordVectors
 from lm.inference.mixture import fit_mixture_weights, mixture_of
 from lm.inference.protocol import LanguageModel
 from lm.inference.scoring import Evaluation, Scored, evaluate, score

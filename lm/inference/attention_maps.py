@@ -10,7 +10,6 @@ from lm.data.batches.buckets import pad
 from lm.data.batches.parallel import ParallelBatch
 from lm.data.parallel import Pairs
 from lm.errors import require
-from lm.inference.kinds.translator import Translator
 from lm.models import Decoder, Encoder
 from lm.models.running import apply
 from lm.text import Tokenizer
@@ -33,7 +32,7 @@ def self_attention_maps(
     return list(_self_maps("decoder" if network.causal else "encoder", sown, pieces))
 
 
-def translator_maps(model: Translator, source: str, target: str | None) -> list[AttentionMap]:
+def translator_maps(model: Any, source: str, target: str | None) -> list[AttentionMap]:
     """With no `target`, the maps are those of the model's own greedy translation."""
     if target is None:
         [target] = model.predict(Pairs.of([source]), beams=1)

@@ -1,8 +1,9 @@
 """The one scorer: the same tokens, words and bytes are counted for every model."""
 
+import array
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,10 @@ from lm.data.formats.files import Source
 from lm.data.parallel import Pairs
 from lm.errors import require
 from lm.inference.sliding import score_sequences
-from lm.inference.text_model import TextModel
+from lm.metrics.scores import PerExample, Scores
+
+if TYPE_CHECKING:
+    from lm.inference.text_model import TextModel
 
 _GROUP_TOKENS = 1 << 17  # Documents are sorted into buckets this many tokens at a time.
 
@@ -44,7 +48,7 @@ class Impossible:
 
 
 @dataclasses.dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Scores):
     parameters: int
     nll: float  # In nats, summed.
     tokens: int
@@ -58,7 +62,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: TextModel,
+    model: "TextModel",
     data: Corpus | Pairs | Source,
     split: str | None = None,
     text_field: str | None = None,
@@ -79,14 +83,14 @@ def evaluate(
     return summarize(model, corpus, score_documents(model, model.documents(corpus), stride))
 
 
-def score(model: TextModel, texts: str | Iterable[str], stride: int = 0) -> Iterator[Scored]:
+def score(model: "TextModel", texts: str | Iterable[str], stride: int = 0) -> Iterator[Scored]:
     """Each text as a document, with an end token if the model was trained with one."""
     ids = map(model.tokenizer.encode, [texts] if isinstance(texts, str) else texts)
     return score_documents(model, (model.framed(i, model.split == "lines") for i in ids), stride)
 
 
 def score_documents(
-    model: TextModel, documents: Iterable[np.ndarray], stride: int = 0
+    model: "TextModel", documents: Iterable[np.ndarray], stride: int = 0
 ) -> Iterator[Scored]:
     """Scores a stream of documents, each of which begins with the start token."""
     for group in in_groups(documents):
@@ -94,18 +98,19 @@ def score_documents(
             yield Scored(ids[1:], logprobs)
 
 
-def _score_responses(model: TextModel, pairs: Pairs, stride: int) -> Iterator[Scored]:
+def _score_responses(model: "TextModel", pairs: Pairs, stride: int) -> Iterator[Scored]:
     exchanges = [encode_exchange(model.tokenizer, *row[:2]) for row in pairs.rows]
     scored = score_documents(model, (exchange.ids for exchange in exchanges), stride)
     for (_, given), (ids, logprobs) in zip(exchanges, scored, strict=True):
         yield Scored(ids[given - 1 :], logprobs[given - 1 :])
 
 
-def summarize(model: TextModel, corpus: Corpus, documents: Iterable[Scored]) -> Evaluation:
+def summarize(model: "TextModel", corpus: Corpus, documents: Iterable[Scored]) -> Evaluation:
     """Totals for the scored `documents` of `corpus`."""
-    nll, tokens, oov, impossible = 0.0, 0, 0, None
+    nll, tokens, oov, impossible, sums = 0.0, 0, 0, None, array.array("d")
     for number, (ids, logprobs) in enumerate(documents, 1):
         nll, tokens = nll - float(logprobs.sum()), tokens + len(ids)
+        sums.extend((-float(logprobs.sum()), len(ids)))
         oov += int(np.count_nonzero(ids == model.tokenizer.unk_id))
         if impossible is None and len(zeros := np.flatnonzero(np.isneginf(logprobs))):
             piece = model.tokenizer.piece(int(ids[zeros[0]]))
@@ -125,7 +130,11 @@ def summarize(model: TextModel, corpus: Corpus, documents: Iterable[Scored]) -> 
         word_perplexity,
         float(nll / np.log(2) / size),
         impossible,
-    )
+    ).with_examples(perplexity=PerExample(np.reshape(sums, (-1, 2)), _perplexity, unit="documents"))
+
+
+def _perplexity(sums: np.ndarray) -> np.ndarray:
+    return np.exp(sums[:, 0] / sums[:, 1])
 
 
 def in_groups(documents: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:

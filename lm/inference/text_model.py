@@ -12,7 +12,9 @@ from lm.data.formats.pair_records import Fields
 from lm.data.parallel import Pairs
 from lm.data.responses import holds_responses, read_responses
 from lm.errors import require, warn_once
+from lm.inference import scoring
 from lm.inference.protocol import LanguageModel
+from lm.readable import brief
 from lm.text import Tokenizer
 
 
@@ -21,6 +23,8 @@ class TextModel:
     """What `lm.load` gives."""
 
     kind: ClassVar[str] = "language_model"
+    metrics: ClassVar = {"perplexity": "lower", "bits_per_byte": "lower"}
+    __repr__ = brief
 
     model: LanguageModel
     tokenizer: Tokenizer
@@ -29,6 +33,8 @@ class TextModel:
     text_field: str = ""
     name: str = "model"
     pair_fields: Fields | None = None  # If it learned from prompts and responses: their fields.
+
+    evaluate = scoring.evaluate
 
     def corpus(
         self, data: Corpus | Source, split: str | None = None, text_field: str | None = None

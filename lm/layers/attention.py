@@ -13,8 +13,7 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
-from lm.layers.pinning import in_halves, masked, pinned
-from lm.layers.pinning import softmax as _softmax
+from lm.layers.pinning import in_halves, masked, pinned, softmax
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
 from lm.layers.sharding import shard
@@ -104,7 +103,7 @@ class Attention(nn.Module):
             masked(view.scores + encoding.score_bias(query, view.distance), view.visible)
             for view in views
         ]
-        weights = _softmax(jnp.concatenate(scores, -1))
+        weights = softmax(jnp.concatenate(scores, -1))
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "attention", weights)
             distances = [jnp.broadcast_to(view.distance, view.scores.shape) for view in views]

@@ -6,8 +6,10 @@ from lm.metrics.classification import score_labels
 from lm.metrics.entities import score_entities
 from lm.metrics.intervals import Interval, bootstrap_interval, paired_interval, resample_ratios
 from lm.metrics.mean import Mean
+from lm.metrics.scores import Averages
 
 __all__ = [
+    "Averages",
     "Interval",
     "Mean",
     "bootstrap_interval",

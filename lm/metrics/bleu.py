@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lm.errors import require_choice
-from lm.metrics.intervals import bootstrap_draws
+from lm.metrics.scores import PerExample
 
 # sacreBLEU's others need a dictionary or a download.
 BLEU_TOKENIZERS = ("13a", "intl", "zh", "char", "none")
@@ -36,28 +36,24 @@ def score_translations(
     return TranslationScores(words.score, characters.score, *signatures, words.ratio)
 
 
-def resample_bleu(
-    systems: Sequence[Sequence[str]],
-    references: Sequence[str],
-    tokenizer: str = "13a",
-    resamples: int = 2000,
-    seed: int = 0,
-) -> np.ndarray:
-    """`[M, R]`: each system's BLEU on sentences drawn with replacement (Koehn, 2004).
-
-    All systems get the same draws, so the difference of two rows is a paired one.
-    """
-    bleu, draws = _bleu(tokenizer), bootstrap_draws(len(references), resamples, seed)
+def bleu_per_sentence(
+    hypotheses: Sequence[str], references: Sequence[str], tokenizer: str = "13a", digest: str = ""
+) -> PerExample:
+    """The counts from which BLEU follows, for a bootstrap over sentences (Koehn, 2004)."""
+    bleu = _bleu(tokenizer)
 
     def counts(hypothesis: str, reference: str) -> list[int]:
         score = bleu.corpus_score([hypothesis], [[reference]])
         return [*score.counts, *score.totals, score.sys_len, score.ref_len]
 
-    def of_sums(sums: list[int]) -> float:
-        return float(bleu.compute_bleu(sums[:4], sums[4:8], *sums[8:], bleu.smooth_method).score)
+    def of_sums(sums: np.ndarray) -> np.ndarray:
+        scores = (
+            bleu.compute_bleu(s[:4], s[4:8], *s[8:], bleu.smooth_method) for s in sums.tolist()
+        )
+        return np.array([score.score for score in scores])
 
-    tables = (np.array(list(map(counts, system, references))) for system in systems)
-    return np.array([list(map(of_sums, (draws @ table).tolist())) for table in tables])
+    values = np.array(list(map(counts, hypotheses, references)))
+    return PerExample(values, of_sums, digest, "sentences", resamples=2000, grouped=False)
 
 
 def _bleu(tokenizer: str) -> Any:

@@ -4,6 +4,7 @@ from lm.tasks.classify import Classify
 from lm.tasks.contrast import InBatchNegatives
 from lm.tasks.distil import Distil
 from lm.tasks.elmo import BothWays
+from lm.tasks.forward import forward
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import NextToken
@@ -22,4 +23,5 @@ __all__ = [
     "Tag",
     "Translate",
     "Word2Vec",
+    "forward",
 ]

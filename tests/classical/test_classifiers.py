@@ -12,7 +12,7 @@ from lm.classical.classifiers import newton
 from lm.classical.classifiers.features import fit_features
 from lm.data import Labelled
 from lm.errors import UserError
-from lm.inference.kinds.classifier import Classifier
+from lm.kinds.classifier.model import Classifier
 from lm.metrics.calibration import temper
 from lm.text import fit_tokenizer
 from lm.text.terms import split_terms

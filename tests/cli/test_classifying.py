@@ -9,13 +9,10 @@ import pytest
 from tiny_models import write_model
 
 import lm
-from lm.config import build
 from lm.data import Labelled
-from lm.experiment.directory import RunDirectory
-from lm.experiment.loading import open_stored
-from lm.experiment.preparing.preparation import prepare
-from lm.experiment.problems.protocol import Start
-from support import call_lm, data_file, made_up_prose
+from lm.problem.protocol import Start
+from lm.saved.loading import open_stored
+from support import call_lm, data_file, made_up_prose, planned_from, resolved
 
 CUES = {"bad": "awful dull poor", "fine": "okay fair plain", "good": "great lovely superb"}
 
@@ -77,9 +74,8 @@ def test_each_fitted_model_learns_a_sorted_spreadsheet(home, name):
 @pytest.mark.parametrize("name", ["deep_cbow", "cnn", "lstm", "transformer"])
 def test_each_network_can_be_built(home, name):
     config = lm.load_config(f"classify:{name}", {"data.train": str(home / "train.csv")})
-    problem = build(config.problem)
-    prepared = prepare(problem, config, problem.open(config), RunDirectory(home / "unused"))
-    assert config.train.steps == 30 * len(prepared.plan.batches)  # Few rows get the most epochs.
+    config, plan = resolved(config, home / "unused")
+    assert config.train.steps == 30 * len(plan.batches)  # Few rows get the most epochs.
 
 
 def test_plain_classify_refits_but_reports_held_out_scores(tmp_path):
@@ -159,9 +155,9 @@ def test_a_network_learns_and_reads_a_long_text_to_its_end(home, network):
 
 def first_params(path, init):
     config = lm.load_config("classify", {"data.train": str(path), "init": str(init)})
-    problem, origin = build(config.problem), open_stored(init)
+    origin = open_stored(init)
     start = Start(origin.tokenizer, origin.facts, origin)
-    return problem.prepare(config, problem.open(config), start).plan.params
+    return planned_from(config, start).params
 
 
 def test_init_keeps_the_head_only_for_the_same_labels(home, network, tmp_path):

@@ -10,7 +10,7 @@ from tiny_models import write_model
 import lm
 from lm.data.batches.texts import frame_texts
 from lm.experiment import load_embedder, load_word_vectors
-from lm.experiment.loading import open_stored
+from lm.saved.loading import open_stored
 from lm.text import ByteTokenizer
 from support import call_lm, data_file, hub_model
 

@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config import build
 from lm.data import read_tagged
-from lm.experiment.loading import open_stored
-from lm.experiment.problems.protocol import Start
 from lm.metrics import score_entities
-from support import call_lm, hub_model
+from lm.problem.protocol import Start
+from lm.saved.loading import open_stored
+from support import call_lm, hub_model, planned_from
 
 TINY = {
     "model.width": 16,
@@ -118,10 +117,10 @@ def test_predict_writes_conll_back_and_keeps_a_row_for_each_line_of_text(run, tm
 def test_init_keeps_a_head_whose_labels_cover_the_data(run, tmp_path, tag, keeps):
     data = write(tmp_path / "more.conll", [[(word, tag), ("saw", "O")] for word in "AB"])
     config = lm.load_config("tag:softmax", {"init": str(run), "data.train": str(data)})
-    problem, origin = build(config.problem), open_stored(run)
+    origin = open_stored(run)
     start = Start(origin.tokenizer, origin.facts, origin)
-    _, facts, plan = problem.prepare(config, problem.open(config), start)
-    assert facts["labels"] == (origin.facts["labels"] if keeps else ["B-CITY", "O"])
+    plan = planned_from(config, start)
+    assert plan.facts["labels"] == (origin.facts["labels"] if keeps else ["B-CITY", "O"])
     assert list(plan.params["head"]) == ["output"]
     assert ("kernel" in plan.params["head"]["output"]) == keeps
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.experiment.plots.vectors import project
+from lm.ui.figures import project
 from support import call_lm, files_of, made_up_prose
 
 ADJECTIVES = {"old", "quiet", "red", "small", "bright", "slow"}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.data import Pairs, read_pairs
-from lm.data.batches.parallel import few_shapes, parallel_batches
+from lm.data.batches.parallel import bucket_by_length, parallel_batches
 from lm.data.parallel import read_sources
 from lm.errors import UserError
 from support import data_file
@@ -129,7 +129,7 @@ def test_an_epoch_holds_each_pair_once_within_the_budget():
 
 @given(st.lists(st.integers(1, 100), max_size=60), st.integers(1, 500))
 def test_few_shapes_hold_everything_once(lengths, budget):
-    batches = list(few_shapes(dict(enumerate(lengths)), budget, longest=100))
+    batches = list(bucket_by_length(dict(enumerate(lengths)), budget, longest=100))
     assert sorted(key for keys, _, _ in batches for key in keys) == list(range(len(lengths)))
     for keys, rows, width in batches:
         assert len(keys) <= rows
@@ -138,7 +138,7 @@ def test_few_shapes_hold_everything_once(lengths, budget):
 
 
 def test_one_long_source_does_not_widen_the_others():
-    batches = few_shapes(dict(enumerate([10] * 100 + [3000])), 1024, longest=4096)
+    batches = bucket_by_length(dict(enumerate([10] * 100 + [3000])), 1024, longest=4096)
     assert {width for _, _, width in batches} == {16, 3008}
 
 

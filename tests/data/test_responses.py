@@ -6,7 +6,7 @@ from lm.data.batches.responses import encode_exchange, response_batches
 from lm.data.parallel import Pairs
 from lm.data.responses import holds_responses, read_responses
 from lm.errors import UserError
-from lm.experiment.loading import open_stored
+from lm.saved.loading import open_stored
 from lm.text import ByteTokenizer
 
 BYTES = ByteTokenizer()

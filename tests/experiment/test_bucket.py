@@ -22,8 +22,8 @@ from lm.cli.failures import explain
 from lm.cli.main import _exit_status
 from lm.data import Corpus, cache
 from lm.errors import UserError
-from lm.experiment.converting.export import export
-from lm.experiment.loading import open_stored
+from lm.experiment.export import export
+from lm.saved.loading import open_stored
 from lm.training import lock
 from lm.training.history import History
 from lm.training.journal import Journal

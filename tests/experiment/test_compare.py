@@ -8,10 +8,9 @@ from toy_models import constant, counted
 
 from lm.data import Corpus
 from lm.errors import UserError
-from lm.experiment.comparing.compare import compare
-from lm.experiment.comparing.omissions import find_omissions
-from lm.experiment.comparing.units import unit_sizes
+from lm.experiment.use import compare
 from lm.inference import TextModel, evaluate
+from lm.kinds.language_model.compare import find_omissions, unit_sizes
 from lm.metrics import resample_ratios
 from lm.text import ByteTokenizer
 from lm.text.plain import CharTokenizer, WordTokenizer
@@ -144,7 +143,7 @@ def test_units_add_up_to_the_whole(text, split):
 
 def test_intervals_cover_the_truth_in_a_text_whose_topics_last(monkeypatch):
     quick = functools.partial(resample_ratios, resamples=500)
-    monkeypatch.setattr("lm.experiment.comparing.language_models.resample_ratios", quick)
+    monkeypatch.setattr("lm.kinds.language_model.compare.resample_ratios", quick)
     shares = np.array([[0.6, 0.4], [0.3, 0.7]])
     models = [
         TextModel(constant([0, 0, 0, *share]), CharTokenizer("ab"), 0, name=str(n))

@@ -15,8 +15,8 @@ from tiny_models import references, weight, weights, write_model
 import lm
 from lm import xla
 from lm.errors import UserError
-from lm.experiment.loading import open_stored
-from lm.experiment.placement import Placement, mesh_shape
+from lm.saved.loading import open_stored
+from lm.saved.placement import Placement, mesh_shape
 from lm.training import Checkpoints, MeshShape, manifest, unread
 from lm.training.trees import named
 from pages import Page
@@ -264,10 +264,10 @@ def test_a_sharded_run_gets_its_closing_figures_and_its_report(tmp_path, monkeyp
     assert closing["perplexity"] == pytest.approx(
         lm.evaluate(lm.load(run), "prompts.txt").perplexity, rel=1e-4
     )
-    monkeypatch.setattr("lm.experiment.reports.vectors._WORDS", 2)  # Too few for t-SNE's wait.
+    monkeypatch.setattr("lm.problem.panels.MAPPED_WORDS", 2)  # Too few for t-SNE's wait.
     shown = Page(tmp_path / "page.html", [run])
     assert {"Samples", "Surprisal", "Attention, layer 0"} <= set(shown.titles)
-    monkeypatch.setattr("lm.experiment.reports.subject._device_bytes", lambda: 1000)
+    monkeypatch.setattr("lm.experiment.reports.inspection._device_bytes", lambda: 1000)
     [note] = Page(tmp_path / "small.html", [run]).texts("note")
     assert "larger machine" in note
 

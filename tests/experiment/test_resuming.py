@@ -9,9 +9,9 @@ import lm
 from lm.config import spec
 from lm.configs import text
 from lm.errors import UserError
-from lm.experiment.directory import RunDirectory
 from lm.experiment.resuming import resumed
 from lm.layers import LSTM
+from lm.saved.directory import RunDirectory
 from support import ROOT, call_lm, made_up_prose
 
 OWN_FILE = """

@@ -10,8 +10,8 @@ from lm.config.trust import is_part
 from lm.configs import ptb, text
 from lm.errors import UserError
 from lm.experiment import builtin_configs
-from lm.experiment.preparing.assembly import abstract_stepper, planned_steps
-from lm.experiment.stored import is_neural
+from lm.experiment.assembly import abstract_stepper, planned_steps
+from lm.saved.stored import is_neural
 from lm.training import Checkpoints, read_rows
 from lm.training.trees import count
 from support import ROOT, TINY, data_file, files_of, made_up_prose

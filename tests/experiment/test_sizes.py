@@ -6,8 +6,8 @@ import pytest
 
 import lm
 from lm import xla
+from lm.experiment.assembly import abstract_stepper
 from lm.experiment.idle import warn_if_idle
-from lm.experiment.preparing.assembly import abstract_stepper
 from lm.training import MeshShape
 from lm.training.trees import named
 

@@ -10,21 +10,18 @@ import sacrebleu
 from tiny_models import write_model
 
 import lm
-from lm.config import build
 from lm.data import Pairs
 from lm.data.batches.buckets import pad
 from lm.data.batches.parallel import ParallelBatch
 from lm.errors import UserError
-from lm.experiment.directory import RunDirectory
-from lm.experiment.loading import open_stored
-from lm.experiment.preparing.preparation import prepare
-from lm.experiment.problems.protocol import Start
 from lm.inference.decoding.search import Hypothesis
-from lm.inference.kinds import translator
+from lm.kinds.translator import model as translator
+from lm.problem.protocol import Start
+from lm.saved.loading import open_stored
 from lm.tasks import Translate
 from lm.training import Checkpoints
 from lm.training.trees import named
-from support import call_lm
+from support import call_lm, planned_from, resolved
 
 PAIRS = {
     "ein hund rennt": "a dog runs fast",
@@ -265,23 +262,20 @@ def test_the_loss_is_that_of_optax(model):
 def planned(name, keys, start=None):
     """What a run would train, short of compiling it."""
     config = lm.load_config(name, keys)
-    problem = build(config.problem)
-    data = problem.open(config)
-    if start:
-        return problem.prepare(config, data, start)
-    return prepare(problem, config, data, RunDirectory(f"{config.init}/run"))
+    return planned_from(config, start) if start else resolved(config, f"{config.init}/run").plan
 
 
 def test_a_translator_can_start_from_an_rnn_that_fills_in_spans(files, tmp_path):
     (tmp_path / "text").write_text("ein hund rennt heute hier " * 50)
     keys = TINY | {"data.train": str(tmp_path / "text")}
-    tokenizer, facts, spans = planned("span_corruption:rnn", keys, Start(None, {}, None))
+    spans = planned("span_corruption:rnn", keys, Start(None, {}, None))
+    tokenizer, facts = spans.tokenizer, spans.facts
     batch = first_batch(spans)
     for source, target in zip(batch.source, batch.targets, strict=True):
         sentinel, word = tokenizer.decode(target).split()
         assert tokenizer.decode(source).replace(sentinel, word) in (tmp_path / "text").read_text()
 
-    *_, pairs = planned("translate:rnn", TINY | pair_keys(files), Start(tokenizer, facts, None))
+    pairs = planned("translate:rnn", TINY | pair_keys(files), Start(tokenizer, facts, None))
     before, after = (
         jax.eval_shape(plan.task.init, jax.random.key(0), first_batch(plan))[0]
         for plan in (spans, pairs)
@@ -290,15 +284,16 @@ def test_a_translator_can_start_from_an_rnn_that_fills_in_spans(files, tmp_path)
     assert "embedding" not in after["encoder"]
 
 
-def first_batch(descent):
-    return descent.batches.batch(0, 0, np.arange(4))
+def first_batch(plan):
+    return plan.batches.batch(0, 0, np.arange(4))
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_an_imported_model_is_tuned_in_its_own_format(files, tmp_path, family):
     keys = pair_keys(files) | {"init": str(write_model(tmp_path, family)), "data.context": 40}
-    tokenizer, facts, descent = planned("translate", keys | {"problem.prefix": "go. "})
-    batch, prompt = first_batch(descent), open_stored(tmp_path).facts["decoder_prompt"]
+    plan = planned("translate", keys | {"problem.prefix": "go. "})
+    tokenizer, facts = plan.tokenizer, plan.facts
+    batch, prompt = first_batch(plan), open_stored(tmp_path).facts["decoder_prompt"]
     assert facts["decoder_prompt"] == prompt
     assert (batch.inputs[:, : len(prompt)] == prompt).all()
     assert tokenizer.decode(batch.source[0][batch.source_positions[0] >= 0]).startswith("go. ")

@@ -103,7 +103,7 @@ def test_a_sweep_does_not_vouch_for_its_runs():
         ("problem", "lm.layers.MLP"),
         ("model", "lm.classical.write_arpa"),
         ("model.mlp", "lm.classical.classifiers.fit_rules"),
-        ("model.mlp", "lm.experiment.problems.Tagging"),
+        ("model.mlp", "lm.kinds.tagger.Tagging"),
     ],
 )
 def test_a_stored_config_calls_only_the_parts_of_lm_that_belong_there(key, call):

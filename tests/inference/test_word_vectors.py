@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from lm.errors import UserError
-from lm.experiment.vectors import table_from_vectors
 from lm.inference import WordVectors
-from lm.inference.kinds.word_vectors import token_words
+from lm.inference.embedding.word_vectors import token_words
+from lm.saved.vectors import table_from_vectors
 from lm.text import fit_tokenizer
 from lm.text.plain import WordTokenizer
 from support import made_up_prose

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.errors import UserError
-from lm.experiment.directory import stray_files
 from lm.launch import K8sOptions, describe_k8s, launch_k8s
+from lm.saved.directory import stray_files
 from lm.storage import as_path
 
 REQUIRED = {"name": "run", "image": "example.invalid/lm:1"}

@@ -7,7 +7,7 @@ import pytest
 from flax import linen as nn
 from layers.harness import assert_close, normal, random_params
 
-from lm.layers.attention import _softmax
+from lm.layers.pinning import softmax
 from lm.layers.pointwise import normalize
 
 
@@ -45,4 +45,4 @@ def test_a_norm_equals_that_of_flax(kind, bias, dtype, tolerance):
 def test_the_softmax_equals_that_of_flax():
     scores = normal(4, 6) * np.array([[1], [1], [300], [1]], np.float32)
     scores[0] = scores[1, 3:] = np.finfo(np.float32).min
-    jax.tree.map(assert_close, *(value_and_gradients(f, scores) for f in (_softmax, nn.softmax)))
+    jax.tree.map(assert_close, *(value_and_gradients(f, scores) for f in (softmax, nn.softmax)))

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from types import SimpleNamespace
 
@@ -7,10 +8,10 @@ import sacrebleu
 from sacrebleu.significance import PairedTest
 
 from lm.errors import UserError
-from lm.experiment.comparing.standings import rank
 from lm.metrics import score_translations
-from lm.metrics.bleu import resample_bleu
+from lm.metrics.bleu import bleu_per_sentence
 from lm.metrics.intervals import bootstrap_draws
+from lm.metrics.ranking import rank
 from support import made_up_prose
 
 
@@ -30,6 +31,11 @@ def test_chinese_needs_its_own_tokenizer():
         score_translations(*texts, "flores200")
 
 
+def resample_bleu(systems, references, resamples=2000, seed=0):
+    counts = (bleu_per_sentence(system, references) for system in systems)
+    return np.array([dataclasses.replace(c, resamples=resamples).resample(seed) for c in counts])
+
+
 def test_each_resample_is_the_bleu_of_the_sentences_drawn():
     references, *systems = (made_up_prose(12, seed).splitlines() for seed in range(3))
     systems[0][3] = references[5] = ""
@@ -45,9 +51,9 @@ def test_the_paired_bootstrap_agrees_with_sacrebleus_own():
     systems = [others[:wrong] + references[wrong:] for wrong in (30, 31, 38)]
     named, metrics = list(zip("abc", systems, strict=True)), {"BLEU": sacrebleu.BLEU()}
     results = PairedTest(named, metrics, [references], test_type="bs")()[1]["BLEU"]
-    models = [SimpleNamespace(name=name) for name, _ in named]
+    models = [SimpleNamespace(name=name, parameters=0) for name, _ in named]
     scores = [score_translations(system, references) for system in systems]
-    ours = rank(models, scores, "bleu", resample_bleu(systems, references), 100)
+    ours = rank(models, scores, "bleu", "higher", resample_bleu(systems, references), 100)
     assert [each.verdict for each in ours] == ["best", "cannot tell", "worse"]
     assert results[1].p_value > 0.05 > results[2].p_value
     for own, their in zip(ours, results, strict=True):

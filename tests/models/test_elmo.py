@@ -3,14 +3,11 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config import build
 from lm.data import TokenBatch
-from lm.experiment.directory import RunDirectory
-from lm.experiment.preparing.preparation import prepare
 from lm.layers import RNN
 from lm.models import ELMo
 from lm.tasks import BothWays
-from support import made_up_prose
+from support import made_up_prose, resolved
 
 MODEL = ELMo(vocab_size=9, context=8, width=4, layers=1, mixer=RNN(), dropout=0)
 POSITIONS = np.array([[0, 1, 2, 3, 4, 0, 1, -1]])
@@ -68,8 +65,7 @@ def test_a_tagger_and_a_classifier_start_from_a_run(tmp_path):
             lm.train(lm.load_config(name, shared | tiny), run)
             continue
         config = lm.load_config(name, shared | {"init": str(run)})
-        problem = build(config.problem)
-        plan = prepare(problem, config, problem.open(config), RunDirectory(tmp_path / "new")).plan
+        plan = resolved(config, tmp_path / "new").plan
         assert isinstance(plan.task.task.model.body, ELMo)
         assert set(plan.params["body"]) == {"embedding", "forward", "backward", "mix", "mix_scale"}
     assert lm.load(run).kind == "language_model"

@@ -15,14 +15,14 @@ import lm
 from lm.config import spec
 from lm.config.specs import plain
 from lm.errors import UserError
-from lm.experiment.converting.imported import export_network
-from lm.experiment.loading import open_stored
-from lm.experiment.problems import LanguageModelling
-from lm.experiment.stored import Stored
+from lm.kinds.language_model import LanguageModelling
 from lm.layers import LSTM, MLP, Attention
 from lm.models import Decoder
 from lm.pretrained import writing
 from lm.pretrained.portable import portable
+from lm.saved.imported import export_network
+from lm.saved.loading import open_stored
+from lm.saved.stored import Stored
 from lm.text import ByteTokenizer, fit_tokenizer
 from lm.text.masking import WithMask
 from support import call_lm, made_up_prose

@@ -8,8 +8,8 @@ import safetensors.numpy
 from check_pretrained import our_outputs, problem_of, their_model, their_outputs
 from tiny_models import IDS, TARGET, references, sample, weights, write_model
 
-from lm.experiment.converting.imported import export_network
-from lm.experiment.loading import open_stored
+from lm.saved.imported import export_network
+from lm.saved.loading import open_stored
 
 
 @pytest.fixture(scope="module", params=references())

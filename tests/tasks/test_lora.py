@@ -6,8 +6,7 @@ from flax import linen as nn
 import lm
 from lm.data import TokenBatch
 from lm.errors import UserError
-from lm.experiment.preparing.adaptation import adapted
-from lm.experiment.preparing.assembly import abstract_stepper
+from lm.experiment.assembly import abstract_stepper, adapted
 from lm.layers.weights import takes_weights
 from lm.models import Decoder
 from lm.tasks import LoRA, NextToken

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.experiment.preparing.assembly import abstract_stepper
+from lm.experiment.assembly import abstract_stepper
 from lm.training import read_rows
 from lm.training.speed import matmul_flops, total_peak_flops
 from support import TINY, made_up_prose, run_lm, train_flags

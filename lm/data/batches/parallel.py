@@ -78,7 +78,7 @@ def parallel_batches(
     return ExampleBatches(lengths, collate, batch_size, tokens, seed, shapes)
 
 
-def few_shapes(
+def bucket_by_length(
     lengths: Mapping[int, int], budget: int, longest: int
 ) -> Iterator[tuple[list[int], int, int]]:
     """The keys of each batch, and the rows and width to pad it to, of about `budget` tokens.

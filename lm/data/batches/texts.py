@@ -34,6 +34,18 @@ class Passages(NamedTuple):
     def lengths(self) -> np.ndarray:
         return np.array(list(map(len, self.tokens)))
 
+    def batches(
+        self, labels: np.ndarray, batch_size: int, seed: int = 0, shapes: int = 1
+    ) -> ExampleBatches:
+        """Of `LabelBatch`es. Each passage is an example, with the label of its text."""
+
+        def collate(indices: np.ndarray, length: int) -> LabelBatch:
+            rows = padded_rows(self.tokens, indices, length)
+            own = np.where(indices >= 0, labels[self.owners[indices]], -1)
+            return LabelBatch(rows.tokens, rows.positions, own)
+
+        return ExampleBatches(self.lengths, collate, batch_size, seed=seed, shapes=shapes)
+
 
 class LabelBatch(NamedTuple):
     tokens: np.ndarray  # [B, T]

@@ -5,8 +5,8 @@ from typing import Any
 
 from lm import storage
 from lm.errors import require
-from lm.experiment.plots import new_figure
 from lm.inference.attention_maps import AttentionMap
+from lm.ui.figures import new_figure
 
 _INCHES_PER_TOKEN, _LARGEST_INCHES = 0.15, 80
 

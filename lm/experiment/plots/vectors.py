@@ -8,31 +8,12 @@ from typing import Any
 import numpy as np
 
 from lm import storage
-from lm.errors import import_extra, require, require_choice
-from lm.experiment.plots import new_figure
-from lm.inference.kinds.similarity import unit_length
 from lm.readable import excerpt, one_line
+from lm.ui.figures import METHODS, new_figure, project
 
-METHODS = {"pca": "PCA", "tsne": "t-SNE"}
 LABEL_CHARACTERS = 40
 
 _PLACES = list(itertools.product((2, 10, 20), (1, -1), (1, -1)))  # Points away, across and up.
-
-
-def project(vectors: np.ndarray, method: str = "pca", seed: int = 0) -> np.ndarray:
-    """`[N, D]` -> `[N, 2]`. Only their directions count, as in a cosine."""
-    require_choice("method", method, METHODS)
-    require(
-        len(vectors) >= 3 and vectors.shape[1] >= 2,
-        "A plot needs at least 3 vectors of at least 2 numbers. Give more words or texts.",
-    )
-    if method == "pca":
-        model = import_extra("sklearn.decomposition", "analysis").PCA(2, random_state=seed)
-    else:
-        perplexity = min(30, (len(vectors) - 1) / 3)
-        tsne = import_extra("sklearn.manifold", "analysis").TSNE
-        model = tsne(perplexity=perplexity, random_state=seed)
-    return np.asarray(model.fit_transform(unit_length(vectors)))
 
 
 def plot_vectors(

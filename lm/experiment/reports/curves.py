@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lm.experiment.reports.charts import Line, Mark, Scale, chart, y_scale
-from lm.experiment.reports.panels import Plot
 from lm.experiment.reports.studies import Group, Run
+from lm.ui.charts import Line, Mark, Scale, chart, y_scale
+from lm.ui.panels import Plot
 
 AXES = {"step": "steps", "tokens": "tokens", "flops": "FLOPs", "seconds": "seconds"}
 

@@ -1,68 +1,61 @@
 """A closer look at one run's model. Whatever cannot be shown becomes a note that says why."""
 
+import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 
-from lm.errors import UserError
-from lm.experiment.directory import RunDirectory
-from lm.experiment.reports import labels, texts, vectors
-from lm.experiment.reports.panels import Figures, Note, Panel, number
+from lm import storage
+from lm.config.overrides import with_settings
+from lm.config.specs import completed, from_plain, plain
+from lm.errors import UserError, require
+from lm.experiment.configs import base_config
 from lm.experiment.reports.studies import Run
-from lm.experiment.reports.subject import Subject, open_subject, with_data
+from lm.kinds import show_for
+from lm.problem import Setup
+from lm.problem.panels import Inspected
 from lm.readable import harmless
-
-# What each kind of model shows. Each gives nothing where it does not apply.
-_LOOKS: dict[str, list[Callable[[Subject], Iterator[Panel]]]] = {
-    "language_model": [
-        texts.samples,
-        texts.surprisal,
-        texts.calibration,
-        vectors.word_map,
-        vectors.attention,
-    ],
-    "masked_language_model": [texts.filled_gaps, vectors.word_map, vectors.attention],
-    "translator": [texts.translations, vectors.attention],
-    "classifier": [labels.classifier_errors, vectors.attention],
-    "tagger": [labels.tagger_errors, vectors.attention],
-    "word_vectors": [vectors.neighbours, vectors.word_map],
-    "sentence_encoder": [vectors.sentence_map, vectors.attention],
-}
+from lm.saved.directory import DATA_PATHS, RunDirectory
+from lm.saved.loading import open_stored
+from lm.saved.placement import as_trained
+from lm.saved.stored import Stored
+from lm.ui.panels import Figures, Note, Panel, number
 
 _log = logging.getLogger(__name__)
 
 
-def inspect_run(run: Run, trust_code: bool) -> list[Panel]:
+def inspect_run(listed: Run, trust_code: bool) -> list[Panel]:
     """Panels for the best checkpoint so far, on the run's own validation data.
 
     Any exception becomes a note: the user's code may raise anything, and the rest is still of use.
     """
-    _log.info("Looking at the model of %r.", run.name)
-    directory, panels = RunDirectory(run.path), list[Panel]()
+    _log.info("Looking at the model of %r.", listed.name)
+    directory, panels = RunDirectory(listed.path), list[Panel]()
     try:
-        subject = open_subject(directory, trust_code)
+        run = open_inspected(directory, trust_code)
     except Exception as error:
         return [_note("The model is not shown", error)]
     try:
-        subject = with_data(subject, directory)
+        run = with_data(run, directory) if listed.record.data else run
     except Exception as error:
         panels.append(_note("What needs the validation data is not shown", error))
-    for look in [closing_figures, *_LOOKS.get(subject.model.kind, [])]:
+    for look in [closing_figures, *show_for(run.model.kind).PANELS]:
         what = look.__name__.replace("_", " ")
-        if not subject.stored.fitted:  # A network takes a while over each.
+        if not run.stored.fitted:  # A network takes a while over each.
             _log.info("  %s", what)
         try:
-            panels += look(subject)
+            panels += look(run)
         except Exception as error:
             panels.append(_note(f"Not shown: {what}", error))
     return panels
 
 
-def closing_figures(subject: Subject) -> Iterator[Panel]:
+def closing_figures(run: Inspected) -> Iterator[Panel]:
     """Those that `lm train` ends with."""
-    if subject.data is not None:
-        summary = subject.problem.summary(subject.model, subject.data)
+    if run.data is not None:
+        summary = run.problem.summary(run.model, run.data)
         values = {name.replace("_", " "): number(x) for name, x in summary.figures.items()}
-        which = "The model" if subject.stored.fitted else "The best checkpoint"
+        which = "The model" if run.stored.fitted else "The best checkpoint"
         yield Figures(f"{which}, {summary.caption}.", values)
 
 
@@ -70,3 +63,72 @@ def _note(what: str, error: Exception) -> Note:
     why = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     _log.warning("%s. %s", what, harmless(why))
     return Note(f"{what}. {why}")
+
+
+def open_inspected(directory: RunDirectory, trust_code: bool) -> Inspected:
+    stored = open_stored(directory.path, trust_code)
+    config = from_plain(completed(stored.config, plain(base_config())))
+    stored = dataclasses.replace(stored, placement=as_trained(stored.config))
+    # A teacher may be far away, or hold code.
+    unused = {"train.microbatches": 1, "distil.teacher": "", "data.unlabelled": ""}
+    setup = Setup.of(with_settings(config, unused))
+    stored, problem = _with_weights(stored, directory), stored.problem()
+    return Inspected(stored, problem.load(stored), problem, setup)
+
+
+def with_data(run: Inspected, directory: RunDirectory) -> Inspected:
+    """Only what the run was validated on, so that no other file's text can get into a page."""
+    names = [run.setup.data.get(key.removeprefix("data."), "") for key in DATA_PATHS]
+    require(
+        storage.is_remote(directory.path) or not any(storage.is_remote(str(n)) for n in names),
+        "It is in a bucket, and the report of a local run does not use the network.",
+    )
+    try:
+        data = run.problem.read(run.setup)
+        digest = data.digests.get("valid")
+    except UserError as error:
+        raise UserError(f"The data cannot be read from here: {error}") from error
+    require(digest == directory.read()["data"].get("valid"), "It has changed since the run began.")
+    return run._replace(data=data)
+
+
+def _with_weights(stored: Stored, directory: RunDirectory) -> Stored:
+    """A run that is going may delete a checkpoint while it is read. There is then a newer one."""
+    if stored.fitted or directory.weights.exists():
+        return stored
+    from lm.training import Checkpoints
+
+    checkpoints = Checkpoints(directory.path)
+    steps = checkpoints.steps()
+    require(steps, "The run has no checkpoint yet.")
+    try:
+        _require_room(stored)
+        stored.device_params()  # It keeps them.
+    except (UserError, OSError):
+        if checkpoints.steps() == steps:
+            raise
+        return _with_weights(dataclasses.replace(stored), directory)
+    return stored
+
+
+def _require_room(stored: Stored) -> None:
+    """A run that was split may have had far more devices. Half the memory is left to work in."""
+    import jax
+
+    if (mesh := stored.placement.mesh) is None:
+        return
+    _, fsdp, tensor = mesh.sizes(jax.device_count(), jax.device_count())
+    size, room = 4 * stored.parameters, _device_bytes() * fsdp * tensor
+    require(
+        2 * size <= room,
+        f"Its weights take {size / 1e9:.3g} GB, which is over half of the {room / 1e9:.3g} GB that "
+        "is here. Make the report on a larger machine.",
+    )
+
+
+def _device_bytes() -> int:
+    import jax
+
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.device_count()

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.config.specs import flatten
-from lm.experiment.reports.charts import Scale, percent
-from lm.experiment.reports.panels import Listing, counted, number
 from lm.experiment.reports.studies import Run, Study, best_first
 from lm.experiment.sweeps import Table
+from lm.kinds import kind_of, show_for
 from lm.readable import excerpt, short
+from lm.ui.charts import Scale, percent
+from lm.ui.panels import Listing, counted, number
 
 _MOST_NAMED, _MOST_EVENTS = 3, 200
 _LEADING = {"bits per byte": "bits per byte", "bleu": "BLEU", "accuracy": "accuracy", "f1": "F1"}
 _OBJECTIVE = ("task.call", "task.label_smoothing", "distil.teacher", "data.mask_rate")
-_BY_EXAMPLE = (".Classification", ".Tagging", ".Contrast")  # Their loss is not one per token.
 
 
 class Bar(NamedTuple):
@@ -38,7 +38,7 @@ def headline(study: Study, figures: Mapping[str, str]) -> str:
         known = [f"{title} {figures[key]}" for key, title in _LEADING.items() if key in figures]
         known = known or [f"loss {number(loss)}" for loss in losses.values()]
         where = "In validation" if run.record.fitted else "At its best in validation"
-        return _standing(run) + (f" {where}: {', '.join(known)}." if known else "")
+        return _state(run) + (f" {where}: {', '.join(known)}." if known else "")
     if len(losses) > 1 and not _incomparable(study.runs):
         name = min(losses, key=losses.__getitem__)
         so_far = "So far: " * any(run.status == "unfinished" for run in study.runs)
@@ -98,8 +98,8 @@ def runs_listing(study: Study) -> Listing:
     for run in study.runs:
         record, loss = run.record, _best_loss(run)
         steps = f"{record.step:,}" if record.rows and not record.fitted else "-"
-        if record.rows and run.status != "finished":
-            steps += f" of {record.config['train']['steps']:,}"
+        if record.rows and record.steps and run.status != "finished":
+            steps += f" of {record.steps:,}"
         spent = [short(value) for value in record.spent] if record.spent else ["-"] * 3
         rows.append([run.name, run.status, "-" if loss is None else number(loss), steps, *spent])
     header = "run", "status", "lowest validation loss", "steps", "tokens", "FLOPs", "seconds"
@@ -172,15 +172,17 @@ def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _standing(run: Run) -> str:
+def _state(run: Run) -> str:
     record = run.record
+    if run.status == "finished" and not record.steps and record.step:
+        return f"Trained for {counted(record.step, 'step')}."
     if run.status == "finished":
         return "Fitted." if record.fitted else f"Finished {counted(record.step, 'step')}."
     if run.status == "diverged":
         return "Diverged."
     if not record.rows:
         return "Unfinished, with no step logged yet."
-    return f"Unfinished, at step {record.step:,} of {record.config['train']['steps']:,}."
+    return f"Unfinished, at step {record.step:,} of {record.steps:,}."
 
 
 def _best_loss(run: Run) -> float | None:
@@ -191,7 +193,7 @@ def _best_loss(run: Run) -> float | None:
 def _incomparable(runs: Sequence[Run]) -> str:
     """What makes the losses of `runs` mean different things, if anything."""
     records = [run.record for run in runs if run.record.config]
-    by_token = [r for r in records if not r.config["problem"]["call"].endswith(_BY_EXAMPLE)]
+    by_token = [r for r in records if show_for(kind_of(r.config["problem"]["call"])).LOSS_PER_TOKEN]
     measured: dict[str, set[object]] = {
         "validation data": {record.data.get("valid") for record in records},
         "tokenizer": {record.tokenizer for record in by_token},

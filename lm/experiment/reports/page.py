@@ -14,9 +14,9 @@ from lm.errors import require
 from lm.experiment.reports import overview
 from lm.experiment.reports.curves import AXES, measured_curves, training_curves
 from lm.experiment.reports.inspection import inspect_run
-from lm.experiment.reports.panels import Figures, Note, Panel, counted
 from lm.experiment.reports.studies import COLOURS, Run, Study, best_first, find_studies
 from lm.readable import excerpt, harmless
+from lm.ui.panels import Figures, Note, Panel, counted
 
 MODELS = 6
 

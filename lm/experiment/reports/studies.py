@@ -14,9 +14,9 @@ from etils import epath
 from lm import storage
 from lm.config.specs import flatten
 from lm.errors import UserError, require
-from lm.experiment.directory import RunDirectory
-from lm.experiment.record import Record, read_record
-from lm.experiment.sweeps import Standing, Table, is_sweep, read_sweep
+from lm.experiment.sweeps import Table, VariantResult, is_sweep, read_sweep
+from lm.saved.directory import RunDirectory
+from lm.saved.record import Record, read_record
 
 COLOURS = 10  # Further groups are grey, which is colour -1.
 
@@ -73,7 +73,8 @@ def find_studies(directories: Sequence[storage.PathLike]) -> list[Study]:
             studies.append(_of_sweep(name, read_sweep(path)))
         else:
             record = read_record(path)
-            tasks[record.config["problem"]["call"]].append(Run(name, path, record, record.status))
+            problem = record.config["problem"]["call"] if record.config else "OwnTask"
+            tasks[problem].append(Run(name, path, record, record.status))
     return studies + [_of_runs(problem, runs) for problem, runs in tasks.items()]
 
 
@@ -99,7 +100,9 @@ def _expanded(given: storage.PathLike) -> list[epath.Path]:
 
 def _has_history(path: epath.Path) -> bool:
     run = RunDirectory(path)
-    return path.is_dir() and (is_sweep(path) or (run.has_begun and not run.is_foreign))
+    return path.is_dir() and (
+        is_sweep(path) or run.is_trainers or (run.has_begun and not run.is_foreign)
+    )
 
 
 def _of_sweep(name: str, table: Table) -> Study:
@@ -112,7 +115,7 @@ def _of_sweep(name: str, table: Table) -> Study:
     return Study(name, groups, table)
 
 
-def _runs_of(variant: Standing) -> Iterator[Run]:
+def _runs_of(variant: VariantResult) -> Iterator[Run]:
     for outcome in variant.runs:
         record, status, error = _NOTHING, str(outcome.status), ""
         try:
@@ -130,8 +133,8 @@ def _of_runs(problem: str, runs: Sequence[Run]) -> Study:
     alike, seen = collections.defaultdict(list), collections.Counter[tuple[str, int]]()
     for run in runs:
         key = json.dumps([_settings(run.record), run.record.data], sort_keys=True)
-        seen[key, run.record.config["seed"]] += 1  # A copy of a run is no further seed.
-        alike[key, seen[key, run.record.config["seed"]]].append(run)
+        seen[key, seed := run.record.config.get("seed", 0)] += 1  # A copy is no further seed.
+        alike[key, seen[key, seed]].append(run)
     groups = [
         Group(", ".join(run.name for run in seeds), place if place < COLOURS else -1, seeds)
         for place, seeds in enumerate(alike.values())

@@ -2,6 +2,6 @@
 
 from lm.experiment.sweeps.directory import Outcome, is_sweep
 from lm.experiment.sweeps.plan import Sweep
-from lm.experiment.sweeps.table import Standing, Table, read_sweep
+from lm.experiment.sweeps.table import Table, VariantResult, read_sweep
 
-__all__ = ["Outcome", "Standing", "Sweep", "Table", "is_sweep", "read_sweep"]
+__all__ = ["Outcome", "Sweep", "Table", "VariantResult", "is_sweep", "read_sweep"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import math
 import numbers
 import signal
@@ -13,17 +14,21 @@ from ml_collections import ConfigDict
 
 from lm import errors
 from lm.config import build
-from lm.experiment.directory import RunDirectory
-from lm.experiment.loading import load, load_trained
-from lm.experiment.record import read_record
-from lm.experiment.runs import train
+from lm.config.moved import first_name
+from lm.config.specs import flatten
+from lm.experiment.run import read_data, train
 from lm.experiment.sweeps.checks import Recipe
 from lm.experiment.sweeps.directory import Outcome
-from lm.experiment.sweeps.gauges import Trained, gauge_for
 from lm.experiment.sweeps.plan import Settings, Sweep
+from lm.problem.protocol import VALID_LOSS, Measurement, Problem
+from lm.saved.directory import DATA_PATHS, RunDirectory
+from lm.saved.loading import load, load_trained
+from lm.saved.record import Record, read_record
 from lm.training import Checkpoints
 from lm.training.signals import StopRequest
 
+# With the data and the problem, these define a validation loss.
+_LOSS_KEYS = ("model.method", "model.negatives", "train.batch_size", "train.eval_batches")
 _COUNTED = ("accuracy", "f1", "recall_at_1")
 _SIGNALS = {errors.EXIT_RESTART: signal.SIGTERM, errors.EXIT_INTERRUPTED: signal.SIGINT}
 
@@ -61,7 +66,7 @@ class Attempts:
         try:
             config = self.recipe.load(settings | {"seed": str(before.seed)})
             if self.launcher or not self.plan.trains:
-                return self._measure(config, build(config.problem).open(config), outcome)
+                return self._measure(config, read_data(config)[1], outcome)
             return self._measure(config, _train(config, before.workdir), outcome)
         except errors.Diverged as error:
             return _ended(outcome, "diverged", str(error))
@@ -104,12 +109,13 @@ class Attempts:
             if record.status == "diverged":
                 raise errors.Diverged("The loss was not finite at the end of training.")
             model = load_trained(outcome.workdir, config, self.recipe.trust_code)
-            gauge = gauge_for(config, data)
-            read = gauge.read(Trained(model, data, config, outcome.workdir, self.plan.valid_bytes))
-            figures = {name: read.figures[name] for name in gauge.better}
+            read = measure(
+                build(config.problem), model, data, outcome.workdir, self.plan.valid_bytes
+            )
+            figures = dict(read.figures)
             outcome = dataclasses.replace(
                 outcome,
-                yardsticks=dict.fromkeys(figures, f"{valid} {read.yardstick}".strip()),
+                yardsticks=dict.fromkeys(figures, f"{valid} {read.conditions}".strip()),
                 grains={name: 1 / max(read.answers, 1) for name in figures if name in _COUNTED},
             )
             figures |= record.spent._asdict() if record.spent else {}
@@ -138,6 +144,32 @@ def _train(config: ConfigDict, workdir: str) -> Any:
         finally:
             if stop.signal:
                 raise Stopped(stop.signal)
+
+
+def measure(problem: Problem, model: Any, data: Any, workdir: str, valid_bytes: int) -> Measurement:
+    """The loss that training logs serves only where there is nothing better. It depends on the
+    tokenizer, the context, label smoothing and a teacher, and a sweep may vary any of them.
+    """
+    if (metrics := problem.sweep_metrics(data)) == VALID_LOSS:
+        return _best_loss(read_record(workdir), workdir)
+    found = problem.measure(model, data, valid_bytes)
+    return found._replace(figures={name: found.figures[name] for name in metrics})
+
+
+def _best_loss(record: Record, workdir: str) -> Measurement:
+    """For a model with no better measure. It serves only between runs that define it alike."""
+    best = next(iter(Checkpoints(workdir).ranked()), 0)
+    row = {row["step"]: row for row in record.rows}.get(best, {})
+    sections = ("data", "problem") if "valid_nll" in row else ("data", "problem", "task")
+    keys = {
+        key: first_name(value)
+        for key, value in flatten(record.config).items()
+        if key in _LOSS_KEYS or (key.partition(".")[0] in sections and key not in DATA_PATHS)
+    }
+    defined_by = json.dumps([keys, record.tokenizer], sort_keys=True)
+    loss = row.get("valid_nll", row.get("valid_loss"))  # The first is without label smoothing.
+    figures = {"valid_loss": math.nan if loss is None else loss}
+    return Measurement(figures, hashlib.sha256(defined_by.encode()).hexdigest())
 
 
 def _is_scalar(value: Any) -> bool:

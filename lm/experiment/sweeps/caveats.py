@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from lm.experiment.sweeps.directory import Design
 
 if TYPE_CHECKING:
-    from lm.experiment.sweeps.table import Standing
+    from lm.experiment.sweeps.table import VariantResult
 
 BUDGET_RATIO = 1.1  # Budgets that are further apart than this are not alike.
 
 
-def caveats(variants: Sequence["Standing"], design: Design) -> Iterator[str]:
+def caveats(variants: Sequence["VariantResult"], design: Design) -> Iterator[str]:
     baseline, *others = variants
     runs = [run for variant in variants for run in variant.runs]
     if waiting := sum(run.status == "waiting" for run in runs):
@@ -39,7 +39,7 @@ def caveats(variants: Sequence["Standing"], design: Design) -> Iterator[str]:
         yield from _tuning(variant, design.metric)
 
 
-def _failures(variants: Sequence["Standing"]) -> Iterator[str]:
+def _failures(variants: Sequence["VariantResult"]) -> Iterator[str]:
     for variant in variants:
         seeds: dict[str, list[str]] = {}
         for run in variant.runs:
@@ -56,12 +56,12 @@ def _failures(variants: Sequence["Standing"]) -> Iterator[str]:
         yield "The others are compared with the baseline only at the seeds where it finished."
 
 
-def _ignores_seed(variant: "Standing", metric: str) -> bool:
+def _ignores_seed(variant: "VariantResult", metric: str) -> bool:
     values = [run.figures[metric] for run in variant.runs if metric in run.figures]
     return len(values) > 1 and len(set(values)) == 1
 
 
-def _budgets(baseline: "Standing", others: Sequence["Standing"]) -> Iterator[str]:
+def _budgets(baseline: "VariantResult", others: Sequence["VariantResult"]) -> Iterator[str]:
     for variant in others:
         ratios = [
             f"{own / usual:.3g} times the {title}"
@@ -74,7 +74,7 @@ def _budgets(baseline: "Standing", others: Sequence["Standing"]) -> Iterator[str
             yield f"Budgets differ: {variant.name} has {' and '.join(ratios)} of the baseline."
 
 
-def _tuning(variant: "Standing", metric: str) -> Iterator[str]:
+def _tuning(variant: "VariantResult", metric: str) -> Iterator[str]:
     key, trials = variant.tuned, variant.trials
     for value, trial in trials.items():
         if trial.error:

@@ -12,15 +12,16 @@ from ml_collections import ConfigDict
 
 from lm import storage
 from lm.config import build, override
-from lm.config.specs import CALL, plain
+from lm.config.overrides import with_settings
+from lm.config.specs import CALL, flatten, plain
 from lm.errors import UserError, require, require_choice
 from lm.experiment.configs import base_config, load_config
-from lm.experiment.directory import RunDirectory
-from lm.experiment.loading import open_stored
-from lm.experiment.preparing.preparation import prepare
+from lm.experiment.resuming import with_stored
+from lm.experiment.run import read_data, resolve
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, Entry, SweepDirectory
-from lm.experiment.sweeps.gauges import gauge_for
 from lm.experiment.sweeps.plan import CONFIG, Settings, Sweep, Variant, describe
+from lm.saved.directory import RunDirectory
+from lm.saved.loading import open_stored
 
 
 class Target(Protocol):
@@ -36,16 +37,32 @@ class Recipe(NamedTuple):
     config: str
     overrides: Settings
     trust_code: bool
+    earlier: Sequence[Entry] = ()  # Those of a sweep that has begun, whose settings are kept.
 
     def load(self, settings: Settings) -> ConfigDict:
         name, keys = self._split(settings)
-        return load_config(name, keys, trust_code=self.trust_code)
+        return self._as_begun(load_config(name, keys, trust_code=self.trust_code), settings)
 
     def flags(self, settings: Settings, seed: int, workdir: str) -> list[str]:
         """Those with which `lm train` makes the same run."""
         name, keys = self._split(settings | {"seed": str(seed)})
+        if self.earlier:
+            now, kept = (
+                flatten(self._replace(earlier=()).load(settings)),
+                flatten(self.load(settings)),
+            )
+            keys = {key: str(value) for key, value in kept.items() if value != now[key]} | keys
         flags = [f"--config={name}", f"--workdir={workdir}", *["--trust_code"] * self.trust_code]
         return flags + [f"--config.{key}={value}" for key, value in keys.items()]
+
+    def _as_begun(self, config: ConfigDict, settings: Settings) -> ConfigDict:
+        """A new variant, too, must have the defaults that its rivals had."""
+        given = settings.items()
+        rivals = (e for e in self.earlier if e.variant.settings.get(CONFIG) == settings.get(CONFIG))
+        for entry in sorted(rivals, key=lambda e: -len(e.variant.settings.items() & given))[:1]:
+            varied = {key for choice in entry.variant.choices for key in choice}
+            return with_stored(config, entry.config, None, varied)
+        return config
 
     def _split(self, settings: Settings) -> tuple[str, Settings]:
         keys = self.overrides | settings
@@ -61,12 +78,13 @@ def design_sweep(
     metrics: list[dict[str, str]] = []
     for variant, configs in zip(variants, loaded, strict=True):
         for settings, config in zip(variant.choices, configs, strict=True):
-            with _blaming(settings):
-                settled = copy.deepcopy(config)
-                data = build(config.problem).open(settled)
+            with _naming_variant(settings):
+                settled, data = read_data(config)
                 if target:
                     target.check(settled)
-                metrics.append(gauge_for(settled, data).better if plan.trains else {})
+                metrics.append(
+                    dict(build(config.problem).sweep_metrics(data) if plan.trains else {})
+                )
                 entry = Entry(variant, config.seed, _fixed(config, variant), data.digests)
                 _require_rivals(entries[0] if entries else entry, entry, metrics[0], metrics[-1])
         entries.append(entry)
@@ -76,7 +94,7 @@ def design_sweep(
     return Design(metric, better, plan.seeds, plan.valid_bytes, entries)
 
 
-def rehearse(recipe: Recipe, design: Design, directory: SweepDirectory, launched: bool) -> None:
+def check_runs(recipe: Recipe, design: Design, directory: SweepDirectory, launched: bool) -> None:
     """Prepares one run of each setting that has none yet, which finds any other bad value."""
     for entry in design.entries:
         seed = entry.seed + (TUNING_SEED if entry.variant.candidates else 0)
@@ -85,29 +103,27 @@ def rehearse(recipe: Recipe, design: Design, directory: SweepDirectory, launched
             if first.status != "waiting" or first.job:
                 continue
             try:
-                with _blaming(settings):
-                    config = recipe.load(settings | {"seed": str(seed)})
-                    problem = build(config.problem)
-                    data = problem.open(config)
-                    if launched:
-                        _fit_mesh_here(config)
-                    prepare(problem, config, data, RunDirectory(first.workdir))
+                with _naming_variant(settings):
+                    config, data = read_data(recipe.load(settings | {"seed": str(seed)}))
+                    config = _with_mesh_here(config) if launched else config
+                    resolve(config, data, RunDirectory(first.workdir))
             except UserError:
                 raise
             except Exception:  # Not the flags' fault. The run will be listed as failed.
                 continue
 
 
-def _fit_mesh_here(config: ConfigDict) -> None:
+def _with_mesh_here(config: ConfigDict) -> ConfigDict:
     """The run's own mesh is for its launcher's devices. Any will do for tracing the model."""
     rows = config.train.batch_size // max(config.train.microbatches, 1)
-    config.mesh.update(data=math.gcd(rows, jax.device_count()), fsdp=1, tensor=-1)
+    mesh = {"mesh.data": math.gcd(rows, jax.device_count()), "mesh.fsdp": 1, "mesh.tensor": -1}
+    return with_settings(config, mesh)
 
 
 def _loaded(recipe: Recipe, plan: Sweep, variant: Variant) -> list[ConfigDict]:
     configs = []
     for settings in variant.choices:
-        with _blaming(settings):
+        with _naming_variant(settings):
             config = recipe.load(settings)
             highest = 2**32 - 1 - TUNING_SEED
             require(0 <= config.seed <= highest, f"The seed must be from 0 to {highest}.")
@@ -151,7 +167,7 @@ def _require_rivals(
 
 
 @contextlib.contextmanager
-def _blaming(settings: Settings) -> Iterator[None]:
+def _naming_variant(settings: Settings) -> Iterator[None]:
     """Says which variant an error is from, and hides the log of work that the run will repeat."""
     logger = logging.getLogger("lm")
     level = logger.level

@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from lm import storage
 from lm.config.specs import completed, plain
+from lm.config.trust import stored_config
 from lm.errors import UserError, require
 from lm.experiment.configs import base_config
-from lm.experiment.directory import DATA_PATHS, differences, stray_files
 from lm.experiment.sweeps.plan import Settings, Variant
+from lm.saved.directory import DATA_PATHS, differences, stray_files
 
 FORMAT = 1
 TUNING_SEED = 1000  # Above the first. A candidate that won by luck takes none of it into the table.
@@ -153,7 +154,12 @@ def is_sweep(path: storage.PathLike) -> bool:
 def _entry(saved: dict[str, Any]) -> Entry:
     candidates = list(map(dict, saved["candidates"]))
     variant = Variant(str(saved["name"]), dict(saved["settings"]), candidates)
-    return Entry(variant, int(saved["seed"]), dict(saved["config"]), dict(saved["data"]))
+    return Entry(
+        variant,
+        int(saved["seed"]),
+        stored_config(saved["config"], "The sweep", storage.as_path("."), False),
+        dict(saved["data"]),
+    )
 
 
 def _changes(old: Design, new: Design) -> list[str]:

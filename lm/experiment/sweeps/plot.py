@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from lm import storage
-from lm.experiment.plots import new_figure
 from lm.experiment.sweeps.table import Table
 from lm.readable import one_line
+from lm.ui.figures import new_figure
 
 PANEL_WIDTH, PANEL_HEIGHT = 4.2, 3.4
 LONGEST_NAME = 40

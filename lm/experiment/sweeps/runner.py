@@ -12,7 +12,7 @@ from lm import storage
 from lm.errors import require
 from lm.experiment.configs import config_module
 from lm.experiment.sweeps.attempts import Attempts, Launcher, Stopped
-from lm.experiment.sweeps.checks import Recipe, Target, design_sweep, rehearse
+from lm.experiment.sweeps.checks import Recipe, Target, check_runs, design_sweep
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, SweepDirectory
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
@@ -60,18 +60,21 @@ def sweep(
     require(isinstance(config, str), "Give a config's name or file, and its keys as `overrides`.")
     if launcher:  # Not through the environment, which the runs inherit.
         jax.config.update("jax_platforms", "cpu")
-    recipe = Recipe(config, {k: str(v) for k, v in (overrides or {}).items()}, trust_code)
+    directory, shared = SweepDirectory(workdir), {k: str(v) for k, v in (overrides or {}).items()}
+    recipe = Recipe(
+        config, shared, trust_code, directory.read().entries if directory.has_begun else ()
+    )
     given: dict[str, Any] = {"seeds": seeds, "metric": metric, "valid_bytes": valid_bytes}
     plan = dataclasses.replace(
         _carried(recipe), **{k: v for k, v in given.items() if v is not None}
     )
     require(plan.trains or not launcher, f"{config} trains nothing. Leave out --launcher.")
     variants = list_variants(plan.variants, vary or {}, tune or {}, samples)
-    directory, design = SweepDirectory(workdir), design_sweep(recipe, plan, variants, launcher)
+    design = design_sweep(recipe, plan, variants, launcher)
     directory.check(design)
     _log.info("Checking %d variant(s), for %d seed(s) each.", len(variants), design.seeds)
     if plan.trains:
-        rehearse(recipe, design, directory, launched=bool(launcher))
+        check_runs(recipe, design, directory, launched=bool(launcher))
     if not dry_run:
         try:
             _carry_out(Attempts(recipe, plan, launcher), design, directory)

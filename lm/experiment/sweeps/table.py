@@ -16,7 +16,7 @@ BUDGETS = ("parameters", "tokens", "flops", "seconds")
 
 
 @dataclasses.dataclass(frozen=True)
-class Standing:
+class VariantResult:
     """One variant. Its figures are means over the runs that have finished."""
 
     name: str
@@ -46,7 +46,7 @@ class Table:
     confidence: float  # Of each difference's interval.
     finished: bool
     warnings: list[str]
-    variants: list[Standing]  # The first is the baseline.
+    variants: list[VariantResult]  # The first is the baseline.
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
         """A header and rows of text for people to read. Nothing in them is escaped."""
@@ -72,7 +72,7 @@ def read_sweep(workdir: storage.PathLike) -> Table:
 
 
 def tabulate(design: Design, directory: SweepDirectory) -> Table:
-    variants: list[Standing] = []
+    variants: list[VariantResult] = []
     for entry in design.entries:
         standing = _standing(entry, design, directory)
         variants.append(_against(variants[0], standing, design) if variants else standing)
@@ -89,7 +89,7 @@ def tabulate(design: Design, directory: SweepDirectory) -> Table:
     )
 
 
-def _standing(entry: Entry, design: Design, directory: SweepDirectory) -> Standing:
+def _standing(entry: Entry, design: Design, directory: SweepDirectory) -> VariantResult:
     variant, trials = entry.variant, directory.trials(entry)
     chosen = directory.chosen(entry, design)
     settings = variant.settings if chosen is None else chosen
@@ -99,7 +99,7 @@ def _standing(entry: Entry, design: Design, directory: SweepDirectory) -> Standi
         state = ("failed", "No candidate finished.") if hopeless else ("waiting", "")
         runs = [Outcome(run.seed, run.workdir, *state) for run in runs]  # type: ignore[arg-type]
     means = {name: _mean(runs, name) for name in (*design.better, *BUDGETS)}
-    return Standing(
+    return VariantResult(
         name=variant.name,
         settings=settings,
         # The runs that survive are the lucky ones, so they do not speak for a variant.
@@ -117,7 +117,7 @@ def _standing(entry: Entry, design: Design, directory: SweepDirectory) -> Standi
     )
 
 
-def _against(baseline: Standing, other: Standing, design: Design) -> Standing:
+def _against(baseline: VariantResult, other: VariantResult, design: Design) -> VariantResult:
     metric = design.metric
     pairs = [
         pair
@@ -150,7 +150,7 @@ def _mean(runs: Sequence[Outcome], name: str) -> float | None:
     return statistics.mean(values) if (values := _values(runs, name)) else None
 
 
-def _title(variant: Standing) -> str:
+def _title(variant: VariantResult) -> str:
     chosen = {key: value for key, value in variant.settings.items() if key == variant.tuned}
     return f"{variant.name} {describe(chosen)}" if chosen else variant.name
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import lm
 from lm.errors import UserError
-from lm.experiment.reports.charts import Scale
 from lm.experiment.sweeps import read_sweep
 from lm.readable import short
+from lm.ui.charts import Scale
 from pages import HOSTILE, Page, read_off, text_of, write_run, write_sweep
 from support import call_lm, files_of
 

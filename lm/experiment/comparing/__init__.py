@@ -1,1 +1,0 @@
-"""Several models on the same data, with paired intervals. `compare.py` is the way in."""

@@ -1,1 +1,0 @@
-"""Models in other forms than a run: imported, exported and quantized."""

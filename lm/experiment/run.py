@@ -1,0 +1,201 @@
+"""From a config to a trained model: read the data, plan, record the run, and train."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from lm import storage, training
+from lm.config import build
+from lm.config.overrides import with_settings
+from lm.config.sections import builtin_of
+from lm.config.specs import plain
+from lm.data.cache import RunTokens
+from lm.errors import require
+from lm.experiment.assembly import (
+    abstract_stepper,
+    check_adaptation,
+    check_sizes,
+    options_for,
+    planned_steps,
+    stepper_for,
+)
+from lm.experiment.configs import base_config
+from lm.experiment.idle import warn_if_idle
+from lm.experiment.resuming import resumed
+from lm.layers.weights import unpacked
+from lm.problem import Fitted, Plan, Setup, Splits, Start
+from lm.saved.directory import DATA_PATHS, RunDirectory, differences
+from lm.saved.loading import open_origin, pinned
+from lm.training import processes
+from lm.training.display import show_progress
+from lm.training.feed import batch_shapes
+from lm.training.history import require_within
+from lm.training.journal import Journal, Row
+from lm.training.lock import run_lock
+from lm.training.manifest import require_same_layout
+from lm.training.trees import count, named
+
+_log = logging.getLogger(__name__)
+
+
+class Run(NamedTuple):
+    workdir: str
+    step: int
+    signal: int  # The one that stopped training before its end, or 0.
+    data: Any  # As the problem read it: usually with a `train` and a `valid`.
+
+
+class Resolved(NamedTuple):
+    config: ConfigDict  # With nothing left open. It is what the run stores.
+    plan: Plan | Fitted
+
+
+def train(
+    config: ConfigDict, workdir: storage.PathLike, hooks: Sequence[Callable[[Row], None]] = ()
+) -> Run:
+    """What `lm train` does. Nothing is written until the config and the data have been checked."""
+    directory, leads = RunDirectory(workdir), processes.is_leader()
+    processes.start_devices()
+    commits, tokens = processes.on_all(directory.commits), RunTokens(directory.path)
+    with pinned(commits):
+        config, data = processes.on_all(lambda: read_data(resumed(config, directory)))
+        _require_agreement(config, processes.on_all(lambda: data.digests))
+        # Process 0 plans while the others wait. They then find its tokenizer and its tokens.
+        with tokens.in_use():
+            own = processes.on_all(lambda: resolve(config, data, directory) if leads else None)
+        with run_lock(directory.path), tokens.in_use():
+            processes.on_all(lambda: _begin(own, data, directory, commits) if own else None)
+            if processes.has_joined() or storage.is_remote(directory.path):
+                processes.on_leader(tokens.save)  # A restart may be on hosts that have no cache.
+            commits |= processes.on_leader(lambda: commits)
+            final, plan = processes.on_all(lambda: own or _follow(config, data, directory))
+            if isinstance(plan, Fitted):
+                processes.on_leader(lambda: _store(plan, directory))
+                return Run(str(directory.path), 0, 0, data)
+            outcome = _optimize(final, plan, directory, hooks)
+    return Run(str(directory.path), outcome.step, outcome.signal, data)
+
+
+def read_data(config: ConfigDict) -> tuple[ConfigDict, Splits[Any]]:
+    """The problem's data, and a copy of `config` with the keys that the data settles."""
+    problem, setup = build(config.problem), Setup.of(config)
+    if problem.can_check_early(setup):  # A mistyped setting should not wait for a large corpus.
+        abstract_stepper(config, vocab_size=256, steps=1)
+    data = problem.read(setup)
+    return with_settings(config, data.settings), data
+
+
+def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> Resolved:
+    """The problem's plan, with any adapters, checked against the run so far. It writes nothing."""
+    directory.check(plain(config), data.digests, plain(base_config()))
+    check_sizes(config)
+    manifests = training.Checkpoints(directory.path).manifests()
+    start = _start(config, directory, has_weights=bool(manifests))
+    plan = build(config.problem).plan(Setup.of(config), data, start)
+    check_adaptation(config, None if isinstance(plan, Fitted) else plan.task)
+    if isinstance(plan, Fitted):
+        return Resolved(config, plan)
+
+    stepper = stepper_for(config, plan.task, batch_shapes(plan.batches), 1, plan.trainable)
+    params = stepper.abstract_state.params
+    config = with_settings(config, {"train.epochs": config.train.epochs or plan.epochs})
+    steps = planned_steps(config, plan.steps_per_epoch, count(params))
+    plan = plan._replace(
+        task=stepper.task, trainable=stepper.trainable, params=unpacked(plan.params)
+    )
+    wanted = named({"params": params})
+    if plan.params is not None:
+        given = named({"params": plan.params})
+        layouts = {name: [list(x.shape), "float32"] for name, x in given.items()}
+        shared = {name: x for name, x in wanted.items() if name in given or _in_body(name, given)}
+        require_same_layout(layouts, shared, config.init or "The starting point")
+    for step, manifest in manifests.items():
+        saved = {name: x for name, x in manifest["arrays"].items() if name.startswith("params/")}
+        require_same_layout(saved, wanted, f"The checkpoint of step {step}")
+        require_within(step, steps, directory.path)
+    return Resolved(with_settings(config, {"train.steps": steps}), plan)
+
+
+def _require_agreement(config: ConfigDict, digests: dict[str, str]) -> None:
+    first, *others = processes.exchange({**plain(config), "content of data": digests})
+    for process, other in enumerate(others, 1):
+        if changes := differences(first, other, DATA_PATHS):
+            raise processes.SharedError(
+                f"Process 0 (there) and process {process} (here) differ. Start them all with the "
+                "same config and data:\n  " + "\n  ".join(changes)
+            )
+
+
+def _begin(
+    run: Resolved, data: Splits[Any], directory: RunDirectory, commits: dict[str, str]
+) -> None:
+    config, record = run.config, plain(run.config)
+    # Again, now that no other run can change it.
+    directory.check(record, data.digests, plain(base_config()))
+    devices = [f"{d.device_kind} {d.process_index}:{d.id}" for d in jax.devices()]
+    contents = record, run.plan.facts, data.digests, run.plan.tokenizer, devices
+    directory.write(*contents, builtin=builtin_of(config), commits=commits)
+    finished = config.train.steps in training.Checkpoints(directory.path).steps()
+    directory.copy_code(record, replace=not finished)
+
+
+def _follow(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> Resolved:
+    require(
+        directory.has_begun,
+        f"{directory.path} is not the directory that process 0 wrote. Give every process one "
+        "--workdir, on a shared file system or in a bucket.",
+    )
+    return resolve(config, data, directory)
+
+
+def _optimize(
+    config: ConfigDict,
+    plan: Plan,
+    directory: RunDirectory,
+    hooks: Sequence[Callable[[Row], None]],
+) -> training.Outcome:
+    steps = config.train.steps
+    _log.info(
+        "Training in %s: %s steps, or %.3g epochs, on %d x %s.",
+        *(directory.path, f"{steps:,}", steps / plan.steps_per_epoch),
+        *(jax.device_count(), jax.devices()[0].device_kind),
+    )
+    with show_progress(steps) as show:
+        return training.train(
+            plan.task,
+            plan.batches,
+            build(config.optimizer, steps=steps),
+            options_for(config, steps),
+            workdir=directory.path,
+            valid=plan.valid,
+            params=plan.params,
+            trainable=plan.trainable,
+            hooks=[show, warn_if_idle(config), *hooks],
+        )
+
+
+def _store(fit: Fitted, directory: RunDirectory) -> None:
+    fit.model.save(directory.fitted)
+    journal = Journal(directory.path)
+    journal.rewind(-1)
+    journal.write({"step": 0, **fit.figures})
+    journal.sync()
+
+
+def _start(config: ConfigDict, directory: RunDirectory, has_weights: bool) -> Start:
+    origin = None
+    if config.init and not has_weights:
+        _log.info("The model, its weights and its tokenizer are those of %s.", config.init)
+        origin = open_origin(config.init, trust_code=False)  # Its code is run as config's.
+    if tokenizer := directory.saved_tokenizer():
+        return Start(tokenizer, directory.read()["facts"], origin)
+    return Start(origin.tokenizer, origin.facts, origin) if origin else Start(None, {}, None)
+
+
+def _in_body(name: str, given: dict[str, Any]) -> bool:
+    """A stack is started whole: a layer that the origin lacks is a mistake in the config."""
+    prefix, stack, _ = name.partition("/stack/layer_")
+    return bool(stack) and any(n.startswith(prefix + stack) for n in given)

@@ -1,1 +1,0 @@
-"""What `lm.load` gives for a model that is not a language model."""

@@ -1,0 +1,126 @@
+"""The part of classification that needs jax: a body, a head and the trainer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from lm.config import build, spec
+from lm.config.names import resolve
+from lm.config.specs import from_plain
+from lm.data import ExampleBatches, Labelled
+from lm.data.batches.texts import cut_passages
+from lm.data.labels import unify
+from lm.errors import require
+from lm.inference.passages import NeuralClassifier
+from lm.models import Headed, SentenceHead
+from lm.problem.bodies import start_body
+from lm.problem.protocol import (
+    Plan,
+    Setup,
+    Splits,
+    Start,
+)
+from lm.problem.teachers import distilled, soft_labels
+from lm.saved.stored import Stored
+from lm.tasks.distil import Taught
+from lm.text import Tokenizer
+
+FEWEST_EPOCHS, MOST_EPOCHS = 2, 30
+# Rows times the model's width. Each batch shape is a compilation, which less would not repay.
+WORK_PER_SHAPE = 250_000
+
+
+def head_for(origin: Stored, is_classifier: bool) -> ConfigDict:
+    """A classifier's own head, or else the usual one for such a body."""
+    model = origin.config["model"]
+    require(
+        hasattr(resolve(model["call"]), "read"),
+        f"{origin.name} is not an encoder or a decoder alone. Set init to one of those.",
+    )
+    if is_classifier:
+        return from_plain(origin.config["head"])
+    if "context" not in model:
+        return spec(SentenceHead, pooling="mean", dropout=0.1)
+    if "segments" not in model:  # An imported decoder. Only its last token has seen all the text.
+        return spec(SentenceHead, pooling="last")
+    # As in Hugging Face's classifiers, so that it can be exported as one.
+    activation = "tanh" if model["segments"] else "relu"
+    return spec(SentenceHead, pooling="first", activation=activation, dropout=0.1)
+
+
+def plan_network(
+    setup: Setup,
+    data: Splits[Labelled],
+    start: Start,
+    aim_steps: int,
+    unlabelled: Sequence[str],
+    has_head: bool,
+) -> Plan:
+    """`has_head` says that the origin is a classifier too."""
+    train, valid = data.train, data.valid
+    # An earlier model's labels keep their order if they are the same, so that its head still fits.
+    earlier = start.facts.get("labels", [])
+    same = sorted(map(str.casefold, earlier)) == sorted(map(str.casefold, train.classes))
+    labels = unify(earlier, train.classes, "the first model") if same else train.classes
+    train = train.with_unlabelled(unlabelled)
+    tokenizer, body, weights = start_body(setup, start, train.texts)
+    require(
+        setup.data.context <= body.context,
+        f"This model reads at most {body.context} tokens. Lower data.context.",
+    )
+    network = _headed(body, setup.head, labels)
+    params = weights and {"body": weights}
+    if start.origin:
+        params = {"body": start.origin.body_params}
+        params |= {"head": _kept_head(start.origin, network.head, same)} if has_head else {}
+    soft = soft_labels(setup, train.texts, labels) if setup.distil.teacher else None
+    batches = _batches(setup, train, tokenizer, labels, soft)
+    valid_batches = _batches(setup, valid, tokenizer, labels)
+    epochs = float(np.clip(round(aim_steps / len(batches)), FEWEST_EPOCHS, MOST_EPOCHS))
+    task, facts = build(setup.task, model=network), {"labels": labels}
+    plan = Plan(task, batches, valid_batches, len(batches), tokenizer, facts, params, epochs=epochs)
+    return plan if soft is None else distilled(setup, plan)
+
+
+def load_network(stored: Stored) -> NeuralClassifier:
+    assert stored.tokenizer is not None, "a network has a tokenizer"
+    labels = stored.facts["labels"]
+    require(len(labels) > 1, f"{stored.name} gives one score, and no labels. Use a classifier.")
+    network = _headed(stored.network(), stored.config["head"], labels)
+    reading = stored.tokenizer, stored.config["data"]["context"]
+    return NeuralClassifier(labels, network, stored.device_params(), *reading, stored.parameters)
+
+
+def _headed(body: Any, head: Any, labels: Sequence[str]) -> Headed:
+    require(head, "A network needs a head. Set config.head = spec(lm.models.SentenceHead).")
+    return Headed(body, build(head, outputs=len(labels)))
+
+
+def _kept_head(origin: Stored, head: Any, same_labels: bool) -> dict[str, Any]:
+    kept = {"output": same_labels, "hidden": head.activation, "query": head.pooling == "attention"}
+    return {name: x for name, x in origin.params["head"].items() if kept.get(name)}
+
+
+def _batches(
+    setup: Setup,
+    data: Labelled,
+    tokenizer: Tokenizer,
+    labels: Sequence[str],
+    soft: np.ndarray | None = None,
+) -> ExampleBatches:
+    """With a teacher's `soft` labels, a batch has those of its passages' texts too."""
+    passages = cut_passages(data.texts, tokenizer, setup.data.context)
+    shapes = int(
+        np.clip(len(passages.owners) * setup.model.get("width", 128) // WORK_PER_SHAPE, 1, 4)
+    )
+    batches = passages.batches(data.targets(labels), setup.batch_size, setup.seed, shapes)
+    if soft is None:
+        return batches
+
+    def collate(indices: np.ndarray, length: int) -> Taught:
+        return Taught(batches.collate(indices, length), soft[passages.owners[indices]])
+
+    return dataclasses.replace(batches, collate=collate)

@@ -1,0 +1,208 @@
+"""Giving each text a label, with a network or with a model that is fitted in one go."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from ml_collections import FrozenConfigDict
+
+from lm.classical import classifiers
+from lm.config import build
+from lm.config.specs import wanted
+from lm.data import Labelled, read_labelled
+from lm.data.formats.label_columns import Fields
+from lm.data.labelled import read_unlabelled
+from lm.errors import require
+from lm.kinds.classifier.model import Classifier, LabelModel
+from lm.metrics.calibration import calibrated, temper
+from lm.metrics.classification import ClassificationScores
+from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
+from lm.problem.protocol import (
+    Fitted,
+    Measurement,
+    Plan,
+    Problem,
+    Setup,
+    Splits,
+    Start,
+    Summary,
+)
+from lm.saved.loading import open_stored
+from lm.saved.stored import Contents, Stored
+from lm.text import Tokenizer
+
+VALID_WORK = 5e12  # The most characters times parameters that a network's closing figures read.
+
+_FITTED_BY: dict[type, Any] = {
+    classifiers.Generative: classifiers.fit_generative,
+    classifiers.Linear: classifiers.fit_linear,
+    classifiers.Rules: classifiers.fit_rules,
+}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples(Splits[Labelled]):
+    whole: Labelled | None  # Both, if `valid` was held out here.
+    unlabelled: Sequence[str] = ()  # For a teacher to label.
+    teacher: str = ""  # Its digest. It makes labels, so it is part of the data.
+
+    @property
+    def digests(self) -> dict[str, str]:
+        parts = {"train": self.train, "valid": self.valid}
+        if self.unlabelled:
+            parts["unlabelled"] = self.train.select([]).with_unlabelled(self.unlabelled)
+        digests = {name: part.digest for name, part in parts.items()}
+        return digests | {"teacher": self.teacher} if self.teacher else digests
+
+
+@dataclasses.dataclass(frozen=True)
+class Classification(Problem):
+    metrics: ClassVar = Classifier.metrics
+
+    refit: bool = False  # Fit again with the rows that were held out. Not for a network.
+    aim_steps: int = 1000  # With train.epochs=0, a network takes the epochs that come nearest.
+
+    def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
+        from lm.kinds.classifier.network import head_for
+
+        keeps_head = setup.head is not None and not origin.made_by(self)
+        head = setup.head if keeps_head else head_for(origin, origin.made_by(self))
+        return {"head": head, "data.context": origin.context_within(setup.data.context)}
+
+    def read(self, setup: Setup) -> Examples:
+        data = setup.data
+        require_data(data, "examples")
+        setup.refuse("A classifier", *RUNNING_TEXT, "tokenizer.sampling")
+        require(
+            not setup.vectors or (setup.is_neural and not setup.init),
+            "Word vectors start a new network, such as classify:cnn. Leave out vectors or init.",
+        )
+        fields = data.text_field, data.label_field
+        train = read_labelled(located(data.train), *fields, located(data.train_targets))
+        train.require_classes()
+        _log.info("Read %s examples of %d classes.", f"{len(train):,}", len(train.classes))
+        if not data.valid:
+            return Examples(*train.hold_out(), train, _unlabelled(data, train), _teacher(setup))
+        targets = located(data.valid_targets)
+        usual = Fields(train.text_field, train.label_field)
+        valid = read_labelled(located(data.valid), *fields, targets, train.classes, usual)
+        require(
+            set(valid.classes) & set(train.classes),
+            f"{valid.name} has none of the labels of {train.name}. Check data.valid.",
+        )
+        return Examples(train, valid, None, _unlabelled(data, train, valid), _teacher(setup))
+
+    def plan(self, setup: Setup, data: Examples, start: Start) -> Plan | Fitted:
+        plan: Plan | Fitted
+        if setup.is_neural:
+            from lm.kinds.classifier.network import plan_network
+
+            has_head = bool(start.origin and start.origin.made_by(self))
+            plan = plan_network(setup, data, start, self.aim_steps, data.unlabelled, has_head)
+        else:
+            plan = self._fit(setup, data)
+        fields = {"text_field": data.train.text_field, "label_field": data.train.label_field}
+        return plan._replace(facts={**plan.facts, **fields})
+
+    def load(self, stored: Stored) -> Classifier:
+        facts = stored.facts
+        fields = facts.get("text_field", ""), facts.get("label_field", "")
+        temperature = facts.get("temperature", 1.0)
+        return Classifier(_model(stored), temperature, *fields, stored.name, facts.get("held_out"))
+
+    def summary(self, model: Classifier, data: Examples) -> Summary:
+        figures = model.held_out
+        if figures is None:
+            work = sum(map(len, data.valid.texts)) * model.parameters
+            sample = data.valid.select(np.arange(0, len(data.valid), int(work // VALID_WORK) + 1))
+            figures = _figures(model.evaluate(sample))
+        caption = f"on {figures['examples']:,} validation rows"
+        if self.refit and data.whole and model.held_out:
+            caption += ", before it was fitted to them too"
+        unlabelled = (data.whole or data.train).unlabelled
+        figures = {"parameters": model.parameters, **figures, "unlabelled": unlabelled}
+        return Summary(caption, figures, "predict --input=FILE")
+
+    def measure(self, model: Classifier, data: Examples, valid_bytes: int) -> Measurement:
+        # A model that was fitted to the validation rows too has kept its figures from before that.
+        scores = model.held_out or vars(model.evaluate(data.valid))
+        return Measurement(scores, answers=int(scores["examples"]))
+
+    def _fit(self, setup: Setup, data: Examples) -> Fitted:
+        train, valid, whole = data.train, data.valid, data.whole
+        counts = wanted(setup.model, tokenizer=None)
+        tokenizer = new_tokenizer(setup, train.texts) if counts else None
+        first = _fitted(setup, train, valid, tokenizer)
+        trials = [
+            (first if part is train else _fitted(setup, part, held, tokenizer, first.chosen), held)
+            for part, held in train.trials(valid)
+        ]
+        logprobs = [Classifier(model).logprobs(held.texts) for model, held in trials]
+        targets = np.concatenate([held.targets(model.labels) for model, held in trials])
+        temperature = calibrated(np.concatenate(logprobs), targets).temperature
+        tempered, known = temper(logprobs[0], temperature), valid.targets(first.labels)
+        held_out = _figures(Classifier(first).scores(valid, tempered))
+        loss = -float(tempered[known >= 0, known[known >= 0]].mean())
+        final = first
+        if self.refit and whole:
+            _log.info("Fitting again, on all %s rows.", f"{len(whole):,}")
+            tokenizer = new_tokenizer(setup, whole.texts) if counts else None
+            final = _fitted(setup, whole, valid, tokenizer, first.chosen)
+        facts: dict[str, Any] = {"labels": list(final.labels), "family": type(final).__name__}
+        facts |= {"temperature": temperature, "chosen": dict(first.chosen), "held_out": held_out}
+        row = {"valid_loss": loss, "valid_error": 1 - held_out["accuracy"]}
+        return Fitted(final, row, tokenizer, facts)
+
+
+def contents(model: Classifier) -> Contents:
+    inner: Any = model.model
+    facts = {"labels": list(model.labels), "temperature": model.temperature}
+    facts |= {"text_field": model.text_field, "label_field": model.label_field}
+    shared = Contents(Classification(), getattr(inner, "tokenizer", None), {}, facts)
+    if hasattr(inner, "save"):
+        facts["family"] = type(inner).__name__
+        return shared._replace(fitted=inner, fitted_by=_FITTED_BY[type(inner)])
+    return shared._replace(data={"context": inner.context}).with_head(inner.network, inner.params)
+
+
+def _unlabelled(data: FrozenConfigDict, *labelled: Labelled) -> list[str]:
+    """The texts of `data.unlabelled`, less blank ones and any that have a label already."""
+    rows = read_unlabelled(located(data.unlabelled), data.text_field) if data.unlabelled else []
+    known = {text for part in labelled for text in part.texts}
+    return [row.text for row in rows if row.text.strip() and row.text not in known]
+
+
+def _teacher(setup: Setup) -> str:
+    name, trust_code = setup.distil.teacher, setup.distil.trust_code
+    return open_stored(name, trust_code).digest if name and setup.is_neural else ""
+
+
+def _fitted(
+    setup: Setup,
+    train: Labelled,
+    valid: Labelled,
+    tokenizer: Tokenizer | None,
+    chosen: dict[str, float] | None = None,
+) -> Any:
+    """A fitting function names what it needs of these four."""
+    offered = {"train": train, "valid": valid, "tokenizer": tokenizer, "seed": setup.seed}
+    return build(setup.model, **wanted(setup.model, **offered), **(chosen or {}))
+
+
+def _figures(scores: ClassificationScores) -> dict[str, float]:
+    return {name: getattr(scores, name) for name in ("examples", "accuracy", "f1", "ece")}
+
+
+def _model(stored: Stored) -> LabelModel:
+    if stored.fitted is None:
+        from lm.kinds.classifier.network import load_network
+
+        return load_network(stored)
+    if stored.tokenizer:
+        return classifiers.Generative.load(stored.fitted, stored.tokenizer)
+    family = classifiers.Rules if stored.facts["family"] == "Rules" else classifiers.Linear
+    return family.load(stored.fitted)

@@ -1,0 +1,120 @@
+"""A classifier's scores, and its labels as a table, as JSON or as a CSV file."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.data.formats.rows import Example
+from lm.data.formats.spreadsheet import require_new_csv, write_csv
+from lm.data.labelled import read_unlabelled
+from lm.kinds.classifier.model import Classifier, Prediction
+from lm.metrics.classification import ClassificationScores
+from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
+from lm.problem.protocol import Start
+from lm.problem.show import compare as compare
+from lm.readable import visible
+from lm.ui.flags import define_label_field
+from lm.ui.output import print_json, print_table, print_text
+from lm.ui.panels import Panel
+
+FLAG_GROUP = "For a classifier"
+LOSS_PER_TOKEN = False
+
+WIDEST_MATRIX = 15  # With more classes, only the commonest mistakes are listed.
+
+
+def define_eval(flags: FlagValues) -> None:
+    define_label_field(flags)
+    text = "A file with the right answer for each text of --data, line by line."
+    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+
+
+define_compare = define_eval
+
+
+def define_predict(flags: FlagValues) -> None:
+    text = "A new .csv file for the input's columns, with the predictions beside them."
+    absl_flags.DEFINE_string("output", None, text, flag_values=flags)
+    text = "The most deciding words to name, for a linear model or word lists."
+    absl_flags.DEFINE_integer("words", 5, text, lower_bound=0, flag_values=flags)
+
+
+def run_eval(model: Classifier, flags: FlagValues) -> None:
+    scores = model.evaluate(flags.data, flags.targets, flags.text_field, flags.label_field)
+    figures = dataclasses.asdict(scores)
+    if flags.json:
+        print_json(figures)
+        return
+    print_table(row for row in figures.items() if not isinstance(row[1], dict | list))
+    print()
+    print_table(
+        ((label, *dataclasses.astuple(own)) for label, own in scores.classes.items()),
+        ("label", "precision", "recall", "f1", "support"),
+    )
+    print()
+    _print_confusion(scores)
+
+
+def run_predict(model: Classifier, flags: FlagValues) -> None:
+    if flags.output:
+        require_new_csv(flags.output)
+    rows = read_unlabelled(flags.input, flags.text_field or "", usual=model.text_field)
+    predictions = model.predict([row.text for row in rows], flags.words)
+    if flags.output:
+        write_csv(flags.output, list(map(_record, rows, predictions)))
+    for prediction in predictions:
+        if flags.json:
+            print_json({k: v for k, v in prediction._asdict().items() if v is not None})
+        elif not flags.output:
+            label, probabilities, words = prediction
+            cells = [label, f"{probabilities[label]:.4f}", *([", ".join(words)] if words else [])]
+            print_text("\t".join(map(visible, cells)))
+
+
+def _record(row: Example, prediction: Prediction) -> dict[str, object]:
+    record = dict(row.fields or {"text": row.text})
+    added: dict[str, object] = {"predicted": prediction.label}
+    added |= {f"p({label})": round(p, 6) for label, p in prediction.probabilities.items()}
+    if prediction.words is not None:
+        added["deciding words"] = ", ".join(prediction.words)
+    for name, value in added.items():
+        while name in record:  # The input may be an earlier output.
+            name += " (new)"
+        record[name] = value
+    return record
+
+
+def _print_confusion(scores: ClassificationScores) -> None:
+    labels = list(scores.classes)
+    rows = list(zip(labels, scores.confusion, strict=True))
+    if len(labels) <= WIDEST_MATRIX:
+        print_table(((true, *counts) for true, counts in rows), ("true \\ predicted", *labels))
+        return
+    cells = ((true, *pair) for true, row in rows for pair in zip(labels, row, strict=True))
+    mistakes = sorted((c for c in cells if c[2] and c[0] != c[1]), key=lambda cell: -cell[2])
+    print("The commonest mistakes (--json gives the whole matrix):")
+    print_table(mistakes[:WIDEST_MATRIX], ("true", "predicted", "examples"))
+
+
+def classifier_errors(run: Inspected) -> Iterator[Panel]:
+    if run.data is None:
+        return
+    model, valid = run.model, run.data.valid
+    valid = valid.select(affordable_rows(run, list(map(len, valid.texts))))
+    unit = "validation examples"
+    if run.stored.fitted and run.problem.refit and run.data.whole:
+        # The saved model has learned these very rows, so it would be flattered.
+        problem = dataclasses.replace(run.problem, refit=False)
+        fit = problem.plan(run.setup, run.data, Start(None, {}, None))
+        model = Classifier(fit.model, fit.facts["temperature"])
+        unit += ", for the model before it was fitted to them too"
+    logprobs = model.logprobs(valid.texts)
+    predicted = [model.labels[index] for index in logprobs.argmax(1)]
+    answers = valid.labels, predicted, np.exp(logprobs.max(1))
+    yield from error_panels(*answers, model.labels, unit, lambda row: valid.texts[row])
+
+
+PANELS = [classifier_errors, attention]

@@ -1,0 +1,2 @@
+from .problem import LanguageModelling as LanguageModelling
+from .problem import TwoWayModelling as TwoWayModelling

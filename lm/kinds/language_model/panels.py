@@ -1,0 +1,79 @@
+"""What a report shows of a language model: what it writes, and what surprises it."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from lm.data import Corpus
+from lm.data.batches.responses import encode_exchange
+from lm.data.parallel import Pairs
+from lm.inference import calibrate, generate
+from lm.inference.decoding.streaming import TextStream
+from lm.inference.scoring import score_documents
+from lm.kinds.language_model.problem import SAMPLE_TOKENS
+from lm.problem.panels import Inspected, reliability_plot
+from lm.readable import excerpt
+from lm.ui.panels import Listing, Panel, Passage, Samples, Shaded
+
+_SAMPLES = 3
+_TEMPERATURE = 0.8
+_PASSAGE_BYTES = 700
+_DARKEST_BITS = 16
+_CALIBRATION_BYTES = 100_000
+_CALIBRATION_WORK = 4e9  # Tokens times a network's parameters.
+
+
+def samples(run: Inspected) -> Iterator[Panel]:
+    model, valid = run.model, getattr(run.data, "valid", None)
+    if not isinstance(valid, Pairs):
+        found = (
+            generate(model, "", SAMPLE_TOKENS, _TEMPERATURE, seed=seed) for seed in range(_SAMPLES)
+        )
+        caption = f"With no prompt, at temperature {_TEMPERATURE}."
+        yield Samples("Samples", caption, [text.strip("\n") for text in found])
+        return
+    rows = []
+    for pair in valid.rows[:_SAMPLES]:
+        ids, given = encode_exchange(model.tokenizer, pair.source, pair.target)
+        response = generate(model, ids[:given], SAMPLE_TOKENS, 0, long_prompt="cut")
+        rows.append([excerpt(text) for text in (pair.source, response, pair.target)])
+    caption = "Greedy, for the first validation prompts."
+    yield Listing("Responses", caption, ("prompt", "model", "reference"), rows)
+
+
+def surprisal(run: Inspected) -> Iterator[Panel]:
+    model, valid = run.model, getattr(run.data, "valid", None)
+    if not isinstance(valid, Corpus):
+        return
+    pieces = []
+    for ids, logprobs in score_documents(model, model.documents(valid.head(_PASSAGE_BYTES))):
+        stream, bits = TextStream(model.tokenizer, [], False, ()), 0.0
+        for place, (id, logprob) in enumerate(zip(ids.tolist(), logprobs, strict=True), 1):
+            bits -= logprob / math.log(2)
+            text = stream.add([id], final=place == len(ids))
+            text += "\u00b6" if id == model.tokenizer.eos_id else ""
+            if text:  # Otherwise it is a part of a character, and counts with the rest.
+                pieces.append(Shaded(text, min(bits / _DARKEST_BITS, 1), f"{bits:.1f} bits"))
+                bits = 0.0
+        pieces.append(Shaded("\n", 0))
+    caption = (
+        f"The validation text's first tokens. The darkest cost {_DARKEST_BITS} bits or more; "
+        "point at one for its figure."
+    )
+    yield Passage("Surprisal", caption, pieces)
+
+
+def calibration(run: Inspected) -> Iterator[Panel]:
+    model, valid = run.model, getattr(run.data, "valid", None)
+    if not isinstance(valid, Corpus):
+        return
+    affordable = math.inf if run.stored.fitted else _CALIBRATION_WORK / model.parameters
+    tokens = int(np.clip(affordable, 256, 2048))
+    found = calibrate(model, valid.head(_CALIBRATION_BYTES), max_tokens=tokens, bins=10)
+    curves = {
+        "as trained": found.before.reliability,
+        f"at temperature {found.temperature:.2f}": found.after.reliability,
+    }
+    caption = f"{found.tokens:,} validation tokens; the temperature was fitted on others"
+    yield reliability_plot(curves, caption)

@@ -1,0 +1,278 @@
+"""Predicting the next token of a corpus, with a network or by counting."""
+
+import dataclasses
+import logging
+import math
+from typing import Any, ClassVar
+
+from ml_collections import ConfigDict, FrozenConfigDict
+
+from lm.classical import NGram, fit_ngram
+from lm.config import build
+from lm.config.specs import CALL, foreign_calls
+from lm.data import Corpus, TokenBatch, TrainingWindows, ValidationWindows
+from lm.data.batches.examples import document_batches
+from lm.data.batches.responses import response_batches
+from lm.data.parallel import Pairs
+from lm.data.responses import holds_responses, read_responses
+from lm.errors import UserError, require
+from lm.inference import LanguageModel, TextModel, evaluate, generate
+from lm.kinds.language_model.compare import NEGLIGIBLE, information_lost
+from lm.problem.corpora import (
+    PYTHON_DOCS,
+    Corpora,
+    Tokens,
+    is_large,
+    located,
+    new_tokenizer,
+    open_corpora,
+    open_parallel,
+    require_a_batch,
+    tokenize,
+)
+from lm.problem.protocol import (
+    Fitted,
+    Measurement,
+    Plan,
+    Problem,
+    Setup,
+    Splits,
+    Start,
+    Summary,
+)
+from lm.saved.stored import Contents, Stored
+from lm.text import Tokenizer
+
+RESTART_EVERY = 16
+SAMPLE_TOKENS = 100
+VALID_BYTES = 500_000  # The most that the scorer reads for a run's closing figures.
+VALID_WORK = 2.5e12  # And the most bytes times parameters, which bounds it for a large model.
+
+_SHOWN = ("parameters", "bytes", "tokens", "perplexity", "word_perplexity", "bits_per_byte")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageModelling(Problem):
+    """Its data is text, or else prompts and responses, of which it learns the responses."""
+
+    metrics: ClassVar = {"bits_per_byte": "lower"}
+
+    needs_init: bool = False  # For a config whose settings would not train a model from scratch.
+
+    def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
+        require(
+            origin.made_by(self),
+            f"{origin.name} is not a language model, so a language model cannot start from it.",
+        )
+        # An imported model has a context of its own, and may be tuned on shorter sequences.
+        context = min(setup.data.context, setup.model.get("context", setup.data.context))
+        return {"data.carry": origin.config["data"]["carry"], "data.context": context}
+
+    def read(self, setup: Setup) -> Corpora | Splits[Pairs]:
+        require(
+            setup.init or not self.needs_init,
+            "This config adapts a model that is already trained. Add --config.init=MODEL.",
+        )
+        if setup.is_neural:
+            require(
+                not (setup.data.carry and setup.data.buckets),
+                "Bucketed documents have no state to carry. Set data.carry or data.buckets to "
+                "False.",
+            )
+        else:
+            require(not setup.init, "A counted model cannot start from another. Leave out init.")
+            require(not setup.tokenizer.sampling, "Sampling distorts counts. Leave it at 0.")
+        if not _has_pairs(setup.data):
+            return open_corpora(setup)
+        require(setup.is_neural, "Only a network learns responses. Give it plain text.")
+        require(setup.data.split != "file", "A response has an end token. Leave out data.split.")
+        pairs = open_parallel(setup, read_responses)
+        return dataclasses.replace(pairs, settings={**pairs.settings, "data.split": "lines"})
+
+    def plan(self, setup: Setup, data: Corpora | Splits[Pairs], start: Start) -> Plan | Fitted:
+        if isinstance(data, Corpora) and not setup.is_neural:
+            return _count(setup, data, tokenize(setup, data, start.tokenizer))
+        from lm.problem import teachers  # Imports jax, which counting can skip.
+
+        check_own_mixers(setup.model)
+        tokenizer, teacher = start.tokenizer, None
+        if setup.distil.teacher:
+            teacher = teachers.language_teacher(setup, self, tokenizer)
+            tokenizer = tokenizer or teacher.tokenizer
+        if isinstance(data, Corpora):
+            plan = _on_text(setup, data, tokenize(setup, data, tokenizer))
+        else:
+            tokenizer = tokenizer or new_tokenizer(setup, data.train.sources + data.train.targets)
+            plan = _on_responses(setup, data, tokenizer)
+        facts = start.facts | {"responses": not isinstance(data, Corpora)}
+        plan = plan._replace(facts=facts, params=start.origin and start.origin.params)
+        return teachers.taught_by(setup, plan, teacher) if teacher else plan
+
+    def load(self, stored: Stored) -> TextModel:
+        assert stored.tokenizer is not None
+        data = stored.config["data"]
+        model: LanguageModel
+        if stored.fitted:
+            model = counted = NGram.load(stored.fitted)
+            parameters = counted.parameters
+        else:
+            from lm.models import NeuralLM
+
+            model = NeuralLM(stored.network(), stored.device_params(), streams=data["carry"])
+            parameters = stored.parameters
+        loaded = TextModel(model, stored.tokenizer, parameters, data["split"], name=stored.name)
+        if stored.facts.get("responses"):
+            return dataclasses.replace(
+                loaded, pair_fields=(data["text_field"], data["label_field"])
+            )
+        return dataclasses.replace(loaded, text_field=data["text_field"])
+
+    def measure(self, model: TextModel, data: Any, valid_bytes: int) -> Measurement:
+        valid, tokenizer = data.valid.head(valid_bytes), model.tokenizer
+        scores = model.evaluate(valid)
+        text = Corpus.from_records(valid.targets) if isinstance(valid, Pairs) else valid
+        loss = information_lost(tokenizer, text)
+        unscored = tokenizer.digest if loss.unknown else loss.kept
+        lossless = loss.total <= NEGLIGIBLE * scores.bytes
+        return Measurement({"bits_per_byte": scores.bits_per_byte}, "" if lossless else unscored)
+
+    def task_without_data(self, setup: Setup, vocab_size: int) -> tuple[Any, TokenBatch]:
+        import jax
+
+        require(setup.is_neural, "A counted model has no step to compile. Leave out --dry_run.")
+        task = build(setup.task, model=setup.whole_row_network(vocab_size), carry=setup.data.carry)
+        ids: Any = jax.ShapeDtypeStruct((setup.batch_size, setup.data.context), "int32")
+        return task, TokenBatch(ids, ids, ids)
+
+    def can_check_early(self, setup: Setup) -> bool:
+        return setup.is_neural and is_large(setup.data)
+
+    def summary(self, model: TextModel, data: Corpora | Splits[Pairs]) -> Summary:
+        limit = VALID_BYTES
+        if not isinstance(model.model, NGram):
+            limit = min(limit, 10_000 * math.ceil(VALID_WORK / model.parameters / 10_000))
+        if not isinstance(data, Corpora):
+            return _responses_summary(model, data.valid, limit)
+        scores = dataclasses.asdict(evaluate(model, data.valid.head(limit)))
+        finite = math.isfinite(scores["nll"])
+        return Summary(
+            f"on the validation text (at most {limit:,} bytes of it)",
+            {name: scores[name] for name in _SHOWN},
+            'generate --prompt="The"',
+            generate(model, max_tokens=SAMPLE_TOKENS, temperature=0.8) if finite else None,
+        )
+
+
+def contents(model: TextModel) -> Contents:
+    text_field, label_field = model.pair_fields or (model.text_field, "")
+    data: dict[str, Any] = {
+        "split": model.split,
+        "text_field": text_field,
+        "label_field": label_field,
+    }
+    inner, facts = model.model, {"responses": bool(model.pair_fields)}
+    shared = Contents(LanguageModelling(), model.tokenizer, data, facts)
+    if isinstance(inner, NGram):
+        return shared._replace(fitted=inner, fitted_by=fit_ngram)
+    from lm.models import NeuralLM
+
+    if not isinstance(inner, NeuralLM) or inner.memory is not None:
+        raise UserError(
+            f"{model.name} is not an n-gram model or a neural network, but a "
+            f"{type(inner).__name__}. Give the model that it was made from, or copy its directory."
+        )
+    data |= {"context": inner.decoder.context, "carry": inner.streams}
+    return shared._replace(data=data, network=inner.decoder, params=inner.params)
+
+
+def _has_pairs(data: FrozenConfigDict) -> bool:
+    if data.train_targets or data.label_field:
+        return True
+    may_tell = data.train not in ("", PYTHON_DOCS) and not data.text_field
+    return may_tell and holds_responses(located(data.train))
+
+
+def _on_responses(setup: Setup, data: Splits[Pairs], tokenizer: Tokenizer) -> Plan:
+    shape = tokenizer, setup.batch_size, setup.data.context, setup.seed
+    batches, valid = (response_batches(pairs, *shape) for pairs in (data.train, data.valid))
+    task = _task(setup, tokenizer, carry=False, packed=False)
+    return Plan(task, batches, valid, len(batches), tokenizer)
+
+
+def _responses_summary(model: TextModel, valid: Pairs, limit: int) -> Summary:
+    sample = valid.head(limit)
+    scores = dataclasses.asdict(evaluate(model, sample))
+    chat = " --chat" if model.tokenizer.chat_template else ""
+    return Summary(
+        f"on the responses of {len(sample):,} validation pairs",
+        {name: scores[name] for name in _SHOWN},
+        f"generate{chat} --prompt=TEXT",
+    )
+
+
+def _count(setup: Setup, corpora: Corpora, tokens: Tokens) -> Fitted:
+    tokenizer = tokens.tokenizer
+    counted = build(setup.model, train=tokens.train, valid=tokens.valid, tokenizer=tokenizer)
+    model = TextModel(counted, tokenizer, counted.parameters, setup.data.split)
+    scores = evaluate(model, corpora.valid.head(VALID_BYTES))
+    return Fitted(counted, {"valid_loss": scores.nll / scores.tokens}, tokenizer)
+
+
+def _task(setup: Setup, tokenizer: Tokenizer, carry: bool, packed: bool) -> Any:
+    task = build(setup.task, model=setup.network(tokenizer.vocab_size), carry=carry)
+    return dataclasses.replace(task, packed=packed) if hasattr(task, "packed") else task
+
+
+def _on_text(setup: Setup, corpora: Corpora, tokens: Tokens) -> Plan:
+    data, rows, bos_id = setup.data, setup.batch_size, tokens.tokenizer.bos_id
+    require_a_batch(corpora, tokens, rows, data.context)
+    packed = len(tokens.train.starts) > 1 or len(tokens.valid.starts) > 1
+    task = _task(setup, tokens.tokenizer, data.carry, packed)
+    valid = ValidationWindows(tokens.valid, bos_id, rows, data.context, data.carry)
+    shape = tokens.train, bos_id, rows, data.context
+    if data.buckets:
+        buckets = document_batches(*shape, setup.seed)
+        epoch = len(buckets) * tokens.per_epoch / len(tokens.train)
+        return Plan(task, buckets, valid, epoch, tokens.tokenizer)
+    restart_every = RESTART_EVERY if data.split == "file" else 0
+    windows = TrainingWindows(*shape, data.carry, setup.seed, restart_every)
+    return Plan(task, windows, valid, tokens.per_epoch / (rows * data.context), tokens.tokenizer)
+
+
+class TwoWayModelling(LanguageModelling):
+    """Pretrains a forward and a backward language model, for other models to start from."""
+
+    def load(self, stored: Stored) -> TextModel:
+        """The forward model, which scores and generates as any other does."""
+        from lm.models import NeuralLM
+
+        assert stored.tokenizer is not None
+        params, data = stored.device_params(), stored.config["data"]
+        forward = {**params["forward"], "embedding": params["embedding"]}
+        model = NeuralLM(stored.network().direction(), forward)
+        reading = data["split"], data["text_field"]
+        return TextModel(model, stored.tokenizer, stored.parameters, *reading, stored.name)
+
+
+def check_own_mixers(model: ConfigDict) -> None:
+    """Refuses a language model's mixer that is not causal, and warns of any other broken law."""
+    given = model.get("mixer") or {}
+    for mixer in [given] if CALL in given else given.values():
+        if not foreign_calls(mixer):
+            continue
+        from lm.testing import check_mixer  # Imports jax, which counting can skip.
+
+        try:
+            check_mixer(build(mixer), width=model.width)
+        except Exception as error:  # Also one that only the check's own shapes cause.
+            if 'law "causal"' in str(error):
+                raise UserError(
+                    f"{mixer[CALL]} sees the token that it is to predict, so its scores would mean "
+                    f"nothing. {error} Mend it until lm.testing.check_mixer passes."
+                ) from error
+            _log.warning(
+                "%s fails lm.testing.check_mixer, so its scores and samples may be wrong. %s",
+                *(mixer[CALL], error),
+            )

@@ -1,0 +1,221 @@
+"""What `lm eval`, `score`, `generate`, `compare` and `report` do with a language model."""
+
+import dataclasses
+import io
+import itertools
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.data import read_inputs
+from lm.data.formats.texts import clean
+from lm.errors import require, require_choice
+from lm.inference import (
+    Chat,
+    TextModel,
+    ablate_context,
+    calibrate,
+    complete,
+    evaluate,
+    score,
+    stream,
+    tempered,
+)
+from lm.inference.ablation import MODES, Ablation
+from lm.inference.calibration import Calibration
+from lm.inference.decoding.generation import BATCH_SIZE
+from lm.inference.sliding import Sliding
+from lm.kinds.language_model import panels
+from lm.kinds.language_model.compare import compare as compare
+from lm.kinds.language_model.plots import plot_ablation, plot_reliability
+from lm.problem.panels import attention, word_map
+from lm.ui.decoding_flags import decoding_from
+from lm.ui.figures import check_plot
+from lm.ui.flags import define_label_field, define_split, text_field
+from lm.ui.output import print_json, print_table
+from lm.ui.texts import print_results, print_scored, print_stream
+
+FLAG_GROUP = "For a language model"
+PANELS = [panels.samples, panels.surprisal, panels.calibration, word_map, attention]
+LOSS_PER_TOKEN = True
+
+_log = logging.getLogger(__name__)
+
+
+def define_eval(flags: FlagValues) -> None:
+    define_split(flags)
+    define_label_field(flags)
+    text = "A file with the response, label or translation of each line of --data."
+    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+    text = "A window shorter than the model's context, which takes less memory. 0 is all of it."
+    absl_flags.DEFINE_integer("context", 0, text, lower_bound=0, flag_values=flags)
+    define_score(flags)
+    text = "Measure the model at this temperature, such as one that --calibration found."
+    absl_flags.DEFINE_float("temperature", 1.0, text, flag_values=flags)
+    text = "Also give the calibration error, before and after fitting a temperature."
+    absl_flags.DEFINE_bool("calibration", False, text, flag_values=flags)
+    text = "The text to fit the temperature on. Default: the first half of --data."
+    absl_flags.DEFINE_string("calibration_data", None, text, flag_values=flags)
+    text = "Draw the reliability diagram in this .png, .svg or .pdf file."
+    absl_flags.DEFINE_string("calibration_plot", None, text, flag_values=flags)
+    text = "Also give the loss against history: truncate, shuffle, or both with a comma between."
+    absl_flags.DEFINE_list("ablation", [], text, flag_values=flags)
+    text = "The lengths of history for --ablation, as in 1,4,16. Default: powers of two."
+    absl_flags.DEFINE_list("histories", [], text, flag_values=flags)
+    text = "Draw the ablation in this .png, .svg or .pdf file."
+    absl_flags.DEFINE_string("ablation_plot", None, text, flag_values=flags)
+    text = "The most tokens to sample. Default: 20,000 for calibration and 2,000 for an ablation."
+    absl_flags.DEFINE_integer("sample_tokens", None, text, lower_bound=1, flag_values=flags)
+    absl_flags.DEFINE_integer("seed", 0, "Of that sample.", lower_bound=0, flag_values=flags)
+
+
+def run_eval(model: TextModel, flags: FlagValues) -> None:
+    modes, histories = _ablation_settings(flags)
+    for path in filter(None, [flags.calibration_plot, flags.ablation_plot]):
+        check_plot(path)
+    if size := flags.context:
+        own = model.model.context
+        require(size <= (own or size), f"{model.name} reads at most {own} tokens. Lower --context.")
+        model = dataclasses.replace(model, model=Sliding(model.model, size, max(size // 2, 1)))
+    if flags.temperature != 1:
+        model = tempered(model, flags.temperature)
+    pairs = model.pairs(flags.data, flags.targets, flags.text_field, flags.label_field)
+    calibrates = flags.calibration or flags.calibration_data or flags.calibration_plot
+    require(
+        not (pairs and (modes or calibrates)),
+        "Calibration and ablation read plain text, and not pairs. Name one field, by --text_field.",
+    )
+    corpus = model.corpus(flags.data, flags.split, flags.text_field)
+    evaluation = evaluate(model, pairs or corpus, flags.split, stride=flags.stride)
+    if evaluation.zero_probability:
+        _log.warning("%s", evaluation.zero_probability)
+
+    sample = {"seed": flags.seed}
+    if flags.sample_tokens:
+        sample["max_tokens"] = flags.sample_tokens
+    ablations = [ablate_context(model, corpus, mode, histories, **sample) for mode in modes]
+    calibration = None
+    if calibrates:
+        other = flags.calibration_data
+        fit_on = model.corpus(other, flags.split, flags.text_field) if other else None
+        calibration = calibrate(model, corpus, fit_on, stride=flags.stride, **sample)
+
+    _print(dataclasses.asdict(evaluation), calibration, ablations, flags.json)
+    if calibration and flags.calibration_plot:
+        plot_reliability(calibration, flags.calibration_plot)
+    if flags.ablation_plot:
+        plot_ablation(ablations, flags.ablation_plot)
+
+
+def define_score(flags: FlagValues) -> None:
+    text = "Tokens that a full window moves on by: fewer give more history. 0 is half the context."
+    absl_flags.DEFINE_integer("stride", 0, text, lower_bound=0, flag_values=flags)
+
+
+def run_score(model: TextModel, flags: FlagValues) -> None:
+    texts, inputs = itertools.tee(read_inputs(flags.input, text_field(flags, model.text_field)))
+    print_scored(
+        zip(score(model, inputs, flags.stride), texts, strict=True), model.tokenizer, flags
+    )
+
+
+def define_compare(flags: FlagValues) -> None:
+    define_score(flags)
+
+
+def define_generate(flags: FlagValues) -> None:
+    text = "Prompts that are continued at once."
+    absl_flags.DEFINE_integer("batch_size", BATCH_SIZE, text, lower_bound=1, flag_values=flags)
+    text = "Treat a prompt as a user's message to an instruction-tuned model."
+    absl_flags.DEFINE_bool("chat", False, text, flag_values=flags)
+    absl_flags.DEFINE_string("system", "", "The system's message in a chat.", flag_values=flags)
+
+
+def run_generate(model: TextModel, flags: FlagValues) -> None:
+    decoding = decoding_from(flags)
+    converses = flags.chat and flags.prompt is None and flags.input is None
+    require(flags.chat or not flags.system, "--system is a message in a chat. Add --chat.")
+    require(decoding.n == 1 or not converses, "A conversation has one reply a turn. Leave out --n.")
+    chat = Chat(model, decoding, flags.system) if flags.chat else None
+    if chat and converses:
+        return _converse(chat, flags.json)
+
+    field = text_field(flags, model.text_field)
+    given = [flags.prompt or ""] if flags.input is None else read_inputs(flags.input, field)
+    texts, shown = itertools.tee(given)
+    prompts = map(chat.prompt, texts) if chat else texts
+    if chat:
+        shown = ("" for _ in shown)
+    if flags.input is None and decoding.n == 1 and not flags.json:
+        return print_stream(itertools.chain(shown, stream(model, next(prompts), decoding)))
+    for results in complete(model, prompts, decoding, flags.batch_size):
+        print_results(next(shown), results, decoding.n, flags.json)
+    return None
+
+
+def _ablation_settings(flags: FlagValues) -> tuple[list[str], list[int]]:
+    """A flag that only an ablation reads asks for one."""
+    modes = flags.ablation or (["truncate"] if flags.histories or flags.ablation_plot else [])
+    for mode in modes:
+        require_choice("ablation", mode, MODES)
+    require(
+        all(length.isdecimal() for length in flags.histories),
+        f"--histories takes whole numbers, as in 1,4,16, not {','.join(flags.histories)}.",
+    )
+    return modes, [int(length) for length in flags.histories]
+
+
+def _print(
+    figures: dict[str, Any], calibration: Calibration | None, ablations: list[Ablation], json: bool
+) -> None:
+    if json:
+        if calibration:
+            figures["calibration"] = dataclasses.asdict(calibration)
+        if ablations:
+            figures["ablations"] = [dataclasses.asdict(ablation) for ablation in ablations]
+        print_json(figures)
+        return
+    print_table(row for row in figures.items() if row[0] != "zero_probability")
+    if calibration:
+        print(
+            f"\nCalibration on {calibration.tokens:,} tokens, with a temperature fitted on "
+            f"{calibration.fit_tokens:,} others:"
+        )
+        rows = [(1.0, calibration.before), (calibration.temperature, calibration.after)]
+        print_table(
+            (
+                (t, m.loss, m.reliability.ece, m.reliability.confidence, m.reliability.accuracy)
+                for t, m in rows
+            ),
+            ("temperature", "loss", "ece", "confidence", "accuracy"),
+        )
+    for ablation in ablations:
+        print(f"\nContext ablation ({ablation.mode}) on {ablation.tokens:,} tokens:")
+        header = ("history", "loss", "excess", "standard_error")
+        print_table(map(dataclasses.astuple, ablation.points), header)
+
+
+def _converse(chat: Chat, as_json: bool) -> None:
+    for message in _messages():
+        if as_json:
+            print_json({"text": "".join(chat.reply(message))})
+            sys.stdout.flush()
+        else:
+            print_stream(chat.reply(message))
+
+
+def _messages() -> Iterator[str]:
+    """Each line as soon as it is typed, where the readers of files would wait for more."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if message := clean(line).strip():
+            yield message

@@ -1,0 +1,148 @@
+"""A masked language model: what it would put in a gap, and how well it guesses hidden tokens."""
+
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lm.data import Corpus, tokenize_corpus
+from lm.data.batches.buckets import bucket_length, pad
+from lm.data.batches.masked import MaskedBatch, MaskedBatches
+from lm.data.formats.files import Source
+from lm.errors import require
+from lm.inference.embedding.sentence_encoder import BATCH_TOKENS, SentenceEncoder
+from lm.metrics.scores import PerExample, Scores
+from lm.models import Headed
+from lm.models.running import apply
+from lm.readable import brief
+
+_MASK = re.compile(r"\[mask\]|<mask>", re.IGNORECASE)
+
+_log = logging.getLogger(__name__)
+
+
+class Guess(NamedTuple):
+    text: str
+    probability: float
+    id: int
+
+
+class Filled(NamedTuple):
+    text: str  # With the best guess in each gap.
+    masks: list[list[Guess]]  # For each gap, the best guesses first.
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskedScores(Scores):
+    loss: float  # In nats for each chosen token.
+    accuracy: float
+    tokens: int  # Those chosen.
+    parameters: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MaskFiller:
+    kind: ClassVar[str] = "masked_language_model"
+    metrics: ClassVar = {"loss": "lower", "accuracy": "higher"}
+    __repr__ = brief
+
+    network: Headed  # With a `VocabularyHead`.
+    params: Any
+    encoder: SentenceEncoder  # The same body, with the mean of its vectors.
+    parameters: int
+    split: str = "file"
+    text_field: str = ""
+    name: str = "model"
+
+    def predict(self, texts: Iterable[str], top: int = 5) -> list[Filled]:
+        """Fills each `[MASK]` or `<mask>` with one token. Each gap sees the others as gaps."""
+        require(top >= 1, f"Ask for at least 1 guess, not {top}.")
+        parts = [_MASK.split(text) for text in texts]
+        sequences = [self._with_masks(part, number) for number, part in enumerate(parts, 1)]
+        lacking = [number for number, part in enumerate(parts, 1) if len(part) == 1]
+        require(len(lacking) < len(parts), "No input has a gap. Write [MASK] where a token goes.")
+        if lacking:
+            _log.warning("%d input(s) have no [MASK]; the first is %d.", len(lacking), lacking[0])
+        return [self._fill(part, ids, top) for part, ids in zip(parts, sequences, strict=True)]
+
+    def evaluate(
+        self,
+        data: Corpus | Source,
+        rate: float = 0.15,
+        seed: int = 0,
+        split: str | None = None,
+        text_field: str | None = None,
+    ) -> MaskedScores:
+        """Corrupts a text as in training, and scores the guesses at the chosen tokens."""
+        field = self.text_field if text_field is None else text_field
+        corpus = data if isinstance(data, Corpus) else Corpus(data, split or self.split, field)
+        tokenizer, context = self.encoder.tokenizer, self.encoder.context
+        store, rows = tokenize_corpus(corpus, tokenizer), max(BATCH_TOKENS // context, 1)
+        batches = MaskedBatches(store, tokenizer, rows, context, rate, seed)
+        every = (batches.batch(i, 0, np.arange(batches.rows_in(i, 0))) for i in range(len(batches)))
+        sums = np.concatenate([self._sums(self.params, batch) for batch in every], dtype=float)
+        nll, right, count = sums.sum(0).tolist()
+        require(count, f"{corpus} is so short that no token of it was chosen. Give more text.")
+        sums, masks = sums[sums[:, 2] > 0], f"{tokenizer.digest} {context} {corpus.split}"
+        each = functools.partial(PerExample, digest=masks, unit="passages")
+        scores = MaskedScores(nll / count, right / count, int(count), self.parameters)
+        return scores.with_examples(loss=each(sums[:, [0, 2]]), accuracy=each(sums[:, [1, 2]]))
+
+    def _with_masks(self, parts: list[str], number: int) -> np.ndarray:
+        tokenizer, context = self.encoder.tokenizer, self.encoder.context
+        if tokenizer.kind not in ("bytes", "chars"):  # The space belongs to the hidden token.
+            parts = [part.rstrip(" ") for part in parts[:-1]] + parts[-1:]
+        ids = [*tokenizer.frame[0], *tokenizer.encode(parts[0])]
+        for part in parts[1:]:
+            ids += [tokenizer.mask_id, *tokenizer.encode_chunk(part, first=False)]
+        ids += tokenizer.frame[1]
+        require(
+            len(ids) <= context or len(parts) == 1,
+            f"Input {number} has {len(ids)} tokens, and {self.name} reads at most {context}. "
+            "Shorten it.",
+        )
+        return np.array(ids, np.int32)
+
+    def _fill(self, parts: list[str], ids: np.ndarray, top: int) -> Filled:
+        tokenizer, context = self.encoder.tokenizer, self.encoder.context
+        text, masks = parts[0], []
+        if len(parts) > 1:
+            batch = pad([ids], length=bucket_length(len(ids), context))
+            places = np.flatnonzero(ids == tokenizer.mask_id)[None]
+            logprobs = np.asarray(
+                self._logprobs(self.params, batch.tokens, batch.positions, places)
+            )
+            for chances, after in zip(np.exp(logprobs[0]), parts[1:], strict=True):
+                ranked = np.argsort(-chances, kind="stable")
+                best = ranked[~np.isin(ranked, list(tokenizer.special_ids))][:top].tolist()
+                masks.append([Guess(self._spelt(id), float(chances[id]), id) for id in best])
+                text += masks[-1][0].text + after
+        return Filled(text, masks)
+
+    def _spelt(self, id: int) -> str:
+        text = self.encoder.tokenizer.decode([id])
+        return text.strip() or text
+
+    @functools.cached_property
+    def _logprobs(self) -> Any:
+        def logprobs(params: Any, tokens: Any, positions: Any, places: Any) -> Any:
+            logits = apply(self.network, params, tokens, positions, only=places)
+            return jax.nn.log_softmax(logits)
+
+        return jax.jit(logprobs)
+
+    @functools.cached_property
+    def _sums(self) -> Any:
+        def sums(params: Any, batch: MaskedBatch) -> jax.Array:
+            logprobs = self._logprobs(params, batch.tokens, batch.positions, batch.places)
+            true = jnp.take_along_axis(logprobs, batch.targets[..., None], -1)[..., 0]
+            right, chosen = logprobs.argmax(-1) == batch.targets, batch.targets >= 0
+            return jnp.stack([-jnp.sum(true, 1, where=chosen), right.sum(1), chosen.sum(1)], 1)
+
+        return jax.jit(sums)

@@ -1,0 +1,81 @@
+"""Filling in masks, and a masked language model's loss."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.data import read_inputs
+from lm.data.text_pairs import holds_scored_pairs
+from lm.problem.panels import Inspected, attention, validation_texts, word_map
+from lm.problem.show import compare as compare
+from lm.readable import visible
+from lm.ui.flags import define_split, given, text_field
+from lm.ui.output import print_json, print_scores, print_text
+from lm.ui.panels import Listing, Panel
+
+if TYPE_CHECKING:
+    from lm.kinds.masked_language_model.model import MaskFiller
+
+FLAG_GROUP = "For a masked language model"
+LOSS_PER_TOKEN = True
+_EXAMPLES = 6
+
+
+def define_eval(flags: FlagValues) -> None:
+    define_split(flags)
+    absl_flags.DEFINE_integer("seed", 0, "Of the masks.", lower_bound=0, flag_values=flags)
+
+
+def run_eval(model: "MaskFiller", flags: FlagValues) -> None:
+    """Scored pairs measure its sentence vectors, and any other text its guesses."""
+    scores: Any
+    if not flags.split and holds_scored_pairs(flags.data, flags.text_field or ""):
+        scores = model.encoder.evaluate(flags.data, flags.text_field or "")
+    else:
+        scores = model.evaluate(flags.data, **given(flags, ["seed", "split", "text_field"]))
+    print_scores(dataclasses.asdict(scores), flags.json)
+
+
+def define_compare(flags: FlagValues) -> None:
+    """It has no flags of its own."""
+
+
+def define_predict(flags: FlagValues) -> None:
+    text = "How many guesses to give for each [MASK]."
+    absl_flags.DEFINE_integer("guesses", 5, text, lower_bound=1, flag_values=flags)
+
+
+def run_predict(model: "MaskFiller", flags: FlagValues) -> None:
+    for text, masks in model.predict(
+        read_inputs(flags.input, text_field(flags, model.text_field)), flags.guesses
+    ):
+        if flags.json:
+            print_json({"text": text, "masks": [[g._asdict() for g in mask] for mask in masks]})
+        else:
+            listed = ("  ".join(f"{g.text} {g.probability:.3f}" for g in mask) for mask in masks)
+            print_text("\t".join(map(visible, [text, *listed])))
+
+
+def filled_gaps(run: Inspected) -> Iterator[Panel]:
+    tokenizer, rows = run.model.encoder.tokenizer, list[list[str]]()
+    room = min(run.model.encoder.context - 4, 40)
+    for text in validation_texts(run, 200):
+        ids = tokenizer.encode(text)[:room].tolist()
+        if len(ids) >= 5 and len(rows) < _EXAMPLES:
+            gap = len(ids) // 2
+            before, through, whole = (tokenizer.decode(ids[:n]) for n in (gap, gap + 1, len(ids)))
+            hidden = through[len(before) :]
+            if hidden.strip() and "\ufffd" not in whole:
+                space = " " if hidden.startswith(" ") else ""
+                rows.append([f"{before}{space}[MASK]{whole[len(through) :]}", hidden.strip()])
+    if rows:
+        for row, filled in zip(rows, run.model.predict([r[0] for r in rows], 3), strict=True):
+            row.append(", ".join(f"{g.text} ({g.probability:.0%})" for g in filled.masks[0]))
+        caption = "The middle token of the first validation lines."
+        yield Listing("Filled gaps", caption, ("text", "hidden", "guesses"), rows)
+
+
+PANELS = [filled_gaps, word_map, attention]

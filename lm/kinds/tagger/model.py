@@ -1,0 +1,210 @@
+"""A trained tagger: tags for sentences of any length, and how often they are right."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from lm.data import Tagged, read_tagged
+from lm.data.batches.buckets import bucket_length, buckets
+from lm.data.batches.word_rows import WordRow, pack, word_windows
+from lm.data.formats.files import Source
+from lm.data.untagged import split_words
+from lm.metrics import score_entities, score_labels
+from lm.metrics.classification import ClassScores
+from lm.metrics.entities import OUTSIDE, find_entities
+from lm.metrics.scores import PerExample, Scores
+from lm.models import CRFHead, Headed, SpellingEncoder
+from lm.models.crf import GAIN, Chain
+from lm.models.running import apply
+from lm.readable import brief
+from lm.text import Tokenizer
+
+ROW = 128  # Short sentences share rows of this many tokens, so that little is padding.
+BATCH_TOKENS = 1024
+SENTENCES_AT_ONCE = 4096
+
+_log = logging.getLogger(__name__)
+
+
+class TaggedSentence(NamedTuple):
+    words: list[str]
+    tags: list[str]
+    probabilities: list[float]  # Of each tag given. Under a CRF it is the marginal.
+
+
+@dataclasses.dataclass(frozen=True)
+class TaggingScores(Scores):
+    examples: int  # Sentences.
+    words: int  # Those that have a tag, over which `accuracy` and `ece` are taken.
+    accuracy: float
+    f1: float  # Of all the entities, if the tags mark any. Otherwise the mean over the tags.
+    precision: float
+    recall: float
+    ece: float
+    scheme: str  # How the tags mark entities, or "".
+    classes: dict[str, ClassScores]  # Each kind of entity, or else each tag.
+    unseen: dict[str, int]  # The words of each true tag that the model cannot give.
+    untagged: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tagger:
+    kind = "tagger"
+    __repr__ = brief
+
+    network: Headed
+    params: Any
+    tokenizer: Tokenizer
+    labels: Sequence[str]
+    scheme: str = ""
+    name: str = "the tagger"
+    parameters: int = 0
+    text_field: str = ""
+    label_field: str = ""
+
+    @property
+    def metrics(self) -> dict[str, str]:
+        return tagging_metrics(self.scheme)
+
+    def predict(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[TaggedSentence]:
+        """Each input is a list of words, or a text that `split_words` cuts into them."""
+        inputs = [inputs] if isinstance(inputs, str) else inputs
+        stream = (split_words(one) if isinstance(one, str) else list(one) for one in inputs)
+        while sentences := list(itertools.islice(stream, SENTENCES_AT_ONCE)):
+            best, chances = self._decode(sentences)
+            tags, probabilities = (self.labels[tag] for tag in best), iter(chances.tolist())
+            for words in sentences:
+                own = list(itertools.islice(tags, len(words)))
+                yield TaggedSentence(words, own, list(itertools.islice(probabilities, len(words))))
+
+    def evaluate(
+        self, data: Tagged | Source, text_field: str | None = None, label_field: str | None = None
+    ) -> TaggingScores:
+        """Unset fields are those of training. A tag that the model lacks counts as wrong."""
+        if not isinstance(data, Tagged):
+            column = self.text_field if text_field is None else text_field
+            data = read_tagged(
+                data, column, self.label_field if label_field is None else label_field
+            )
+        digest, data = data.digest, data.in_scheme(self.scheme)
+        answers = list(self.predict(data.words))
+        true = np.concatenate(data.tags)
+        tags, chances = (np.concatenate([a[part] for a in answers])[true != ""] for part in (1, 2))
+        words = score_labels(true[true != ""].tolist(), tags.tolist(), chances, self.labels)
+        if words.unseen:
+            _log.warning(
+                "%s has tags that the model was not trained on, which count as wrong: %s.",
+                data.name,
+                ", ".join(f"{tag!r} ({n})" for tag, n in list(words.unseen.items())[:20]),
+            )
+        sentences = [(gold, answer.tags) for gold, answer in zip(data.tags, answers, strict=True)]
+        each = functools.partial(PerExample, digest=digest, unit="sentences")
+        per_example = {"accuracy": each(np.array([_right_tags(*pair) for pair in sentences]))}
+        if self.scheme and data.scheme:
+            marked = [([tag or OUTSIDE for tag in g], _where_tagged(p, g)) for g, p in sentences]
+            overall, classes = score_entities(*zip(*marked, strict=True))
+            per_example["f1"] = each(np.array([_right_entities(*pair) for pair in marked]))
+        else:
+            classes = words.classes
+            means = np.mean([(c.precision, c.recall) for c in classes.values()], 0).tolist()
+            overall = ClassScores(means[0], means[1], words.f1, words.examples)
+        return TaggingScores(
+            examples=len(data),
+            words=words.examples,
+            accuracy=words.accuracy,
+            f1=overall.f1,
+            precision=overall.precision,
+            recall=overall.recall,
+            ece=words.ece,
+            scheme=data.scheme and self.scheme,
+            classes=classes,
+            unseen=words.unseen,
+            untagged=len(true) - words.examples,
+        ).with_examples(**per_example)
+
+    def emissions(self, sentences: Sequence[Sequence[str]]) -> np.ndarray:
+        """The score of each tag for each word of all the sentences, `[N, K]`."""
+        body, words = self.network.body, [word for sentence in sentences for word in sentence]
+        windows = list(word_windows(sentences, self.tokenizer, body.context, body.causal))
+        scores = np.zeros((len(words), len(self.labels)), np.float32)
+        spelt = spellings(body, words)
+        for batch in _batches(windows, body.context):
+            found = self._scores(self.params, network_tokens(batch, spelt), batch.positions)
+            scores[batch.tagged[batch.tagged >= 0]] = np.asarray(found)[batch.tagged >= 0]
+        return scores
+
+    @functools.cached_property
+    def _scores(self) -> Callable[..., Array]:
+        return jax.jit(lambda *given: jax.tree.leaves(apply(self.network, *given))[0])
+
+    def _decode(self, sentences: Sequence[Sequence[str]]) -> tuple[np.ndarray, np.ndarray]:
+        """Each word's tag and its probability. A CRF spans a whole sentence, across its windows."""
+        scores = self.emissions(sentences)
+        if not isinstance(self.network.head, CRFHead):
+            return scores.argmax(1), 1 / np.exp(scores - scores.max(1, keepdims=True)).sum(1)
+        transitions = GAIN * self.params["head"]["transitions"]
+        best, chances = np.zeros(len(scores), int), np.zeros(len(scores))
+        numbers = np.split(np.arange(len(scores)), np.cumsum(list(map(len, sentences))))
+        for _, (index, mask) in buckets(list(filter(len, numbers)), BATCH_TOKENS):
+            firsts = np.broadcast_to(np.arange(mask.shape[1]) == 0, mask.shape)
+            chain = Chain._make((scores[index], transitions, mask, firsts))
+            path, marginal = jax.device_get(_best(chain))
+            best[index[mask]], chances[index[mask]] = path[mask], marginal[mask]
+        return best, np.minimum(chances, 1)
+
+
+def tagging_metrics(scheme: str) -> dict[str, str]:
+    """Entities are ranked by F1, and other tags by accuracy."""
+    first = {"f1": "higher"} if scheme else {}
+    return first | {"accuracy": "higher", "f1": "higher", "ece": "lower"}
+
+
+def spellings(body: Any, words: Sequence[str]) -> np.ndarray | None:
+    """For a body that reads them, each word's characters, and last an empty row for no word."""
+    return body.spell([*words, ""]) if isinstance(body, SpellingEncoder) else None
+
+
+def network_tokens(rows: WordRow, spelt: np.ndarray | None) -> np.ndarray:
+    if spelt is None:
+        return rows.tokens
+    return np.concatenate([rows.tokens[..., None], spelt[rows.owners]], -1)
+
+
+def _batches(windows: Sequence[WordRow], context: int) -> Iterator[WordRow]:
+    """At most two shapes: one for the windows that fit a usual row, and one for the others."""
+    short, long = ([w for w in windows if (len(w.tokens) <= ROW) == fits] for fits in (True, False))
+    for group in filter(None, (short, long)):
+        sizes = [len(window.tokens) for window in group]
+        rows = pack(group, min(bucket_length(max(min(sum(sizes), ROW), *sizes)), context))
+        count = min(max(BATCH_TOKENS // len(rows[0].tokens), 1), len(rows))
+        rows += rows[: -len(rows) % count]  # Repeats fill the last batch, and change nothing.
+        for first in range(0, len(rows), count):
+            yield WordRow(*np.stack(rows[first : first + count], 1))
+
+
+def _right_tags(true: Sequence[str], predicted: Sequence[str]) -> tuple[int, int]:
+    return sum(map(operator.eq, true, predicted)), sum(map(bool, true))
+
+
+def _right_entities(true: Sequence[str], predicted: Sequence[str]) -> tuple[int, int]:
+    """The numerator and the denominator of F1."""
+    wanted, found = set(find_entities(true)), set(find_entities(predicted))
+    return 2 * len(wanted & found), len(wanted) + len(found)
+
+
+def _where_tagged(predicted: Sequence[str], true: Sequence[str]) -> list[str]:
+    return [tag if gold else OUTSIDE for tag, gold in zip(predicted, true, strict=True)]
+
+
+@jax.jit
+def _best(chain: Chain) -> tuple[Array, Array]:
+    path = chain.viterbi()
+    return path, jax.numpy.take_along_axis(chain.marginals(), path[..., None], -1)[..., 0]

@@ -1,0 +1,101 @@
+"""A tagger's scores, and its tags for CoNLL files and plain text."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.data.untagged import FORMATS, column_for_tags, read_untagged
+from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
+from lm.problem.show import compare as compare
+from lm.ui.flags import define_label_field, text_field
+from lm.ui.output import print_json, print_table, print_text
+from lm.ui.panels import Panel
+
+if TYPE_CHECKING:
+    from lm.kinds.tagger.model import Tagger
+
+FLAG_GROUP = "For a tagger"
+LOSS_PER_TOKEN = False
+_WORDS_AROUND = 8
+
+
+define_eval = define_compare = define_label_field
+
+
+def define_predict(flags: FlagValues) -> None:
+    define_eval(flags)
+    text = "conll; text, whose punctuation is split off; or words, split at white space alone."
+    absl_flags.DEFINE_enum("format", "auto", FORMATS, text, flag_values=flags)
+
+
+def run_eval(model: "Tagger", flags: FlagValues) -> None:
+    scores = model.evaluate(flags.data, flags.text_field, flags.label_field)
+    figures = {"parameters": model.parameters, **dataclasses.asdict(scores)}
+    if flags.json:
+        print_json(figures)
+        return
+    print_table(row for row in figures.items() if not isinstance(row[1], dict) and row[1] != "")
+    print()
+    print_table(
+        ((name, *dataclasses.astuple(own)) for name, own in scores.classes.items()),
+        ("entity" if scores.scheme else "tag", "precision", "recall", "f1", "support"),
+    )
+
+
+def run_predict(model: "Tagger", flags: FlagValues) -> None:
+    words = text_field(flags, model.text_field)
+    for sentences, file in read_untagged(flags.input, model.labels, words, flags.format):
+        answers = model.predict(sentences)
+        if flags.json:
+            for answer in answers:
+                print_json(answer._asdict())
+        elif file:
+            column = (
+                file.tag_column(flags.label_field)
+                if flags.label_field
+                else column_for_tags(file, model.labels, model.label_field)
+            )
+            _write(file.with_tags([answer.tags for answer in answers], column))
+        else:
+            for answer in answers:
+                print_text(" ".join(map("/".join, zip(answer.words, answer.tags, strict=True))))
+
+
+def _write(lines: list[str]) -> None:
+    """A file gets each character as it was. A terminal is spared those that would drive it."""
+    if sys.stdout.isatty():
+        print_text("\n".join(lines))
+    else:
+        print("\n".join(lines))
+
+
+def tagger_errors(run: Inspected) -> Iterator[Panel]:
+    if run.data is None:
+        return
+    model, valid = run.model, run.data.valid
+    valid = valid.select(affordable_rows(run, [len(" ".join(words)) for words in valid.words]))
+    answers, tags = list(model.predict(valid.words)), valid.in_scheme(model.scheme).tags
+    places = [(row, i) for row, own in enumerate(tags) for i, tag in enumerate(own) if tag]
+
+    def in_context(index: int) -> str:
+        row, i = places[index]
+        words = valid.words[row]
+        before, after = words[max(i - _WORDS_AROUND, 0) : i], words[i + 1 : i + 1 + _WORDS_AROUND]
+        return " ".join([*before, f"[{words[i]}]", *after])
+
+    yield from error_panels(
+        [tags[row][i] for row, i in places],
+        [answers[row].tags[i] for row, i in places],
+        np.array([answers[row].probabilities[i] for row, i in places]),
+        model.labels,
+        "validation words",
+        in_context,
+    )
+
+
+PANELS = [tagger_errors, attention]

@@ -1,0 +1,2 @@
+from .problem import SpanCorruption as SpanCorruption
+from .problem import Translation as Translation

@@ -1,0 +1,258 @@
+"""An encoder-decoder over text. With its sources bound it is a `LanguageModel`."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+
+from lm.data.batches.buckets import Padded, bucket_length, pad
+from lm.data.batches.parallel import PairFormat, bucket_by_length
+from lm.data.formats.files import Source
+from lm.data.parallel import Pairs, read_pairs
+from lm.errors import require
+from lm.inference.decoding.beams import beam_search
+from lm.inference.decoding.limits import roomy
+from lm.inference.decoding.search import Hypothesis
+from lm.inference.decoding.settings import Decoding
+from lm.inference.scoring import Scored
+from lm.inference.text_model import TextModel
+from lm.metrics import score_translations
+from lm.metrics.bleu import TranslationScores, bleu_per_sentence
+from lm.metrics.scores import Scores
+from lm.models import EncoderDecoder, NeuralLM
+from lm.models.running import apply
+from lm.readable import brief
+from lm.text import Tokenizer
+
+BEAMS = 5
+BATCH_TOKENS = 4096  # Source tokens times beams.
+
+_log = logging.getLogger(__name__)
+
+
+class Translation(NamedTuple):
+    text: str
+    logprob: float  # In nats, with the end token's.
+    score: float  # What beams are ranked by.
+    ended: bool  # Otherwise it was stopped at the limit on its length.
+
+
+@dataclasses.dataclass(frozen=True)
+class TranslatorEvaluation(TranslationScores, Scores):
+    parameters: int
+    examples: int
+    nll: float  # Of the references, given their sources: in nats, summed.
+    tokens: int
+    perplexity: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Translator:
+    """What `lm.load` gives for any model from text to text."""
+
+    kind: ClassVar[str] = "translator"
+    metrics: ClassVar = {"bleu": "higher", "chrf": "higher"}
+    __repr__ = brief
+
+    network: EncoderDecoder
+    params: Any
+    format: PairFormat
+    parameters: int
+    fields: tuple[str, str] = ("", "")  # Those of the records that it was trained on.
+    name: str = "model"
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """That of the targets."""
+        return self.format.sides[1]
+
+    def with_prefix(self, prefix: str) -> "Translator":
+        """The same model, reading `prefix` before each source, as T5 needs to know its task."""
+        return dataclasses.replace(self, format=dataclasses.replace(self.format, prefix=prefix))
+
+    def predict(self, sources: Pairs | Iterable[str], **settings: Any) -> list[str]:
+        """The best translation of each source. The settings are those of `translate`."""
+        return [found[0].text for found in self.translate(sources, **settings)]
+
+    def translate(
+        self,
+        sources: Pairs | Iterable[str],
+        beams: int = BEAMS,
+        n: int = 1,
+        length_penalty: float = 1.0,
+        max_tokens: int = 0,
+        min_tokens: int = 0,
+        no_repeat_ngram_size: int = 0,
+    ) -> list[list[Translation]]:
+        """The `n` best translations of each source, in order. A blank one has one, which is empty.
+
+        The settings are those of `Decoding`, and one beam is greedy. With no `max_tokens`, the
+        limit is the model's context, or twice the source's length if that is more.
+        """
+        room = self._extended.context - len(self.format.decoder_prompt) + 1
+        decoding = Decoding(
+            max_tokens or room,
+            temperature=0,
+            beams=beams,
+            length_penalty=length_penalty,
+            n=n,
+            min_tokens=min_tokens,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+        )
+        pairs = _as_pairs(sources)
+        ids = self._sources(pairs)
+        results = [[Translation("", 0.0, 0.0, True)] for _ in ids]
+        waiting = {i: ids[i] for i, source in enumerate(pairs.sources) if source.strip()}
+        usual = [max(self.network.context, 2 * len(source)) + min_tokens for source in ids]
+        most = np.minimum([max_tokens or limit for limit in usual], room)
+        for index, found in self._search(waiting, most, decoding):
+            results[index] = [
+                Translation(self.tokenizer.decode(h.tokens), h.logprob, h.score, h.ended)
+                for h in found[:n]
+            ]
+        stopped = pairs.select(not found[0].ended for found in results)
+        _report(stopped, "the translation was stopped at the limit of max_tokens")
+        return results
+
+    def score(self, pairs: Pairs) -> list[Scored]:
+        """Each target's tokens, with the end token, and their log-probabilities."""
+        sources, targets = self._sources(pairs), list(map(self.format.target, pairs.targets))
+        self._require_room(pairs, [len(target) - 1 for target in targets], "target")
+        longer = {i: max(len(sources[i]), len(target) - 1) for i, target in enumerate(targets)}
+        results = {}
+        for indices, rows, width in bucket_by_length(
+            longer, BATCH_TOKENS // 2, self._extended.context
+        ):
+            model = self.bind(pad([sources[i] for i in indices], rows, width))
+            scores = model.score(*pad([targets[i] for i in indices], rows, width + 1))
+            for index, row in zip(indices, np.asarray(scores, np.float64), strict=False):
+                results[index] = Scored(targets[index][1:], row[: len(targets[index]) - 1])
+        return [results[index] for index in range(len(pairs))]
+
+    def evaluate(
+        self,
+        data: Pairs | Source,
+        targets: Source | None = None,
+        bleu_tokenizer: str = "13a",
+        text_field: str | None = None,
+        label_field: str | None = None,
+        prefix: str | None = None,
+        **settings: Any,
+    ) -> TranslatorEvaluation:
+        """Every pair counts, blank or long. The settings are those of `translate`."""
+        model = self if prefix is None else self.with_prefix(prefix)
+        pairs = self.read(data, targets, text_field, label_field)
+        return model.scores(pairs, model.predict(pairs, **settings), bleu_tokenizer)
+
+    def scores(
+        self, pairs: Pairs, translations: Sequence[str], bleu_tokenizer: str = "13a"
+    ) -> TranslatorEvaluation:
+        scores = score_translations(translations, pairs.targets, bleu_tokenizer)
+        scored = self.score(pairs)
+        nll, tokens = -sum(s.logprob for s in scored), sum(len(s.tokens) for s in scored)
+        return TranslatorEvaluation(
+            **vars(scores),
+            parameters=self.parameters,
+            examples=len(pairs),
+            nll=nll,
+            tokens=tokens,
+            perplexity=float(np.exp(nll / tokens)),
+        ).with_examples(
+            bleu=bleu_per_sentence(translations, pairs.targets, bleu_tokenizer, pairs.digest)
+        )
+
+    def read(
+        self,
+        data: Pairs | Source,
+        targets: Source | None = None,
+        text_field: str | None = None,
+        label_field: str | None = None,
+    ) -> Pairs:
+        """`read_pairs`, with the fields that the model was trained on unless told otherwise."""
+        if isinstance(data, Pairs):
+            return data
+        source, target = ("", "") if text_field or label_field else self.fields
+        return read_pairs(data, targets, text_field or source, label_field or target)
+
+    def given(self, source: str) -> tuple[TextModel, np.ndarray]:
+        """The language model of one source's targets, and the prompt that they all begin with."""
+        [ids] = self._sources(Pairs.of([source]))
+        bound = self.bind(pad([ids], length=bucket_length(len(ids), self._extended.context)))
+        model = TextModel(bound, self.tokenizer, self.parameters, "lines", name=self.name)
+        return model, np.array(self.format.decoder_prompt, np.int32)
+
+    def bind(self, sources: Padded) -> NeuralLM:
+        """Runs the encoder. Each row of what the result is given continues that row's source."""
+        memory, mask = _encode(self._extended, self.params, sources.tokens, sources.positions)
+        return NeuralLM(self._decoder, self.params["decoder"], memory=memory, memory_mask=mask)
+
+    def _search(
+        self, sources: dict[int, np.ndarray], most: np.ndarray, decoding: Decoding, stretch: int = 1
+    ) -> Iterator[tuple[int, list[Hypothesis]]]:
+        """Each step pays for all the room in the cache. So a search first gets about as much as its
+        source took, and is repeated with more, up to its `most`, if it runs out. The result is the
+        same.
+        """
+        prompt, ends = np.array(self.format.decoder_prompt), self.format.tokenizer.stop_ids
+        lengths, longest = {i: len(ids) for i, ids in sources.items()}, self._extended.context
+        budget, again = BATCH_TOKENS // (decoding.beams * stretch), {}
+        for indices, rows, width in bucket_by_length(lengths, budget, longest):
+            room = roomy(stretch * (max(width, 32, decoding.min_tokens) + 16)) - len(prompt) + 1
+            limits = np.resize(most[indices], rows).clip(max=room)
+            model = self.bind(pad([sources[i] for i in indices], rows, width))
+            prompts = [prompt] * len(indices) + [prompt[:0]] * (rows - len(indices))
+            results = beam_search(model, prompts, decoding, ends, limits=limits)
+            for index, found in zip(indices, results, strict=False):
+                if most[index] <= room or all(hypothesis.ended for hypothesis in found):
+                    yield index, found
+                else:
+                    again[index] = sources[index]
+        if again:
+            yield from self._search(again, most, decoding, 4 * stretch)
+
+    def _sources(self, pairs: Pairs) -> list[np.ndarray]:
+        ids = list(map(self.format.source, pairs.sources))
+        self._require_room(pairs, list(map(len, ids)), "source")
+        context = self.network.context
+        _report(
+            pairs.select(len(source) > context for source in ids),
+            f"the source is longer than the {context} tokens that the model was trained on. It is "
+            "read whole, but may be translated poorly",
+        )
+        return ids
+
+    def _require_room(self, pairs: Pairs, lengths: Sequence[int], side: str) -> None:
+        for pair, length in zip(pairs.rows, lengths, strict=True):
+            require(
+                length <= self._extended.context,
+                f"{pairs.name}, line {pair.line}: the {side} is too long. It has {length:,} "
+                f"tokens, and {self.name} reads at most {self._extended.context:,}. Split it up.",
+            )
+
+    @functools.cached_property
+    def _extended(self) -> EncoderDecoder:
+        return self.network.stretched(BATCH_TOKENS)
+
+    @functools.cached_property
+    def _decoder(self) -> Any:
+        return self._extended.decoder()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(network: EncoderDecoder, params: Any, source: jax.Array, positions: jax.Array) -> Any:
+    return apply(network, params, source, positions, method="encode")
+
+
+def _as_pairs(sources: Pairs | Iterable[str]) -> Pairs:
+    require(not isinstance(sources, str), "Give a list of sources, such as [text].")
+    return sources if isinstance(sources, Pairs) else Pairs.of(sources)
+
+
+def _report(pairs: Pairs, finding: str) -> None:
+    if pairs:
+        others = f" and {len(pairs) - 1:,} more" if len(pairs) > 1 else ""
+        _log.warning("%s, line %d%s: %s.", pairs.name, pairs.rows[0].line, others, finding)

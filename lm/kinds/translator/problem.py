@@ -1,0 +1,241 @@
+"""Training an encoder-decoder: on pairs of texts, or on plain text by filling in hidden spans."""
+
+import dataclasses
+import logging
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lm.config import build
+from lm.data import TrainingWindows, ValidationWindows
+from lm.data.batches.parallel import PairFormat, parallel_batches
+from lm.data.batches.spans import SpanBatches, span_counts
+from lm.data.parallel import Pairs
+from lm.errors import require, require_choice
+from lm.kinds.translator.model import Translator
+from lm.models import EncoderDecoder
+from lm.problem.corpora import (
+    RUNNING_TEXT,
+    Corpora,
+    new_tokenizer,
+    open_corpora,
+    open_parallel,
+    require_a_batch,
+    tokenize,
+)
+from lm.problem.protocol import (
+    Measurement,
+    Plan,
+    Problem,
+    Setup,
+    Splits,
+    Start,
+    Summary,
+)
+from lm.saved.stored import Contents, Stored
+from lm.text import Tokenizer
+from lm.text.imported import ImportedTokenizer
+from lm.text.sentinels import WithSentinels
+from lm.text.two_sided import TwoSided
+
+Sides = tuple[list[np.ndarray], list[np.ndarray]]  # The sources' ids, and the targets'.
+
+FEWEST_BATCHES = 12  # In an epoch, unless that would take fewer rows than `train.batch_size`.
+SUMMARY_PAIRS = 100
+SUMMARY_WORK = 2e9  # The most pairs times parameters, which bounds them for a large model.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation(Problem):
+    """A batch holds about `train.batch_size * data.context` tokens on its longer side, or
+    fewer if an epoch would otherwise have too few steps.
+
+    Its facts are the `decoder_prompt` that each target begins with, and the pairs `dropped`.
+    """
+
+    metrics: ClassVar = {"chrf": "higher", "bleu": "higher"}
+
+    vocabulary: str = "shared"  # Or "separate": a tokenizer and a table for each side.
+    prefix: str = ""  # Put before each source, as in "summarize: ".
+    shapes: int = 2  # Of the batches. More of them pad less, and take longer to compile.
+
+    def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
+        require_encoder_decoder(origin)
+        return {"problem.prefix": self.prefix or origin.config["problem"].get("prefix", "")}
+
+    def read(self, setup: Setup) -> Splits[Pairs]:
+        require_choice("vocabulary", self.vocabulary, ("shared", "separate"))
+        setup.refuse("A translator", *RUNNING_TEXT)
+        return open_parallel(setup)
+
+    def plan(self, setup: Setup, data: Splits[Pairs], start: Start) -> Plan:
+        tokenizer = start.tokenizer or self._new_tokenizer(setup, data.train)
+        require(
+            self.vocabulary == "shared" or isinstance(tokenizer, TwoSided),
+            f"{setup.init} has one vocabulary for both sides. Leave out problem.vocabulary.",
+        )
+        format = PairFormat(tokenizer, decoder_prompt(start.facts, tokenizer), self.prefix)
+        task = translation_task(setup, tokenizer)
+        context, rows = setup.data.context, setup.batch_size
+        train, dropped = _usable(data.train, format, context, "training")
+        valid, _ = _usable(data.valid, format, context, "validation")
+        tokens = min(rows * context, max(sum(map(len, side)) for side in train) // FEWEST_BATCHES)
+        batches = parallel_batches(*train, rows, tokens, setup.seed, self.shapes)
+        checks = parallel_batches(*valid, rows, rows * context, shapes=min(self.shapes, 2))
+        facts = start.facts | {"decoder_prompt": format.decoder_prompt, "dropped": dropped}
+        params = start.origin and start.origin.params
+        return Plan(task, batches, checks, len(batches), tokenizer, facts, params)
+
+    def load(self, stored: Stored) -> Translator:
+        tokenizer, data = stored.tokenizer, stored.config["data"]
+        assert tokenizer is not None
+        return Translator(
+            for_tokenizer(stored.network(), tokenizer),
+            stored.device_params(),
+            PairFormat(tokenizer, decoder_prompt(stored.facts, tokenizer), self.prefix),
+            stored.parameters,
+            (data.get("text_field", ""), data.get("label_field", "")),
+            stored.name,
+        )
+
+    def summary(self, model: Translator, data: Splits[Pairs]) -> Summary:
+        count = max(min(SUMMARY_PAIRS, int(SUMMARY_WORK / model.parameters)), 1)
+        faults = _encode(data.valid, model.format, model.network.context)[2]
+        pairs = data.valid.select((faults == "") & (np.cumsum(faults == "") <= count))
+        translations = model.predict(pairs, beams=1)
+        scores = model.scores(pairs, translations)
+        shown = ("parameters", "examples", "perplexity", "bleu", "chrf")
+        return Summary(
+            f"translating the first {len(pairs):,} validation pairs greedily",
+            {name: getattr(scores, name) for name in shown},
+            "predict --input=FILE",
+            f"{pairs.sources[0]}\n{translations[0]}",
+        )
+
+    def measure(self, model: Translator, data: Splits[Pairs], valid_bytes: int) -> Measurement:
+        return Measurement(vars(model.evaluate(data.valid.head(valid_bytes), beams=1)))
+
+    def _new_tokenizer(self, setup: Setup, pairs: Pairs) -> Tokenizer:
+        sources = [self.prefix + source for source in pairs.sources]
+        if self.vocabulary == "separate":
+            return TwoSided(new_tokenizer(setup, sources), new_tokenizer(setup, pairs.targets))
+        return new_tokenizer(setup, sources + pairs.targets)
+
+
+def contents(model: Translator) -> Contents:
+    problem, (text_field, label_field) = Translation(prefix=model.format.prefix), model.fields
+    data = {"text_field": text_field, "label_field": label_field, "context": model.network.context}
+    facts = {"decoder_prompt": list(model.format.decoder_prompt)}
+    return Contents(
+        problem, model.format.tokenizer, data, facts, model.network, params=model.params
+    )
+
+
+def require_encoder_decoder(origin: Stored) -> None:
+    require(
+        isinstance(origin.network(), EncoderDecoder),
+        f"{origin.name} is not an encoder-decoder, and this needs one, such as T5 or BART. To tune "
+        "a language model on pairs, see docs/finetuning.md.",
+    )
+
+
+def decoder_prompt(facts: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
+    return list(facts.get("decoder_prompt", [tokenizer.bos_id]))
+
+
+def for_tokenizer(network: EncoderDecoder, tokenizer: Tokenizer) -> EncoderDecoder:
+    """`network`, with a table for the source if that has a vocabulary of its own."""
+    if isinstance(tokenizer, TwoSided):
+        return network.clone(source_vocab_size=tokenizer.source.vocab_size)
+    return network
+
+
+def translation_task(setup: Setup, tokenizer: Tokenizer) -> Any:
+    network = setup.whole_row_network(tokenizer.vocab_size)
+    return build(setup.task, model=for_tokenizer(network, tokenizer))
+
+
+def _encode(pairs: Pairs, format: PairFormat, context: int) -> tuple[Any, Any, np.ndarray]:
+    """Both sides' ids, and what is wrong with each pair: "", "empty" or "too_long"."""
+    sources, targets = map(format.source, pairs.sources), map(format.target, pairs.targets)
+    sides = list(sources), list(targets)
+    empty = [not (pair.source.strip() and pair.target.strip()) for pair in pairs.rows]
+    too_long = [max(len(s), len(t) - 1) > context for s, t in zip(*sides, strict=True)]
+    return *sides, np.select([empty, too_long], ["empty", "too_long"], "")
+
+
+def _usable(
+    pairs: Pairs, format: PairFormat, context: int, part: str
+) -> tuple[Sides, dict[str, int]]:
+    """The sources and the targets that can be learned from, and a count of the others."""
+    sources, targets, faults = _encode(pairs, format, context)
+    dropped = {fault: int(np.sum(faults == fault)) for fault in ("empty", "too_long")}
+    kept = np.flatnonzero(faults == "")
+    if len(kept) < len(pairs):
+        message = (
+            f"Dropped {len(pairs) - len(kept):,} of the {len(pairs):,} {part} pairs: "
+            f"{dropped['empty']:,} empty on a side, and {dropped['too_long']:,} too long for a "
+            f"data.context of {context} tokens. The first is in {pairs.name}, line "
+            f"{pairs.select(faults != '').rows[0].line}."
+        )
+        require(len(kept), f"{message} None is left: raise data.context, or check the data.")
+        _log.warning("%s", message)
+    return ([sources[i] for i in kept], [targets[i] for i in kept]), dropped
+
+
+@dataclasses.dataclass(frozen=True)
+class SpanCorruption(Problem):
+    """What it makes is a translator, from which a `Translation` can start."""
+
+    rate: float = 0.15  # The share of the tokens that is hidden.
+    mean_span: float = 3.0
+    sentinels: int = 100  # The tokens that a new vocabulary gains to stand for spans.
+
+    def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
+        require_encoder_decoder(origin)
+        return {}
+
+    def read(self, setup: Setup) -> Corpora:
+        span_counts(setup.data.context, self.rate, self.mean_span)
+        setup.refuse("Span corruption", *RUNNING_TEXT)
+        return open_corpora(setup)
+
+    def plan(self, setup: Setup, data: Corpora, start: Start) -> Plan:
+        given = start.tokenizer
+        tokens = tokenize(setup, data, given.inner if isinstance(given, WithSentinels) else given)
+        tokenizer = given or WithSentinels(tokens.tokenizer, max(self.sentinels, 0))
+        marked = WithSentinels(tokenizer) if isinstance(tokenizer, ImportedTokenizer) else tokenizer
+        sentinels = marked.sentinels if isinstance(marked, WithSentinels) else []
+        prompt = decoder_prompt(start.facts, tokenizer)
+        frames = tokenizer.frame, (prompt, [tokenizer.eos_id])
+
+        # A window's spans are no shorter than their sentinels, so it fits the context when framed.
+        rows, length = setup.batch_size, setup.data.context - sum(map(len, frames[0]))
+        hidden, spans = span_counts(length, self.rate, self.mean_span)
+        require(
+            spans <= len(sentinels),
+            f"A window has {spans} spans to hide, and the vocabulary has {len(sentinels)} "
+            "sentinels. Lower data.context, raise problem.sentinels for a new model, or start from "
+            "one that has them, such as T5.",
+        )
+        require_a_batch(data, tokens, rows, length)
+        shape, corruption = (tokenizer.bos_id, rows, length), (hidden, sentinels[:spans], *frames)
+        windows = TrainingWindows(tokens.train, *shape, seed=setup.seed)
+        return Plan(
+            translation_task(setup, tokenizer),
+            SpanBatches(windows, *corruption, setup.seed),
+            SpanBatches(ValidationWindows(tokens.valid, *shape), *corruption),
+            tokens.per_epoch / (rows * length),
+            tokenizer,
+            start.facts | {"decoder_prompt": prompt},
+            start.origin and start.origin.params,
+        )
+
+    def load(self, stored: Stored) -> Translator:
+        return Translation().load(stored)
+
+    def summary(self, model: Translator, data: Corpora) -> Summary:
+        command = 'generate --prompt="The <extra_id_0> of" --temperature=0'
+        return Summary("by its loss on hidden spans", {"parameters": model.parameters}, command)

@@ -1,0 +1,159 @@
+"""What the commands and a report show of a model from text to text."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.data.parallel import Pairs, read_sources
+from lm.errors import require
+from lm.inference import complete
+from lm.metrics.bleu import BLEU_TOKENIZERS
+from lm.metrics.ranking import Comparison
+from lm.problem import show
+from lm.problem.panels import Inspected, attention_panels
+from lm.readable import excerpt
+from lm.ui.decoding_flags import decoding_from, define_decoding
+from lm.ui.flags import define_label_field, text_field
+from lm.ui.output import print_json, print_table, print_text
+from lm.ui.panels import Listing, Panel
+from lm.ui.texts import print_results, print_scored
+
+if TYPE_CHECKING:
+    from lm.kinds.translator.model import Translator
+
+FLAG_GROUP = "For a translator"
+LOSS_PER_TOKEN = True
+_EXAMPLES = 6
+
+SEARCH = ("beams", "length_penalty", "max_tokens", "min_tokens", "no_repeat_ngram_size")
+
+
+def define_eval(flags: FlagValues) -> None:
+    define_score(flags)
+    define_search(flags)
+    text = "How BLEU cuts text into words. Chinese needs zh, and Japanese or Thai char."
+    absl_flags.DEFINE_enum("bleu_tokenizer", "13a", BLEU_TOKENIZERS, text, flag_values=flags)
+
+
+def run_eval(model: "Translator", flags: FlagValues) -> None:
+    pairs = model.read(flags.data, flags.targets, flags.text_field, flags.label_field)
+    scores = prefixed(model, flags).evaluate(pairs, None, flags.bleu_tokenizer, **search(flags))
+    if flags.json:
+        print_json(vars(scores))
+    else:
+        print_table(vars(scores).items())
+
+
+define_compare = define_eval
+
+
+def compare(
+    models: Sequence["Translator"], data: Any, seed: int = 0, **settings: Any
+) -> Comparison:
+    comparison = show.compare(models, data, seed, **settings)
+    signature = comparison.models[0].evaluation.bleu_signature
+    return dataclasses.replace(comparison, notes=(f"BLEU's signature is {signature}.",))
+
+
+def define_predict(flags: FlagValues) -> None:
+    define_prefix(flags)
+    define_search(flags)
+    text = "Give this many of the best translations, each with its input's number and its score."
+    absl_flags.DEFINE_integer("n_best", 1, text, lower_bound=1, flag_values=flags)
+
+
+def run_predict(model: "Translator", flags: FlagValues) -> None:
+    field = text_field(flags, model.fields[0])
+    sources, settings = read_sources(flags.input, field), search(flags)
+    if not flags["beams"].present:
+        settings["beams"] = max(flags.beams, flags.n_best)
+    results = prefixed(model, flags).translate(sources, n=flags.n_best, **settings)
+    for number, found in enumerate(results, 1):
+        if flags.json:
+            others = {"n_best": [each._asdict() for each in found]} if flags.n_best > 1 else {}
+            print_json(found[0]._asdict() | others)
+        elif flags.n_best > 1:
+            for each in found:
+                print_text(f"{number}\t{each.score:.4f}\t{_one_line(each.text)}")
+        else:
+            print_text(_one_line(found[0].text))
+
+
+def define_score(flags: FlagValues) -> None:
+    text = "A file with the target of each line, unless the data's records hold them."
+    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+    define_label_field(flags)
+    define_prefix(flags)
+
+
+def run_score(model: "Translator", flags: FlagValues) -> None:
+    pairs = model.read(flags.input, flags.targets, flags.text_field, flags.label_field)
+    scored = prefixed(model, flags).score(pairs)
+    print_scored(zip(scored, pairs.targets, strict=True), model.tokenizer, flags)
+
+
+def define_generate(flags: FlagValues) -> None:
+    """It has no flags of its own."""
+
+
+def run_generate(model: "Translator", flags: FlagValues) -> None:
+    """The prompt is a source, and each text is a target for it."""
+    require(flags.prompt or flags.input, f"{model.name} needs a source. Add --prompt=TEXT.")
+    field, decoding = text_field(flags, model.fields[0]), decoding_from(flags)
+    for source in [flags.prompt] if flags.prompt else read_sources(flags.input, field).sources:
+        bound, start = model.given(source)
+        [results] = complete(bound, [start], decoding)
+        print_results("", results, decoding.n, flags.json)
+
+
+def define_prefix(flags: FlagValues) -> None:
+    text = 'Put before each source, as in "translate English to German: ". Default: as in training.'
+    absl_flags.DEFINE_string("prefix", None, text, flag_values=flags)
+
+
+def define_search(flags: FlagValues) -> None:
+    absl_flags.DEFINE_integer("beams", 5, "Of the search. 1 is greedy.", flag_values=flags)
+    text = "The most tokens in a translation. 0: the model's context, or more for a long source."
+    absl_flags.DEFINE_integer("max_tokens", 0, text, flag_values=flags)
+    define_decoding(flags, ["length_penalty", "min_tokens", "no_repeat_ngram_size"])
+
+
+def search(flags: FlagValues) -> dict[str, Any]:
+    return {name: flags[name].value for name in SEARCH}
+
+
+def prefixed(model: "Translator", flags: FlagValues) -> "Translator":
+    return model if flags.prefix is None else model.with_prefix(flags.prefix)
+
+
+def _one_line(text: str) -> str:
+    """A line break would shift the later translations. JSON keeps it."""
+    return " ".join(text.splitlines())
+
+
+def translations(run: Inspected) -> Iterator[Panel]:
+    valid = getattr(run.data, "valid", None)
+    if not isinstance(valid, Pairs):
+        return
+    model = run.model
+    fits = (
+        bool(source.strip()) and len(model.format.source(source)) <= model.network.context
+        for source in valid.sources
+    )
+    pairs = Pairs.of(*zip(*(row[:2] for row in valid.select(fits).rows[:_EXAMPLES]), strict=True))
+    sides = pairs.sources, model.predict(pairs, beams=1), pairs.targets
+    rows = [list(map(excerpt, row)) for row in zip(*sides, strict=True)]
+    caption = "Greedy, for the first validation pairs."
+    yield Listing("Translations", caption, ("source", "model", "reference"), rows)
+
+
+def attention(run: Inspected) -> Iterator[Panel]:
+    if isinstance(valid := getattr(run.data, "valid", None), Pairs):
+        examples = [pair[:2] for pair in valid.rows[:20]]
+        yield from attention_panels(run.stored, run.model.format.sides, examples)
+
+
+PANELS = [translations, attention]

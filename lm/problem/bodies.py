@@ -1,0 +1,42 @@
+"""The network under a classifier's or a tagger's head, and the weights that it starts from."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lm.errors import require
+from lm.problem.corpora import new_tokenizer
+from lm.problem.protocol import (
+    Setup,
+    Start,
+)
+from lm.saved.stored import Tree
+from lm.saved.vectors import load_word_vectors, table_from_vectors
+from lm.text import Tokenizer
+
+EXTRA_WORDS = 20_000  # The commonest words of `config.vectors` join the vocabulary.
+
+
+class Body(NamedTuple):
+    tokenizer: Tokenizer
+    network: Any
+    params: Tree  # Any part of them, or None.
+
+
+def start_body(setup: Setup, start: Start, texts: Sequence[str]) -> Body:
+    """That of `init`, or else a new one for `texts`, whose table may start from `vectors`."""
+    require(not (setup.init and setup.vectors), "Give init or vectors, but not both.")
+    vectors = load_word_vectors(setup.vectors) if setup.vectors else None
+    extra = list(vectors.words[:EXTRA_WORDS]) * setup.tokenizer.min_count if vectors else []
+    tokenizer = start.tokenizer or new_tokenizer(setup, [*texts, *extra])
+    network = setup.network(tokenizer.vocab_size)
+    require(
+        hasattr(network, "read"),
+        "The model is not an encoder or a decoder alone. Set init to one of those.",
+    )
+    if vectors is None:
+        return Body(tokenizer, network, start.origin and start.origin.body_params)
+    shape = network.vocab_size, network.width
+    noise = np.random.default_rng(setup.seed).standard_normal(shape, np.float32)
+    return Body(tokenizer, network, {"embedding": table_from_vectors(vectors, tokenizer, noise)})

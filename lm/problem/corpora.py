@@ -1,0 +1,126 @@
+"""From a config's `data` and `tokenizer` to corpora, pairs of texts and token stores."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ml_collections import FrozenConfigDict
+
+from lm.config.specs import defaults
+from lm.data import Corpus, TokenStore, tokenize_corpus
+from lm.data.download import data_path
+from lm.data.formats.files import Source, find_files, stamp
+from lm.data.parallel import Pairs, read_pairs
+from lm.errors import require
+from lm.problem.protocol import Setup, Splits
+from lm.text import Tokenizer, fit_tokenizer
+
+NAMED = "data:"  # As in `data:ptb/valid.txt`, a file under $LM_DATA_DIR.
+PYTHON_DOCS = "data:python-docs"
+LARGE_BYTES = 2_000_000  # Of files that take some seconds to read and to tokenize.
+
+_log = logging.getLogger(__name__)
+
+TARGETS = ("data.train_targets", "data.valid_targets")
+RUNNING_TEXT = ("data.carry", "data.buckets")  # How a language model's text is cut into rows.
+
+
+class Corpora(Splits[Corpus]):
+    @property
+    def digests(self) -> dict[str, str]:
+        return {"train": self.train.summary.digest, "valid": self.valid.summary.digest}
+
+
+class Tokens(NamedTuple):
+    tokenizer: Tokenizer
+    train: TokenStore
+    valid: TokenStore
+    per_epoch: int  # With subword regularisation, `train` holds the corpus several times.
+
+
+def is_large(data: FrozenConfigDict) -> bool:
+    files = [] if data.train in ("", PYTHON_DOCS) else find_files(located(data.train))
+    return sum(stamp(file)[0] for file in files) > LARGE_BYTES
+
+
+def open_corpora(setup: Setup) -> Corpora:
+    data = setup.data
+    require(data.train, "There is no text to train on. Add --config.data.train=FILE.")
+    setup.refuse("A model of plain text", *TARGETS, "data.label_field")
+    train = _open(data.train, data.split, data.text_field)
+    parts = (train, _open(data.valid, train.split, data.text_field)) if data.valid else None
+    return Corpora(*parts or train.hold_out(), settings={"data.split": train.split})
+
+
+def tokenize(setup: Setup, corpora: Corpora, tokenizer: Tokenizer | None = None) -> Tokens:
+    """Fits a tokenizer to the training text, unless one is given. Tokens come from the cache."""
+    sampling, samples = setup.tokenizer.sampling, setup.tokenizer.samples
+    require(0 <= sampling <= 1, f"tokenizer.sampling must be from 0 to 1, not {sampling}.")
+    require(samples >= 1, f"tokenizer.samples must be at least 1, not {samples}.")
+    tokenizer = tokenizer or corpus_tokenizer(setup, corpora.train)
+    samples = samples if sampling else 1
+    train = tokenize_corpus(corpora.train, tokenizer, sampling, samples, setup.seed)
+    return Tokens(
+        tokenizer, train, tokenize_corpus(corpora.valid, tokenizer), len(train) // samples
+    )
+
+
+def require_a_batch(corpora: Corpora, tokens: Tokens, rows: int, length: int) -> None:
+    require(
+        tokens.per_epoch >= rows * length,
+        f"{corpora.train} is too short: it has {tokens.per_epoch:,} tokens, and a batch takes "
+        f"{rows} x {length}. Add text, or lower train.batch_size or data.context.",
+    )
+
+
+def corpus_tokenizer(setup: Setup, corpus: Corpus) -> Tokenizer:
+    """That of `config.tokenizer`, fitted to a corpus."""
+    size = corpus.summary.bytes
+    _log.info("Fitting a %s tokenizer to %s bytes.", setup.tokenizer.kind, f"{size:,}")
+    return _fit(setup, (text for bulk in corpus.chunks_in_bulk() for text in bulk.texts), size)
+
+
+def new_tokenizer(setup: Setup, texts: Sequence[str]) -> Tokenizer:
+    """That of `config.tokenizer`, fitted to texts in memory."""
+    return _fit(setup, texts, sum(len(text.encode()) for text in texts))
+
+
+def located(source: Source) -> Source:
+    """`source`, or the file that a name such as `data:ptb/valid.txt` stands for."""
+    named = isinstance(source, str) and source.startswith(NAMED)
+    return data_path(str(source).removeprefix(NAMED)) if named else source
+
+
+def _fit(setup: Setup, texts: Iterable[str], size: int) -> Tokenizer:
+    settings = {key: setup.tokenizer[key] for key in defaults(fit_tokenizer)}
+    return fit_tokenizer(texts, size, **settings)
+
+
+def _open(source: str, split: str, text_field: str) -> Corpus:
+    if source == PYTHON_DOCS:
+        from pydoc_data.topics import topics
+
+        # Some topics repeat others, and a repeat in the held-out tenth would flatter the model.
+        paragraphs = dict.fromkeys(p for text in topics.values() for p in text.split("\n\n"))
+        return Corpus.from_text("\n\n".join(paragraphs), split, "Python's help topics")
+    return Corpus(located(source), split, text_field)
+
+
+def open_parallel(setup: Setup, reader: Callable[..., Pairs] = read_pairs) -> Splits[Pairs]:
+    """Sources and targets, or prompts and responses."""
+    data = setup.data
+    require_data(data, "pairs")
+    setup.refuse("A model of pairs", "tokenizer.sampling")
+    fields = data.text_field, data.label_field
+    train = reader(located(data.train), located(data.train_targets), *fields)
+    fields = train.fields if any(train.fields) else fields
+    settings = {"data.text_field": fields[0], "data.label_field": fields[1]}
+    if not data.valid:
+        return Splits(*train.hold_out(), settings=settings)
+    valid = reader(located(data.valid), located(data.valid_targets), *fields)
+    return Splits(train, valid, settings=settings)
+
+
+def require_data(data: FrozenConfigDict, examples: str) -> None:
+    require(data.train, f"There are no {examples} to train on. Add --config.data.train=FILE.")
+    require(data.valid or not data.valid_targets, "data.valid_targets needs data.valid too.")

@@ -1,0 +1,89 @@
+"""How commands and reports show a model that has only the `Model` protocol. This imports no jax.
+
+Each kind's `show.py` has this form: `compare`, `PANELS`, `LOSS_PER_TOKEN`, and for each command
+that it serves (eval, predict, score, generate) a `define_COMMAND` and a `run_COMMAND`.
+`define_compare` gives the flags that are passed on to `compare`.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from absl.flags import FlagValues
+
+from lm.data import read_inputs
+from lm.errors import require
+from lm.metrics.ranking import CONFIDENCE, Comparison, rank
+from lm.metrics.scores import figures_of
+from lm.problem.panels import Inspected, attention
+from lm.problem.protocol import Model
+from lm.readable import visible
+from lm.ui.flags import define_label_field, given
+from lm.ui.output import print_json, print_scores, print_text
+from lm.ui.panels import Panel
+
+PANELS: list[Callable[[Inspected], Iterator[Panel]]] = [attention]
+LOSS_PER_TOKEN = True  # If so, two runs' losses compare only under one tokenizer.
+
+define_eval = define_compare = define_label_field
+
+
+def run_eval(model: Model, flags: FlagValues) -> None:
+    scores = evaluate(model, flags.data, **given(flags, ["text_field", "label_field"]))
+    print_scores(figures_of(scores) | {"parameters": model.parameters}, flags.json)
+
+
+def define_predict(flags: FlagValues) -> None:
+    """It has no flags of its own."""
+
+
+def run_predict(model: Any, flags: FlagValues) -> None:
+    """A prediction may be a plain value, a mapping or a named tuple."""
+    require(hasattr(model, "predict"), f"{model.name} makes no predictions. Try lm eval.")
+    field = flags.text_field or getattr(model, "text_field", "")
+    for found in model.predict(list(read_inputs(flags.input, field))):
+        found = found._asdict() if hasattr(found, "_asdict") else found
+        fields = found if isinstance(found, dict) else {"prediction": found}
+        fields = {name: np.asarray(value).tolist() for name, value in fields.items()}
+        if flags.json:
+            print_json(fields)
+        else:
+            print_text("\t".join(visible(str(value)) for value in fields.values()))
+
+
+def evaluate(model: Model, data: Any, **settings: Any) -> Any:
+    """`model.evaluate`, which refuses a setting that it does not take."""
+    require_settings(model.evaluate, model, settings)
+    return model.evaluate(data, **settings)
+
+
+def require_settings(function: Callable[..., Any], model: Model, names: Iterable[str]) -> None:
+    taken = inspect.signature(function).parameters
+    takes_more = any(p.kind is p.VAR_KEYWORD for p in taken.values())
+    for name in names:
+        allowed = name in taken or (takes_more and name not in ("split", "stride"))
+        require(allowed, f"{name} does not apply to {model.name}. Leave it out.")
+
+
+def compare(models: Sequence[Model], data: Any, seed: int = 0, **settings: Any) -> Comparison:
+    """Ranks them by their first metric, with a paired bootstrap over the examples."""
+    scores = [evaluate(model, data, **settings) for model in models]
+    require(
+        all(getattr(each, "per_example", None) for each in scores),
+        f"{models[0].name} gives no values for each example, so there can be no interval. Make its "
+        "`evaluate` return an lm.metrics.Averages.",
+    )
+    metric, *others = (name for name in models[0].metrics if name in figures_of(scores[0]))
+    found = [each.per_example.get(metric) for each in scores]
+    require(
+        len({values and (values.digest, len(values.values)) for values in found}) == 1,
+        f"The models are not scored on the same examples of {data}, so their figures do not "
+        "compare. They may read different fields (set text_field and label_field), or have "
+        "different vocabularies.",
+    )
+    first, resampled = found[0], np.stack([values.resample(seed) for values in found])
+    ranked = rank(models, scores, metric, models[0].metrics[metric], resampled, first.units)
+    size = len(first.values)
+    unit = first.unit if first.units == size else f"groups of the {size:,} {first.unit}"
+    return Comparison(metric, "lines", CONFIDENCE, first.units, unit, ranked, (), tuple(others))

@@ -1,0 +1,71 @@
+"""Between Hugging Face models and `Stored` ones. An architecture stands for a problem."""
+
+from typing import Any
+
+from lm import storage
+from lm.config import spec
+from lm.config.names import resolve
+from lm.config.specs import plain
+from lm.errors import require
+from lm.pretrained import Pretrained, read_pretrained, write_pretrained
+from lm.pretrained.family import Task
+from lm.saved.stored import DATA_DEFAULTS, Stored
+
+_PROBLEMS: dict[Task, str] = {
+    "next_token": "lm.kinds.language_model.LanguageModelling",
+    "masked_lm": "lm.kinds.masked_language_model.MaskedLM",
+    "classify": "lm.kinds.classifier.Classification",
+    "tag": "lm.kinds.tagger.Tagging",
+    "embed": "lm.kinds.sentence_encoder.Contrast",
+    "translate": "lm.kinds.translator.Translation",
+}
+_TASKS: dict[tuple[str, bool], Task] = {  # By the outermost part, and whether there are labels.
+    ("Decoder", False): "next_token",
+    ("VocabularyHead", False): "masked_lm",
+    ("SentenceHead", True): "classify",
+    ("TokenHead", True): "tag",
+    ("SentenceHead", False): "embed",
+    ("EncoderDecoder", False): "translate",
+}
+
+
+def open_imported(model: storage.PathLike) -> Stored:
+    """A folder in Hugging Face's layout, or `hf:ORG/NAME`."""
+    found = read_pretrained(model)
+    split = "file" if found.task == "next_token" else "lines"
+    config = {
+        "problem": plain(spec(resolve(_PROBLEMS[found.task]))),
+        "model": found.network,
+        "head": found.head,
+        "data": DATA_DEFAULTS | {"split": split, "context": found.length},
+    }
+    facts: dict[str, Any] = {"labels": found.labels, "decoder_prompt": found.decoder_prompt}
+    facts = {name: list(value) for name, value in facts.items() if value}
+    return Stored(
+        found.name, config, found.tokenizer, facts, found.read_params, commit=found.commit
+    )
+
+
+def export_network(stored: Stored, output: storage.PathLike) -> None:
+    """Writes a folder that `transformers` loads, if the settings are those of a family."""
+    config, tokenizer = stored.config, stored.tokenizer
+    assert tokenizer is not None, "a network has a tokenizer"
+    task = _task(stored)
+    length = config["data"]["context"]
+    network = {"vocab_size": tokenizer.vocab_size, "context": length} | config["model"]
+    length = length if task == "embed" else network["context"]
+    labels, prompt = (tuple(stored.facts.get(key, ())) for key in ("labels", "decoder_prompt"))
+    parts = network, config["head"], tokenizer, lambda: stored.params
+    write_pretrained(Pretrained(stored.name, task, *parts, length, labels, prompt), output)
+
+
+def _task(stored: Stored) -> Task:
+    """By what the network gives, so that it is the same however that was trained."""
+    part = stored.config["head"] or stored.config["model"]
+    labelled, kind = "labels" in stored.facts, part["call"].removeprefix("lm.models.")
+    require(
+        (kind, labelled) in _TASKS,
+        f"{stored.name} cannot be written for transformers, which has no place for its {kind}. "
+        "To move or share it as it is, copy its directory, which is self-contained.",
+    )
+    return _TASKS[kind, labelled]

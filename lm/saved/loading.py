@@ -1,0 +1,174 @@
+"""Opens any kind of model."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from lm import storage
+from lm.classical import read_arpa
+from lm.config.specs import called
+from lm.config.trust import StoredName
+from lm.data.formats.vector_files import holds_vectors, read_vectors
+from lm.errors import require
+from lm.inference import TextModel, WordVectors
+from lm.saved.directory import RunDirectory
+from lm.saved.mixture import is_mixture, load_mixture
+from lm.saved.placement import MeshLike, Placement, as_trained
+from lm.saved.quantized import is_quantized, open_quantized
+from lm.saved.stored import Stored, Tree
+from lm.storage import HUB
+
+_commits = contextvars.ContextVar[dict[str, str]]("commits")
+
+
+def load(
+    model: storage.PathLike,
+    trust_code: bool = False,
+    kinds: Collection[str] = (),
+    dtype: str = "auto",
+    mesh: MeshLike = None,
+) -> Any:
+    """A run at its best checkpoint, a mixture, an ARPA or word2vec file, or a Hugging Face model.
+
+    A run whose config names code from outside lm runs that code, and so needs `trust_code`. Given
+    `kinds`, such as `["language_model"]`, a model of another kind is refused.
+
+    A network computes in `dtype`: "float32", "bfloat16" or "auto", which is float32 but for
+    generating on an accelerator. A `mesh`, such as "fsdp=2,tensor=4", spreads it over the devices.
+    """
+    loaded = _load(model, trust_code, Placement.of(dtype, mesh))
+    if kinds:
+        require_kind(loaded, kinds)
+    return loaded
+
+
+def load_trained(workdir: storage.PathLike, config: ConfigDict, trust_code: bool) -> Any:
+    """The run that was trained from the user's own `config`, whose code needs no `trust_code`.
+
+    The directory may yet be a stranger's. So the user's files are run, and only if they equal its.
+    """
+    stored = open_stored(workdir, trust_code)
+    own = {name: name for name in called(config) if RunDirectory(workdir).has_code_of(name)}
+
+    def vouched(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: vouched(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(vouched, value))
+        return own.get(value, value) if isinstance(value, StoredName) else value
+
+    placement = as_trained(stored.config)
+    return dataclasses.replace(stored, config=vouched(stored.config), placement=placement).load()
+
+
+def require_kind(model: Any, kinds: Collection[str]) -> None:
+    found, wanted = (text.replace("_", " ") for text in (model.kind, " or a ".join(kinds)))
+    require(model.kind in kinds, f"{model.name} is a {found}, and this needs a {wanted}.")
+
+
+def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
+    """A model's config, tokenizer and facts. Its weights are read when they are asked for."""
+    if str(model).startswith(HUB):
+        return _open_on_hub(str(model), _open_imported)
+    path = storage.as_path(model)
+    require(
+        path.exists(),
+        f"There is no model at {model}. Give a run's directory, an ARPA file, a folder in "
+        "Hugging Face's layout, or hf:ORG/NAME.",
+    )
+    require(path.is_dir(), f"{model} is a file, and this needs a model's directory.")
+    require(not is_mixture(path), f"{model} is a mixture. Give one of its components.")
+    if is_quantized(path):
+        return open_quantized(path, str(model), trust_code)
+    directory = RunDirectory(model)
+    require(
+        not directory.is_trainers,
+        f"{model} has the checkpoints of lm.training.train, which do not say what model they are "
+        "for. Write the model with lm.save(model, DIR).",
+    )
+    return _open_imported(model) if directory.is_foreign else _open_run(directory, trust_code)
+
+
+@contextlib.contextmanager
+def pinned(commits: dict[str, str]) -> Iterator[None]:
+    """Within it, a model on the Hub opens at its commit in `commits`, or else adds it there."""
+    token = _commits.set(commits)
+    try:
+        yield
+    finally:
+        _commits.reset(token)
+
+
+def open_placed(model: storage.PathLike, trust_code: bool, placement: Placement) -> Stored:
+    """`open_stored`, for a model that is to be run."""
+    return dataclasses.replace(open_stored(model, trust_code), placement=placement)
+
+
+def open_origin(model: storage.PathLike, trust_code: bool) -> Stored:
+    """`open_stored` for `init`, which both a config and its run need. The Hub is asked once."""
+    if str(model).startswith(HUB):
+        return _open_on_hub(str(model), _open_imported_once)
+    return open_stored(model, trust_code)
+
+
+def is_stored(model: storage.PathLike) -> bool:
+    """Whether it is for `open_stored`, and so neither a single file nor a mixture."""
+    return not (storage.is_file(model) or is_mixture(model))
+
+
+def _open_on_hub(name: str, open_model: Callable[[str], Stored]) -> Stored:
+    commits = _commits.get({})
+    stored = open_model(f"{name.partition('@')[0]}@{commits[name]}" if commits.get(name) else name)
+    commits[name] = stored.commit
+    return dataclasses.replace(stored, name=name)
+
+
+def _open_imported(model: storage.PathLike) -> Stored:
+    from lm.saved.imported import open_imported  # Imports jax.
+
+    return open_imported(model)
+
+
+_open_imported_once = functools.lru_cache(maxsize=1)(_open_imported)
+
+
+def _load(model: storage.PathLike, trust_code: bool, placement: Placement) -> Any:
+    if is_stored(model):
+        return open_placed(model, trust_code, placement).load()
+    if is_mixture(model):
+        return load_mixture(model, lambda component: _load(component, trust_code, placement))
+    path = storage.as_path(model)
+    if holds_vectors(path):
+        return WordVectors(*read_vectors(path), name=str(model))
+    ngram, tokenizer = read_arpa(path)
+    return TextModel(ngram, tokenizer, ngram.parameters, "lines", name=str(model))
+
+
+def _open_run(directory: RunDirectory, trust_code: bool) -> Stored:
+    record = directory.read(trust_code)
+    fitted = directory.fitted if directory.fitted.exists() else None
+    read_params = None if fitted else functools.partial(_read_params, directory, record)
+    contents = record["config"], directory.tokenizer(), record["facts"], read_params
+    return Stored(directory.name, *contents, fitted, directory.code)
+
+
+def _read_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
+    """The model's own parameters, with any adapters merged in and any teacher left out."""
+    from lm.layers.weights import unpacked
+    from lm.tasks.distil import without_teacher
+    from lm.tasks.lora import ADAPTERS, attached
+    from lm.training.unread import UnreadCheckpoints
+
+    if "weights" in record:
+        return directory.read_weights()
+    config, saved = record["config"], UnreadCheckpoints(directory.path)
+    count = config["train"].get("average", 1)
+    params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
+    if ADAPTERS in params:
+        params = unpacked(attached(params, config["lora"]["alpha"] / config["lora"]["rank"]))
+    return without_teacher(params)

@@ -1,4 +1,4 @@
-"""Code that has moved since a release stored its name. This is the one table of them."""
+"""What has changed since a release stored a config: code that moved, and settings that are new."""
 
 import importlib
 import sys
@@ -16,6 +16,10 @@ MOVED = {
     "lm.experiment.problems.TwoWayModelling": "lm.kinds.language_model.TwoWayModelling",
     "lm.experiment.problems.WordEmbedding": "lm.kinds.word_vectors.WordEmbedding",
 }
+
+# What a stored config means by a key that it lacks, where that is not the key's default. A key is
+# found by its section, such as "data", or by the name of the part that it is an argument of.
+BEFORE_KEY: dict[str, dict[str, Any]] = {}
 
 
 def first_name(value: Any) -> Any:

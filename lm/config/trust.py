@@ -12,7 +12,7 @@ from typing import Any
 
 from etils import epath
 
-from lm.config.moved import MOVED
+from lm.config.moved import BEFORE_KEY, MOVED
 from lm.errors import require
 
 CALL = "call"
@@ -61,7 +61,8 @@ def stored_config(config: Any, model: str, code: epath.Path, trust_code: bool) -
             name.model, name.place, name.code, name.trusted = model, place[:-1], code, trust_code
             return name
         if isinstance(value, Mapping):
-            return {key: marked(inner, (*place, key)) for key, inner in value.items()}
+            part = {key: marked(inner, (*place, key)) for key, inner in value.items()}
+            return BEFORE_KEY.get(part.get(CALL) or ".".join(place), {}) | part
         if isinstance(value, list):
             return [marked(inner, (*place, str(i))) for i, inner in enumerate(value)]
         return value

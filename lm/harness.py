@@ -14,7 +14,7 @@ import numpy as np
 
 from lm.errors import EXIT_USER_ERROR, UserError, import_extra, require
 from lm.inference import Decoding, TextModel, complete
-from lm.inference.choosing.continuations import encode_continuations, fit_context
+from lm.inference.choosing.continuations import fit_context
 from lm.inference.choosing.endings import Ending, score_endings
 from lm.saved.loading import load
 from lm.saved.placement import MeshLike, with_devices
@@ -67,7 +67,7 @@ class HarnessModel(LM):
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         model, results = self._model, {}
-        endings = [encode_continuations(model, r.args[0], [r.args[1]])[0] for r in requests]
+        endings = [model.tokenizer.continuations(r.args[0], [r.args[1]])[0] for r in requests]
         places = [f"Document {request.doc_id} of {request.task_name}" for request in requests]
         endings = fit_context(model, endings, places, self._decoding.long_prompt)
         order = sorted(range(len(requests)), key=lambda index: -len(endings[index].ids))

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,13 @@ SPACE_MARK = "\u2581"
 BulkEncoder = Callable[[Sequence[str], Sequence[bool]], tuple[np.ndarray, np.ndarray]]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Continuation(NamedTuple):
+    """A prompt and the text after it, as one sequence."""
+
+    ids: np.ndarray
+    given: int  # So many tokens, at least one, are the prompt's: they are read and not predicted.
 
 
 class Tokenizer(abc.ABC):
@@ -69,17 +76,20 @@ class Tokenizer(abc.ABC):
         before, after = self.frame
         return np.array([*before, *self.encode(text), *after] or [self.bos_id], np.int32)
 
-    def opening(self, given: int) -> list[int]:
-        """What a decoder reads before a prompt of `given` tokens.
-
-        GPT-2 reads one with no start token, but the first token to be predicted needs something.
-        """
-        return list(self.frame[0]) or ([] if given else [self.bos_id])
-
     def prompt(self, text: str) -> np.ndarray:
-        """The ids of `text` after their `opening`. There is always at least one."""
+        """The ids that a decoder reads to continue `text`. There is always at least one."""
         ids = self.encode(text)
-        return np.array([*self.opening(len(ids)), *ids], np.int32)
+        return self._opened(ids, len(ids)).ids
+
+    def continuations(self, prompt: str, texts: Sequence[str]) -> list[Continuation]:
+        """`prompt + text` for each of `texts`, tokenized as a whole, with no end token.
+
+        White space that ends the prompt is predicted, since it is usually part of the next token.
+        If a token straddles the join, all `texts` are predicted from before it, and so compare.
+        """
+        own, wholes = self.encode(prompt.rstrip()), [self.encode(prompt + text) for text in texts]
+        given = min(common_prefix(own, whole) for whole in wholes)
+        return [self._opened(ids, given) for ids in wholes]
 
     def chat(
         self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
@@ -122,6 +132,14 @@ class Tokenizer(abc.ABC):
         path = storage.as_path(directory) / DESCRIPTION_FILE
         storage.write_json(path, {"format": FORMAT, **self._description()})
 
+    def _opened(self, ids: np.ndarray, given: int) -> Continuation:
+        """The one rule for a prompt's start token: it is what `frame` puts before a text.
+
+        GPT-2's puts nothing, but the first token to be predicted needs something to follow.
+        """
+        opening = list(self.frame[0]) or ([] if given else [self.bos_id])
+        return Continuation(np.array([*opening, *ids], np.int32), len(opening) + given)
+
     def _description(self) -> dict[str, Any]:
         return {"kind": self.kind, "lowercase": self.lowercase}
 
@@ -130,6 +148,13 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens the two begin with in common."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def end_to_end(sequences: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

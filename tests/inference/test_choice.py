@@ -21,7 +21,6 @@ from lm.inference import (
     score_continuations,
     with_examples,
 )
-from lm.inference.choosing.continuations import encode_continuations
 from lm.inference.choosing.endings import Ending, score_endings, tight_batches
 from lm.text import ByteTokenizer
 from lm.text.plain import CharTokenizer, WordTokenizer
@@ -96,7 +95,7 @@ def test_wherever_the_join_falls_choices_differ_as_their_whole_texts_do(subwords
 
 def test_a_token_that_straddles_one_join_moves_the_start_of_every_choice(subwords):
     tokenizer = subwords.tokenizer
-    joined, apart = encode_continuations(subwords, "the ga", ["rden", " owl"])
+    joined, apart = tokenizer.continuations("the ga", ["rden", " owl"])
     assert joined.ids[1:].tolist() == tokenizer.encode("the garden").tolist()
     assert tokenizer.decode(joined.ids[joined.given :]) == " garden"
     assert tokenizer.decode(apart.ids[apart.given :]) == " ga owl"

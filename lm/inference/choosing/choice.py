@@ -9,7 +9,7 @@ import numpy as np
 
 from lm.data import Question
 from lm.errors import require, require_choice
-from lm.inference.choosing.continuations import encode_continuations, fit_context
+from lm.inference.choosing.continuations import fit_context
 from lm.inference.choosing.endings import Ending, score_endings
 from lm.inference.decoding.settings import Decoding
 from lm.inference.text_model import TextModel
@@ -114,4 +114,4 @@ def _encode(model: TextModel, question: Question, separator: str) -> list[Ending
         texts = map(model.tokenizer.encode, question.choices)
         return [Ending(model.framed(ids, model.split == "lines"), 1) for ids in texts]
     endings = [separated(context, choice, separator) for choice in question.choices]
-    return encode_continuations(model, context, endings)
+    return model.tokenizer.continuations(context, endings)

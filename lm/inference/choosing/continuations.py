@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from lm.errors import UserError, require_choice
 from lm.inference.choosing.endings import Ending, Likelihood, score_endings
 from lm.inference.decoding.settings import LONG_PROMPT, Decoding
@@ -17,22 +15,9 @@ def score_continuations(
     model: TextModel, pairs: Iterable[tuple[str, str]], long_prompt: str = Decoding.long_prompt
 ) -> list[Likelihood]:
     """Each continuation's likelihood after its context. Nothing is put between or after them."""
-    endings = [encode_continuations(model, context, [text])[0] for context, text in pairs]
+    endings = [model.tokenizer.continuations(context, [text])[0] for context, text in pairs]
     places = [f"Pair {number:,}" for number in range(1, len(endings) + 1)]
     return score_endings(model.model, fit_context(model, endings, places, long_prompt), greedy=True)
-
-
-def encode_continuations(model: TextModel, context: str, texts: Sequence[str]) -> list[Ending]:
-    """`context + text` for each of `texts`, to be scored from where the context's tokens end.
-
-    White space at the end of the context is scored, since it is usually part of the next token. If
-    a token straddles the join, all `texts` are scored from before it, so that they stay comparable.
-    """
-    tokenizer, kept = model.tokenizer, context.rstrip()
-    own, wholes = tokenizer.encode(kept), [tokenizer.encode(context + text) for text in texts]
-    shared = min(common_prefix(own, whole) for whole in wholes)
-    opening = tokenizer.opening(shared)
-    return [Ending(np.array([*opening, *ids], np.int32), len(opening) + shared) for ids in wholes]
 
 
 def fit_context(
@@ -55,10 +40,3 @@ def fit_context(
             raise UserError(f"{problem}. Shorten it, or set long_prompt=cut.")
         _log.warning("%s. Cut the start off it, and off %d more.", problem, len(cut) - 1)
     return fitted
-
-
-def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    """How many tokens the two begin with in common."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

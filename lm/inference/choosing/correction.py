@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.errors import require
-from lm.inference.choosing.continuations import common_prefix
 from lm.inference.choosing.endings import Ending, score_endings
 from lm.inference.choosing.shortlist import Candidate, Sentence, shortlist
 from lm.inference.choosing.spellings import Speller
 from lm.inference.scoring import score
 from lm.inference.text_model import TextModel
+from lm.text.tokenizer import common_prefix
 
 _LINES_AT_ONCE = 256
 _FLOOR = -100.0  # For a token of probability zero, so that gains stay finite and can be ranked.

@@ -11,16 +11,12 @@ import numpy as np
 from lm.data.batches.buckets import pad
 from lm.inference.protocol import LanguageModel
 from lm.inference.sliding import TOKEN_BUDGET, score_sequences, unlimited
+from lm.text.tokenizer import Continuation as Ending
 
 _WALK_ROWS = 64
 _SECONDS_PER_LINE = 30.0
 
 _log = logging.getLogger(__name__)
-
-
-class Ending(NamedTuple):
-    ids: np.ndarray
-    given: int  # So many tokens, at least one, are read and not scored.
 
 
 class Likelihood(NamedTuple):

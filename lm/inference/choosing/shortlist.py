@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data.batches.buckets import bucket_length, pad
-from lm.inference.choosing.continuations import common_prefix
 from lm.inference.choosing.spellings import Speller, Spelling
 from lm.inference.sliding import unlimited
 from lm.inference.text_model import TextModel
 from lm.inference.walk import walk
+from lm.text.tokenizer import common_prefix
 
 _ROWS = 32
 _GUESSES = 3  # The model's own at each word.

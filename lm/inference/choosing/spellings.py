@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm.inference.choosing.continuations import common_prefix
 from lm.inference.surprisal import token_texts
 from lm.text import Tokenizer
 from lm.text.spelling import WORD, Lexicon, cased_like, edit_distance, single_edits
+from lm.text.tokenizer import common_prefix
 
 _LONGEST_WORD, _LETTERS = 30, 30
 _RUN = re.compile(r"(\s*)\S+")

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 import lm
 from lm import storage
 from lm.errors import UserError
-from lm.launch.train import config_overrides, flag_value, is_set, workdir
+from lm.launch.train import flag_value, is_set, workdir
+from lm.ui.flags import config_overrides
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -45,7 +46,10 @@ def check_run(train_flags: Sequence[str], devices: Devices, own_files: bool = Fa
     """
     from lm.experiment.configs import split_name
 
-    name, overrides = flag_value(train_flags, "config") or "demo", config_overrides(train_flags)
+    name, overrides = (
+        flag_value(train_flags, "config") or "demo",
+        config_overrides(None, train_flags),
+    )
     source = split_name(name)[0]
     if own_files and source.endswith(".py") and not _is_here(source):
         _log.warning("%s is not on this machine, so the config cannot be checked.", source)

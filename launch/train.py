@@ -43,19 +43,6 @@ def workdir(train_flags: Sequence[str]) -> str:
     return flag_value(train_flags, "workdir") or ""
 
 
-def config_overrides(train_flags: Sequence[str]) -> dict[str, str]:
-    """Reads `--config.k=v`, `--config.k v`, and for a Boolean `--config.k` and `--noconfig.k`."""
-    found = {}
-    for flag, following in zip(train_flags, [*train_flags[1:], "--"], strict=False):
-        key, equals, value = flag.partition("=")
-        if key.startswith("--noconfig."):
-            found[key.removeprefix("--noconfig.")] = "False"
-        elif key.startswith("--config."):
-            spaced = "True" if following.startswith("--") else following
-            found[key.removeprefix("--config.")] = value if equals else spaced
-    return found
-
-
 def shell_status(returncode: int) -> int:
     """A child's status as a shell would give it: 128 + N for signal N."""
     return returncode if returncode >= 0 else 128 - returncode

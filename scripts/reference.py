@@ -11,7 +11,7 @@ from typing import Any
 import surface
 
 from lm.cli.help import flag_groups, meaning
-from lm.cli.main import COMMANDS
+from lm.cli.main import COMMANDS, command
 from lm.config.names import resolve
 from lm.config.specs import CALL, called, completed, defaults, flatten, plain
 from lm.experiment import base_config, builtin_configs
@@ -23,16 +23,14 @@ NOTICE = "`make docs` writes this page from the code."
 def commands() -> Iterator[str]:
     yield f"# Commands\n\n{NOTICE} `lm COMMAND --help` gives the same flags.\n"
     yield "| command | job |\n|---|---|"
-    yield from (f"| [`lm {name}`](#lm-{name}) | {job} |" for name, job in COMMANDS.items())
+    yield from (f"| [`lm {name}`](#lm-{name}) | {job} |" for name, (_, job) in COMMANDS.items())
     for name in COMMANDS:
-        module = importlib.import_module(f"lm.cli.{name}")
+        run, defined = command(name)
         about = re.sub(
-            r"(?m)^(usage:| ).*(\n .*)*", r"```text\n\g<0>\n```", inspect.getdoc(module) or ""
+            r"(?m)^(usage:| ).*(\n .*)*", r"```text\n\g<0>\n```", inspect.getdoc(run) or ""
         )
         yield f"\n## lm {name}\n\n{about}\n\n| flag | default | meaning |\n|---|---|---|"
-        for index, (title, flags) in enumerate(
-            flag_groups(module, surface.command_flags(name)).items()
-        ):
+        for index, (title, flags) in enumerate(flag_groups(defined).items()):
             yield from [f"| **{title}** | | |"] if index else []
             for flag in flags:
                 shown = "" if flag.default in (None, "", []) else f"`{flag.default}`"

@@ -14,6 +14,7 @@ from flax import linen as nn
 
 import lm
 import lm.launch
+from lm.cli.main import command
 from lm.config.specs import plain
 from lm.errors import UserError
 from lm.kinds import KINDS
@@ -101,10 +102,8 @@ def result_fields(function: Any) -> list[str]:
     return list(getattr(result, "_fields", ()))
 
 
-def command_flags(command: str) -> absl_flags.FlagValues:
-    flags = absl_flags.FlagValues()
-    importlib.import_module(f"lm.cli.{command}").define(flags)
-    return flags
+def command_flags(name: str) -> absl_flags.FlagValues:
+    return command(name)[1]
 
 
 def variants(name: str) -> dict[str, dict[str, Any]]:

@@ -15,11 +15,11 @@ import surface
 
 import lm
 import made_up
-from lm.cli import config_flags
 from lm.cli.main import COMMANDS
 from lm.config.specs import flatten
 from lm.experiment import builtin_configs
 from lm.saved.stored import is_neural
+from lm.ui.flags import config_overrides
 from support import ROOT, call_lm
 
 README = ROOT / "README.md"
@@ -91,7 +91,7 @@ def parse(command, *arguments):
     if "config" not in flags:
         assert not [word for word in rest if word.startswith("--")]
         return None, {}
-    overrides = config_flags.overrides(flags, rest)
+    overrides = config_overrides(flags, rest)
     return lm.load_config(flags.config, overrides | {"init": ""}), overrides
 
 

@@ -1,7 +1,4 @@
-"""Draw where each head looks, as heat maps. Layers and heads count from 0.
-
-usage: lm attention --model=M --text=TEXT --output=FILE.png [--kind=K] [--layers=0,5] [--heads=mean]
-"""
+"""`lm attention`."""
 
 from collections.abc import Collection
 
@@ -14,7 +11,7 @@ from lm.ui.flags import define_json, define_model, placement
 from lm.ui.output import print_json, print_text
 
 
-def define(flags: FlagValues) -> None:
+def define_attention(flags: FlagValues) -> None:
     define_model(flags)
     text = "The sentence. For a translator, the source."
     absl_flags.DEFINE_string("text", None, text, required=True, flag_values=flags)
@@ -28,7 +25,11 @@ def define(flags: FlagValues) -> None:
     define_json(flags)
 
 
-def run(flags: FlagValues, arguments: list[str]) -> None:
+def run_attention(flags: FlagValues) -> None:
+    """Draw where each head looks, as heat maps. Layers and heads count from 0.
+
+    usage: lm attention --model=M --text=TEXT --output=FILE.png [--layers=0,5] [--heads=mean]
+    """
     from lm.experiment.attention import attention_maps
     from lm.experiment.plots.attention import plot_attention
 

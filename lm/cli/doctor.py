@@ -1,4 +1,4 @@
-"""Shows this machine's devices, versions, attention kernel and free disk, and what is wrong."""
+"""`lm doctor`."""
 
 import logging
 
@@ -11,12 +11,13 @@ from lm.ui.flags import define_json
 _log = logging.getLogger(__name__)
 
 
-def define(flags: FlagValues) -> None:
+def define_doctor(flags: FlagValues) -> None:
     absl_flags.DEFINE_string("workdir", ".", "Where runs will be written.", flag_values=flags)
     define_json(flags)
 
 
-def run(flags: FlagValues, arguments: list[str]) -> None:
+def run_doctor(flags: FlagValues) -> None:
+    """Shows this machine's devices, versions, attention kernel and free disk, and what is wrong."""
     from lm.experiment.machine import examine
 
     found = examine(flags.workdir)

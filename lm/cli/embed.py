@@ -1,10 +1,4 @@
-"""Explore the word vectors of a run, a vector file or any network, or give sentence vectors.
-
-usage: lm embed --model=M --neighbours=WORD,... | --analogy=A,B,C | --similarity=A,B
-       lm embed --model=M --benchmark=FILE
-       lm embed --model=M --plot=FILE [--method=pca|tsne] [--words=WORD,...]
-       lm embed --model=M --input=FILE [--output=FILE.npy | --plot=FILE]
-"""
+"""`lm embed`."""
 
 import dataclasses
 import functools
@@ -33,7 +27,7 @@ PLOTTED_WORDS, SHOWN_WORDS = 150, 10
 _JOBS = ("neighbours", "analogy", "similarity", "benchmark", "input", "plot")
 
 
-def define(flags: FlagValues) -> None:
+def define_embed(flags: FlagValues) -> None:
     define_model(flags)
     for kind, name, default, text in [
         ("list", "neighbours", [], "Show the nearest words to each of these."),
@@ -54,7 +48,14 @@ def define(flags: FlagValues) -> None:
     define_json(flags)
 
 
-def run(flags: FlagValues, arguments: list[str]) -> None:
+def run_embed(flags: FlagValues) -> None:
+    """Explore the word vectors of a run, a vector file or any network, or give sentence vectors.
+
+    usage: lm embed --model=M --neighbours=WORD,... | --analogy=A,B,C | --similarity=A,B
+           lm embed --model=M --benchmark=FILE
+           lm embed --model=M --plot=FILE [--method=pca|tsne] [--words=WORD,...]
+           lm embed --model=M --input=FILE [--output=FILE.npy | --plot=FILE]
+    """
     _check(flags)
     words = functools.cache(lambda: load_word_vectors(flags.model, flags.trust_code))
     top = flags.top or SHOWN_WORDS

@@ -1,29 +1,29 @@
 """A command's help: all its flags, in groups by the module that defines them."""
 
 import importlib
+import inspect
 import re
 import textwrap
-from types import ModuleType
+from collections.abc import Callable
 
 from absl.flags import Flag, FlagValues
 
 _WIDTH, _INDENT = 100, 24
 
 
-def help_text(command: ModuleType, flags: FlagValues) -> str:
+def help_text(run: Callable[..., object], flags: FlagValues) -> str:
     groups = (
         "\n".join([f"{title}:", *map(_entry, members)])
-        for title, members in flag_groups(command, flags).items()
+        for title, members in flag_groups(flags).items()
     )
-    return "\n\n".join([str(command.__doc__).strip(), *groups])
+    return "\n\n".join([str(inspect.getdoc(run)), *groups])
 
 
-def flag_groups(command: ModuleType, flags: FlagValues) -> dict[str, list[Flag]]:
+def flag_groups(flags: FlagValues) -> dict[str, list[Flag]]:
     """A module that defines flags for other commands names their group in `FLAG_GROUP`."""
     groups: dict[str, list[Flag]] = {"Options": []}
     for name, members in flags.flags_by_module_dict().items():
-        module = importlib.import_module(name)
-        title = "Options" if module is command else getattr(module, "FLAG_GROUP", "Options")
+        title = getattr(importlib.import_module(name), "FLAG_GROUP", "Options")
         groups.setdefault(title, []).extend(members)
     return groups
 

@@ -1,7 +1,4 @@
-"""Train with several processes, here or on a cluster.
-
-usage: lm launch local|slurm|tpu|k8s [FLAGS] [--print] --workdir=DIR [FLAGS OF lm train]
-"""
+"""`lm launch`, and the flags of its launchers."""
 
 import dataclasses
 import difflib
@@ -13,8 +10,6 @@ from absl.flags import FlagValues
 
 from lm import launch
 from lm.errors import UserError, require, require_choice
-
-TAKES_ARGUMENTS = True
 
 
 class _Launcher(NamedTuple):
@@ -67,7 +62,7 @@ _DEFINE: dict[Any, Callable[..., Any]] = {
 }
 
 
-def define(flags: FlagValues) -> None:
+def define_launch(flags: FlagValues) -> None:
     flags.set_gnu_getopt()  # Go on reading flags after the launcher's name.
     text = "Print what would be run or submitted, and stop."
     absl_flags.DEFINE_bool("print", False, text, flag_values=flags)
@@ -82,7 +77,11 @@ def define_options(flags: FlagValues) -> None:
         define_flag(name, None, f"{text} [{uses}]", flag_values=flags)
 
 
-def run(flags: FlagValues, arguments: list[str]) -> int:
+def run_launch(flags: FlagValues, arguments: list[str]) -> int:
+    """Train with several processes, here or on a cluster.
+
+    usage: lm launch local|slurm|tpu|k8s [FLAGS] [--print] --workdir=DIR [FLAGS OF lm train]
+    """
     require(
         arguments and not arguments[0].startswith("-"),
         f"Name a launcher first: lm launch {'|'.join(_LAUNCHERS)} [FLAGS].",

@@ -8,35 +8,35 @@ import logging
 import os
 import sys
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import lm
 from lm import errors
 from lm.readable import harmless
 
-# Each is a module of this package with `define(flags)` and `run(flags, arguments)`. A module that
-# sets `TAKES_ARGUMENTS` is handed what its flags leave over; for the others that is an error.
+# By the module of this package that has its `define_NAME(flags)` and `run_NAME(flags)`. The
+# docstring of the second is its help. If it takes `arguments`, it gets what the flags leave over.
 COMMANDS = {
-    "train": "Train a model, or go on training it.",
-    "eval": "Measure a model on held-out data.",
-    "predict": "Label, tag or translate each input.",
-    "score": "Give the log-probability of each line or token.",
-    "choose": "Pick among candidates by their likelihood.",
-    "correct": "Mark unlikely words, and propose replacements.",
-    "generate": "Continue a prompt.",
-    "attention": "Draw where each head of a network looks.",
-    "embed": "Explore word vectors, or give sentence vectors.",
-    "search": "Index a corpus, and find the texts nearest to a query.",
-    "compare": "Rank models on one text, with confidence intervals.",
-    "sweep": "Train variants over several seeds, and say which are better.",
-    "report": "Write one HTML page about runs and sweeps.",
-    "mix": "Fit a mixture of models that share a vocabulary.",
-    "export": "Write a model as ARPA, safetensors or word2vec text.",
-    "quantize": "Make a smaller copy of a network, with 8 or 4 bits to a weight.",
-    "tokenize": "Prepare a corpus, or show how a text is cut up.",
-    "data": "List and fetch named data sets.",
-    "launch": "Train with several processes, here or on a cluster.",
-    "doctor": "Check this machine.",
+    "train": ("train", "Train a model, or go on training it."),
+    "eval": ("use", "Measure a model on held-out data."),
+    "predict": ("use", "Label, tag or translate each input."),
+    "score": ("use", "Give the log-probability of each line or token."),
+    "choose": ("choose", "Pick among candidates by their likelihood."),
+    "correct": ("choose", "Mark unlikely words, and propose replacements."),
+    "generate": ("use", "Continue a prompt."),
+    "attention": ("attention", "Draw where each head of a network looks."),
+    "embed": ("embed", "Explore word vectors, or give sentence vectors."),
+    "search": ("search", "Index a corpus, and find the texts nearest to a query."),
+    "compare": ("use", "Rank models on one text, with confidence intervals."),
+    "sweep": ("sweep", "Train variants over several seeds, and say which are better."),
+    "report": ("sweep", "Write one HTML page about runs and sweeps."),
+    "mix": ("convert", "Fit a mixture of models that share a vocabulary."),
+    "export": ("convert", "Write a model as ARPA, safetensors or word2vec text."),
+    "quantize": ("convert", "Make a smaller copy of a network, with 8 or 4 bits to a weight."),
+    "tokenize": ("data", "Prepare a corpus, or show how a text is cut up."),
+    "data": ("data", "List and fetch named data sets."),
+    "launch": ("launch", "Train with several processes, here or on a cluster."),
+    "doctor": ("doctor", "Check this machine."),
 }
 
 
@@ -52,6 +52,15 @@ def main() -> NoReturn:
             sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def command(name: str) -> tuple[Any, Any]:
+    """The function that runs it, and its `FlagValues`."""
+    from absl.flags import FlagValues
+
+    module, flags = importlib.import_module(f"lm.cli.{COMMANDS[name][0]}"), FlagValues()
+    getattr(module, f"define_{name}")(flags)
+    return getattr(module, f"run_{name}"), flags
 
 
 def _exit_status(argv: list[str]) -> int:
@@ -74,7 +83,7 @@ def _exit_status(argv: list[str]) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] in ("-h", "--help", "help"):
-        rows = "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items())
+        rows = "\n".join(f"  {name:<10}{job}" for name, (_, job) in COMMANDS.items())
         print(f"usage: lm COMMAND [FLAGS]\n\n{rows}\n\n`lm COMMAND --help` lists its flags.")
         return 0
     if argv[0] == "--version":
@@ -82,29 +91,31 @@ def _dispatch(argv: list[str]) -> int:
         return 0
     errors.require_choice("command", argv[0], COMMANDS)
 
+    import inspect
+
     from absl import flags as absl_flags
 
     if "jax" not in sys.modules:
         from lm.cli.compilation import use_cache
 
         use_cache()
-    command = importlib.import_module(f"lm.cli.{argv[0]}")
-    flags = absl_flags.FlagValues()
-    command.define(flags)
+    run, flags = command(argv[0])
     if {"-h", "--help"} & set(argv):
         from lm.cli.help import help_text
 
-        print(help_text(command, flags))
+        print(help_text(run, flags))
         return 0
     try:
         arguments = flags(argv, known_only=True)[1:]
     except absl_flags.Error as error:
         raise errors.UserError(f"{error} See `lm {argv[0]} --help`.") from error
-    if arguments and not getattr(command, "TAKES_ARGUMENTS", False):
+    if "arguments" in inspect.signature(run).parameters:
+        return run(flags, arguments) or 0
+    if arguments:
         from lm.ui.flags import refuse_argument
 
         refuse_argument(arguments[0], flags)
-    return command.run(flags, arguments) or 0
+    return run(flags) or 0
 
 
 class _Stderr(logging.Handler):

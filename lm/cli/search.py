@@ -1,8 +1,4 @@
-"""Build an index of a corpus, and find the texts nearest in meaning to a query.
-
-usage: lm search --model=M --corpus=FILE --index=DIR
-       lm search --index=DIR --query=TEXT | --input=FILE [--top=K]
-"""
+"""`lm search`."""
 
 import logging
 
@@ -24,7 +20,7 @@ from lm.ui.output import print_json, print_table, print_text
 _log = logging.getLogger(__name__)
 
 
-def define(flags: FlagValues) -> None:
+def define_search(flags: FlagValues) -> None:
     for name, text in [
         ("model", "What gives the vectors. Default: the model that built the index."),
         ("corpus", "Index each line or record of this file, folder or glob."),
@@ -40,7 +36,12 @@ def define(flags: FlagValues) -> None:
     define_json(flags)
 
 
-def run(flags: FlagValues, arguments: list[str]) -> None:
+def run_search(flags: FlagValues) -> None:
+    """Build an index of a corpus, and find the texts nearest in meaning to a query.
+
+    usage: lm search --model=M --corpus=FILE --index=DIR
+           lm search --index=DIR --query=TEXT | --input=FILE [--top=K]
+    """
     require(flags.corpus or flags.index, "Give a --corpus to index, or an --index to search.")
     require(not (flags.query and flags.input), "Give either --query or --input, not both.")
     require(

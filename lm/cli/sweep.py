@@ -1,7 +1,4 @@
-"""Trains variants of a config over several seeds, and says which are better than the first.
-
-usage: lm sweep --config=C --workdir=DIR [--vary=KEY=V1,V2 ...] [--seeds=N] [--config.KEY=VALUE ...]
-"""
+"""The commands that set runs side by side."""
 
 import logging
 import os
@@ -13,15 +10,14 @@ from absl.flags import FlagValues
 
 import lm
 from lm import errors
-from lm.cli import config_flags, launch
+from lm.cli import launch
 from lm.launch import Jobs
 from lm.ui import output
-from lm.ui.flags import define_json, define_trust
+from lm.ui.flags import config_overrides, define_config, define_json, define_trust, positional
+from lm.ui.output import print_json, print_text
 
 if TYPE_CHECKING:
     from lm.experiment.sweeps import Table
-
-TAKES_ARGUMENTS = True
 
 _PEER_FLAGS = ("--coordinator", "--num_processes", "--process_id", "--cluster")
 _CLOSING = {"(": ")", "[": "]"}
@@ -29,8 +25,8 @@ _CLOSING = {"(": ")", "[": "]"}
 _log = logging.getLogger(__name__)
 
 
-def define(flags: FlagValues) -> None:
-    config_flags.define_config(flags, "demo")
+def define_sweep(flags: FlagValues) -> None:
+    define_config(flags, "demo")
     define_json(flags)
     define_trust(flags)
     text = "The sweep's directory. The same command again goes on with it."
@@ -54,13 +50,17 @@ def define(flags: FlagValues) -> None:
     launch.define_options(flags)
 
 
-def run(flags: FlagValues, arguments: list[str]) -> int:
+def run_sweep(flags: FlagValues, arguments: list[str]) -> int:
+    """Trains variants of a config over several seeds, and says which are better than the first.
+
+    usage: lm sweep --config=C --workdir=DIR [--vary=KEY=V1,V2 ...] [--seeds=N] [--config.KEY=VALUE]
+    """
     from lm.experiment.sweeps.plot import plot_sweep
     from lm.ui.figures import check_plot
 
     for flag in (argument.partition("=")[0] for argument in arguments):
         errors.require(flag not in _PEER_FLAGS, f"For a sweep, give --launcher in place of {flag}.")
-    overrides = config_flags.overrides(flags, arguments)
+    overrides = config_overrides(flags, arguments)
     vary, tune = _grid("vary", flags.vary), _grid("tune", flags.tune)
     agreed = not (flags.json and flags["format"].present and flags.format != "json")
     errors.require(agreed, f"Give --json or --format={flags.format}, not both.")
@@ -149,3 +149,24 @@ def _print(table: "Table", format: str) -> None:
             output.print_text(f"warning: {output.visible(warning)}")
         else:
             _log.warning("%s", warning)
+
+
+def define_report(flags: FlagValues) -> None:
+    from lm.experiment.reports.page import MODELS
+
+    flags.set_gnu_getopt()  # Go on reading flags after the directories.
+    text = "A new file, or an earlier report to replace."
+    absl_flags.DEFINE_string("output", "report.html", text, flag_values=flags)
+    text = "The most models to load, for samples, errors and maps. 0 is quickest."
+    absl_flags.DEFINE_integer("models", MODELS, text, lower_bound=0, flag_values=flags)
+    define_trust(flags)
+    define_json(flags)
+
+
+def run_report(flags: FlagValues, arguments: list[str]) -> None:
+    """Write one HTML page about runs and sweeps. It works offline, and they may still be going.
+
+    usage: lm report DIR ... --output=FILE
+    """
+    lm.report(positional(flags, arguments), flags.output, flags.models, flags.trust_code)
+    print_json({"output": flags.output}) if flags.json else print_text(f"Wrote {flags.output}.")

@@ -1,4 +1,4 @@
-"""Trains a model. The same command again resumes it. With no flags, it runs the demo."""
+"""`lm train`."""
 
 import logging
 import os
@@ -6,32 +6,30 @@ import re
 import shlex
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 import lm
 from lm import errors
-from lm.cli import config_flags, dry_run
 from lm.ui import output
-from lm.ui.flags import define_json, define_trust
+from lm.ui.flags import config_overrides, define_config, define_json, define_trust
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from lm.experiment.run import Run
 
-TAKES_ARGUMENTS = True
 
 _log = logging.getLogger(__name__)
 
 
-def define(flags: FlagValues) -> None:
-    config_flags.define_config(flags, "demo")
+def define_train(flags: FlagValues) -> None:
+    define_config(flags, "demo")
     define_json(flags)
     define_trust(flags)
-    dry_run.define(flags)
+    _define_dry_run(flags)
     for kind, name, default, text in [
         ("string", "workdir", None, "The run's directory. Default: under runs/, by the config."),
         (
@@ -50,15 +48,16 @@ def define(flags: FlagValues) -> None:
         getattr(absl_flags, f"DEFINE_{kind}")(name, default, text, flag_values=flags)
 
 
-def run(flags: FlagValues, arguments: list[str]) -> int:
-    overrides = config_flags.overrides(flags, arguments)
+def run_train(flags: FlagValues, arguments: list[str]) -> int:
+    """Trains a model. The same command again resumes it. With no flags, it runs the demo."""
+    overrides = config_overrides(flags, arguments)
     # Outside the training loop, which has its own handler, there is nothing to save.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(errors.EXIT_RESTART))
     workdir = flags.workdir or _default_workdir(flags.config, overrides.get("data.train", ""))
     config = lm.load_config(flags.config, overrides, workdir, flags.trust_code)
     if flags.dry_run:
-        return dry_run.run(config, flags)
-    dry_run.refuse_flags(flags)
+        return _dry_run(config, flags)
+    _refuse_dry_run_flags(flags)
 
     from lm.saved.directory import RunDirectory
     from lm.training import MeshShape, cpu, processes
@@ -132,3 +131,56 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     print(f"  lm report {shlex.quote(workdir)}{trust}")
     if flags.config == "demo":
         print("  lm train --config=text --config.data.train=YOUR_FILE.txt")
+
+
+def _define_dry_run(flags: FlagValues) -> None:
+    text = "Only compile, and show the size, cost and sharding."
+    absl_flags.DEFINE_bool("dry_run", False, text, flag_values=flags)
+    text = "The accelerators that --dry_run plans for, such as 8xH100 or v5e-16."
+    absl_flags.DEFINE_string("target", None, text, flag_values=flags)
+    text = "With no --target: how many virtual CPU devices --dry_run compiles for."
+    absl_flags.DEFINE_integer("devices", 1, text, flag_values=flags)
+
+
+def _refuse_dry_run_flags(flags: FlagValues) -> None:
+    """For a real run."""
+    for name in ("target", "devices"):
+        errors.require(
+            not flags[name].present, f"--{name} is for --dry_run. A run uses the devices it finds."
+        )
+
+
+def _dry_run(config: "ConfigDict", flags: FlagValues) -> int:
+    import jax
+
+    errors.require(flags.devices >= 1, f"--devices must be at least 1, not {flags.devices}.")
+    errors.require(
+        flags.target is None or not flags["devices"].present,
+        "--target says how many devices there are, as in 8xH100. Leave out --devices.",
+    )
+    jax.config.update("jax_platforms", "cpu")  # So that it takes no accelerator from a real run.
+    if flags.target is None:
+        jax.config.update("jax_num_cpu_devices", flags.devices)
+    plan = lm.dry_run(config, flags.target)._asdict()
+    arrays = plan.pop("arrays")
+    if flags.target is None:
+        del plan["usable_bytes_per_device"]
+        _log.info("This is the memory on a CPU. For an accelerator's, add --target=NAME.")
+    else:
+        _log.info("It fits, by an estimate of the scratch memory. A compiler's need will differ.")
+    if flags.json:
+        output.print_json(plan | {"arrays": [array._asdict() for array in arrays]})
+        return 0
+    rows = [
+        (name, _joined(shape), _joined(a or "-" for a in axes) or "-", _joined(shard))
+        for name, shape, axes, shard in arrays
+    ]
+    output.print_table(rows, ("array", "shape", "split over", "on each device"))
+    print()
+    plan["mesh"] = " ".join(f"{axis}={size}" for axis, size in plan["mesh"].items())
+    output.print_table(plan.items())
+    return 0
+
+
+def _joined(parts: Any) -> str:
+    return " x ".join(map(str, parts))

@@ -9,6 +9,8 @@ from absl.flags import FlagValues
 from lm.errors import UserError, did_you_mean, require
 from lm.saved.placement import DTYPES, with_devices
 
+_PREFIX = "--config."
+
 
 def define_json(flags: FlagValues) -> None:
     absl_flags.DEFINE_bool("json", False, "Print JSON.", flag_values=flags)
@@ -105,3 +107,32 @@ def refuse_argument(argument: str, flags: FlagValues) -> NoReturn:
         f"Unexpected argument {argument!r}. Write flags as --name=value, and quote a glob or a "
         "value with spaces."
     )
+
+
+def define_config(flags: FlagValues, default: str) -> None:
+    text = (
+        "A built-in config or a .py file, with an optional :variant. --config.KEY=VALUE sets a key."
+    )
+    absl_flags.DEFINE_string("config", default, text, flag_values=flags)
+
+
+def config_overrides(flags: FlagValues | None, arguments: Iterable[str]) -> dict[str, str]:
+    """Reads `--config.k=v`, `--config.k v`, and for a Boolean `--config.k` and `--noconfig.k`.
+
+    ml_collections' own flag would insist on their order, and could not suggest a key from another
+    section or swap one mixer for another. Given the command's `flags`, other words are refused.
+    """
+    found, rest = {}, list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if argument.startswith("--noconfig."):
+            argument = f"--{argument.removeprefix('--no')}=False"
+        if not argument.startswith(_PREFIX):
+            if flags is None:
+                continue
+            refuse_argument(argument, flags)
+        key, equals, value = argument.removeprefix(_PREFIX).partition("=")
+        if not equals:
+            value = rest.pop(0) if rest and not rest[0].startswith("--") else "True"
+        found[key] = value
+    return found

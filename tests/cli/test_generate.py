@@ -45,7 +45,7 @@ def saying(text, read):
 def generate(monkeypatch, letters):
     def run(*flags, model=letters.model, **options):
         loaded = dataclasses.replace(letters, model=model)
-        monkeypatch.setattr("lm.cli.generate.load", lambda *_, **__: loaded)
+        monkeypatch.setattr("lm.cli.use.load", lambda *_, **__: loaded)
         return call_lm("generate", "--model=m", *flags, **options)
 
     return run

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from lm import launch
-from lm.cli import config_flags
 from lm.errors import UserError
-from lm.launch.train import HEARTBEAT_SECONDS, config_overrides
+from lm.launch.train import HEARTBEAT_SECONDS
+from lm.ui.flags import config_overrides
 from support import ROOT, call_lm, made_up_prose, run_lm, train_flags
 
 POD = {"name": "a", "image": "b"}
@@ -113,6 +113,6 @@ def test_flags_are_read_as_lm_train_reads_them(awkward):
     from lm.cli import train
 
     words = [*awkward, "--config.a", "--noconfig.b", "--config.c", "-1", "--config.d"]
-    train.define(flags := FlagValues())
-    assert config_overrides(["--json", *words]) == config_flags.overrides(flags, words)
+    train.define_train(flags := FlagValues())
+    assert config_overrides(None, ["--json", *words]) == config_overrides(flags, words)
     assert flags["heartbeat_timeout"].default <= HEARTBEAT_SECONDS

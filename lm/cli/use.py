@@ -1,0 +1,209 @@
+"""The commands that apply a model. Each hands over to the `show.py` of the model's kind."""
+
+import dataclasses
+from types import ModuleType
+from typing import Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from lm.errors import require
+from lm.experiment.use import compare, load_rivals
+from lm.kinds import KINDS, show_for
+from lm.metrics import Interval
+from lm.metrics.ranking import Comparison, Ranked
+from lm.metrics.scores import figures_of
+from lm.saved.loading import load
+from lm.ui.decoding_flags import decoding_from, define_decoding
+from lm.ui.flags import (
+    define_json,
+    define_model,
+    define_model_list,
+    define_text_field,
+    given,
+    placement,
+    positional,
+    refuse_flags,
+)
+from lm.ui.output import print_json, print_table, print_text
+
+
+def define_eval(flags: FlagValues) -> None:
+    define_model(flags)
+    text = "A file, folder or glob."
+    absl_flags.DEFINE_string("data", None, text, required=True, flag_values=flags)
+    define_text_field(flags)
+    define_json(flags)
+    _define_by_kind("eval", flags)
+
+
+def run_eval(flags: FlagValues) -> None:
+    """Measure a model on held-out data, by the metrics of its task.
+
+    usage: lm eval --model=M --data=FILE [--targets=FILE] [--split=file|lines]
+    """
+    _run_by_kind("eval", flags)
+
+
+def define_predict(flags: FlagValues) -> None:
+    define_model(flags)
+    text = "A file of lines or records, or - for standard input."
+    absl_flags.DEFINE_string("input", None, text, required=True, flag_values=flags)
+    define_text_field(flags)
+    define_json(flags)
+    _define_by_kind("predict", flags)
+
+
+def run_predict(flags: FlagValues) -> None:
+    """Give one label, tag sequence or translation for each input, in order.
+
+    usage: lm predict --model=M --input=FILE
+    """
+    _run_by_kind("predict", flags)
+
+
+def define_score(flags: FlagValues) -> None:
+    define_model(flags)
+    text = "A file, folder or glob of lines or records, or - for standard input."
+    absl_flags.DEFINE_string("input", None, text, required=True, flag_values=flags)
+    define_text_field(flags)
+    text = "Give each token's too and, on a terminal or in JSON, each word's."
+    absl_flags.DEFINE_bool("tokens", False, text, flag_values=flags)
+    text = "As --tokens, but a plain line lists the words."
+    absl_flags.DEFINE_bool("words", False, text, flag_values=flags)
+    define_json(flags)
+    _define_by_kind("score", flags)
+
+
+def run_score(flags: FlagValues) -> None:
+    """Give the log-probability, in nats, of each line or record, on a line of its own.
+
+    usage: lm score --model=M --input=FILE [--tokens] [--words]
+
+    A translator scores each target given its source: give it records, or add --targets=FILE.
+    On a terminal, --tokens and --words draw a table of each word's and token's surprisal, in bits.
+    """
+    _run_by_kind("score", flags)
+
+
+def define_generate(flags: FlagValues) -> None:
+    define_model(flags)
+    absl_flags.DEFINE_string("prompt", None, "The text to continue.", flag_values=flags)
+    text = "A prompt for each line or record of a file, folder or glob, or of - (standard input)."
+    absl_flags.DEFINE_string("input", None, text, flag_values=flags)
+    define_text_field(flags)
+    define_decoding(flags)
+    define_json(flags)
+    _define_by_kind("generate", flags)
+
+
+def run_generate(flags: FlagValues) -> None:
+    """Continue a prompt, or each line of a file. With --json, `text` is the continuation alone.
+
+    usage: lm generate --model=M [--prompt=TEXT | --input=FILE] [--temperature=T | --beams=B]
+           lm generate --model=M --chat [--system=TEXT] [--prompt=TEXT | --input=FILE]
+
+    --chat with neither a prompt nor a file holds a conversation, one message to a line.
+    """
+    decoding_from(flags)  # A bad setting should not wait for the model to load.
+    require(None in (flags.prompt, flags.input), "Give --prompt or --input, not both.")
+    _run_by_kind("generate", flags)
+
+
+def define_compare(flags: FlagValues) -> None:
+    define_model_list(flags)
+    absl_flags.DEFINE_integer("seed", 0, "Of the bootstrap.", flag_values=flags)
+    _define_by_kind("compare", flags)
+
+
+def run_compare(flags: FlagValues, arguments: list[str]) -> None:
+    """Rank models on one text, with paired bootstrap intervals.
+
+    usage: lm compare M1 M2 ... --data=FILE [--split=file|lines] [--targets=FILE]
+    """
+    models = load_rivals(positional(flags, arguments), flags.trust_code, **placement(flags))
+    own = _settle_flags("compare", models[0], flags)
+    settings = given(flags, ["split", "text_field", *own])
+    comparison = compare(models, flags.data, seed=flags.seed, **settings)
+    if flags.json:
+        result = dataclasses.asdict(comparison)
+        for row, ranked in zip(result["models"], comparison.models, strict=True):
+            del row["evaluation"]
+            row.update(figures_of(ranked.evaluation))
+        print_json(result)
+        return
+    rows = [_row(ranked, comparison) for ranked in comparison.models]
+    print_table((list(row.values()) for row in rows), list(rows[0]))
+    print(
+        f"\nIn brackets: {comparison.confidence:.0%} intervals from a paired bootstrap over "
+        f"{comparison.units} {comparison.unit}."
+    )
+    for note in comparison.notes:
+        print_text(note)
+
+
+def _row(ranked: Ranked, comparison: Comparison) -> dict[str, Any]:
+    digits = 2 if comparison.measure in ("perplexity", "bleu") else 4
+    return {
+        **({"group": ranked.group} if comparison.models[-1].group > 1 else {}),
+        "rank": ranked.rank,
+        "model": ranked.model,
+        "parameters": ranked.parameters,
+        **{name: getattr(ranked.evaluation, name) for name in comparison.beside},
+        comparison.measure: _bracketed(ranked.value, ranked.interval, f".{digits}f"),
+        "behind the best": _bracketed(
+            ranked.difference, ranked.difference_interval, f"+.{digits}f"
+        ),
+        "verdict": ranked.verdict,
+    }
+
+
+def _bracketed(value: float | None, interval: Interval | None, form: str) -> str | None:
+    if value is None:
+        return None
+    bounds = f" [{interval.low:{form}}, {interval.high:{form}}]" if interval else ""
+    return f"{value:{form}}{bounds}"
+
+
+def _define_by_kind(command: str, flags: FlagValues) -> None:
+    """The flags of every kind, since the model is not known until they are parsed."""
+    for module in _serving(command):
+        own = _own_flags(module, command)
+        for name in own:
+            if name not in flags:
+                flags[name] = own[name]
+            flags.register_flag_by_module(module.__name__, own[name])
+
+
+def _run_by_kind(command: str, flags: FlagValues) -> None:
+    model = load(flags.model, flags.trust_code, **placement(flags))
+    module = show_for(model.kind)
+    takers = " or a ".join(kind for kind in KINDS if show_for(kind) in _serving(command))
+    require(
+        hasattr(module, f"run_{command}"),
+        f"{model.name} is a {model.kind.replace('_', ' ')}, and `lm {command}` needs a "
+        f"{takers.replace('_', ' ')}. See `lm --help`.",
+    )
+    own = _settle_flags(command, model, flags)
+    for name in own:
+        if not flags[name].present:
+            flags[name].value = own[name].default
+    getattr(module, f"run_{command}")(model, flags)
+
+
+def _settle_flags(command: str, model: Any, flags: FlagValues) -> FlagValues:
+    """Gives the flags of the model's kind. One of another kind is refused, not ignored."""
+    own = _own_flags(show_for(model.kind), command)
+    every = {name for module in _serving(command) for name in _own_flags(module, command)}
+    refuse_flags(model, flags, sorted(every - set(own)))
+    return own
+
+
+def _own_flags(module: ModuleType, command: str) -> FlagValues:
+    flags = FlagValues()
+    getattr(module, f"define_{command}")(flags)
+    return flags
+
+
+def _serving(command: str) -> list[ModuleType]:
+    return [module for module in map(show_for, KINDS) if hasattr(module, f"define_{command}")]

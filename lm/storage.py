@@ -1,9 +1,14 @@
-"""Paths that may be remote, and files that are written whole or not at all."""
+"""Paths that may be remote, and files that are written whole or not at all.
+
+Whatever is written to a path that the user names goes through `output_file` or `output_folder`, so
+that one rule holds: an output is new or empty. Only a report or a figure of lm's own is replaced.
+"""
 
 import contextlib
 import errno
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +30,9 @@ LASTING = (
     *(errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.ENXIO),
 )
 _BUCKET_CLIENTS = ("gcsfs.", "google.api_core.", "google.auth.", "aiohttp.", "requests.")
+_PARTIAL = re.compile(rf"\.(.*)\.[0-9a-f]{{8}}\{PARTIAL_SUFFIX}")
+_MOVING = f".moving{PARTIAL_SUFFIX}"  # Lists what `output_folder` is moving into place.
+_RECOGNISED_BYTES = 1 << 25
 
 
 def is_remote(path: PathLike) -> bool:
@@ -84,14 +92,6 @@ def files_under(folder: epath.Path) -> Iterator[epath.Path]:
         yield from files_under(child) if child.is_dir() else [child]
 
 
-def new_folder(path: PathLike, flag: str = "--output") -> epath.Path:
-    """`as_path`, for a folder to fill. It may exist, but must be empty."""
-    folder = as_path(path)
-    if folder.exists() and (not folder.is_dir() or children(folder)):
-        raise UserError(f"{path} exists and is not an empty directory. Choose a new {flag}.")
-    return folder
-
-
 def is_refusal(error: BaseException) -> bool:
     """Whether this is how a bucket's clients say that credentials are missing or do not suffice."""
     if isinstance(error, OSError):
@@ -121,7 +121,7 @@ def _is_from_bucket(error: BaseException) -> bool:
 def atomic_writer(path: PathLike) -> Iterator[IO[bytes]]:
     """A binary file that replaces `path` only once the block has ended without an error."""
     target = as_path(path)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    partial = _partial(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
@@ -133,6 +133,89 @@ def atomic_writer(path: PathLike) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink(missing_ok=True)
+
+
+def new_file(path: PathLike, flag: str = "--output", ours: bytes = b"") -> epath.Path:
+    """`as_path`, for a file that `output_file` would write. Call it before any long work."""
+    target = as_path(path)
+    require(not target.is_dir(), f"{path} is a folder. Give a file's name as {flag}.")
+    if exists(target) or os.path.islink(target):
+        is_regular = is_remote(target) or os.path.isfile(target)
+        require(is_regular, f"{path} is not a file. Choose another {flag}.")
+        with target.open("rb") as file:
+            start = file.read(_RECOGNISED_BYTES if ours else 1)
+        require(
+            not start or (ours and re.match(ours, start, re.DOTALL)),
+            f"{path} already exists. Choose another {flag}, or delete it.",
+        )
+    return target
+
+
+@contextlib.contextmanager
+def output_file(path: PathLike, flag: str = "--output", ours: bytes = b"") -> Iterator[IO[bytes]]:
+    """`atomic_writer` for a new or empty file, or for one that matches the pattern `ours`."""
+    target = new_file(path, flag, ours)
+    with atomic_writer(target) as file:
+        yield file
+        new_file(path, flag, ours)  # Again, as the work may have been long.
+    with contextlib.suppress(OSError):  # What an earlier attempt left when it was killed.
+        for other in [] if is_remote(target) else children(target.parent):
+            if (match := _PARTIAL.fullmatch(other.name)) and match[1] == target.name:
+                other.unlink()
+
+
+def new_folder(path: PathLike, flag: str = "--output") -> epath.Path:
+    """`as_path`, for a folder that `output_folder` would fill. Call it before any long work."""
+    folder = as_path(path)
+    if folder.exists():
+        taken = not folder.is_dir() or any(
+            child.name != ".DS_Store" for child in set(children(folder)) - _unfinished(folder)
+        )
+        require(not taken, f"{path} exists and is not an empty directory. Choose a new {flag}.")
+    return folder
+
+
+@contextlib.contextmanager
+def output_folder(path: PathLike, last: str, flag: str = "--output") -> Iterator[epath.Path]:
+    """A hidden folder to fill. Its files then move into `path`, which must be new or empty.
+
+    The file `last`, by which readers know the folder, moves last. Whatever a kill leaves, the next
+    attempt clears. Renaming the folder would not do for a bucket, or for a mount point.
+    """
+    folder = new_folder(path, flag)
+    was_there, staged = folder.exists(), _partial(folder / "output")
+    staged.mkdir(parents=True)
+    try:
+        yield staged
+        new_folder(path, flag)  # Again, as the work may have been long.
+        for leftover in _unfinished(folder) - {staged, folder / _MOVING}:
+            _remove(leftover)
+        write_json(folder / _MOVING, [child.name for child in children(staged)])
+        for file in sorted(files_under(staged), key=lambda file: file == staged / last):
+            target = folder / os.fspath(file).removeprefix(f"{staged}/")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+        (folder / _MOVING).unlink()
+    finally:
+        with contextlib.suppress(OSError):
+            _remove(staged)
+            if not was_there and not children(folder):
+                folder.rmdir()
+
+
+def _partial(target: epath.Path) -> epath.Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+
+
+def _unfinished(folder: epath.Path) -> set[epath.Path]:
+    """What attempts to write this folder have left in it."""
+    listed = folder / _MOVING
+    names = [_MOVING, *json.loads(listed.read_bytes())] if listed.exists() else []
+    return {c for c in children(folder) if c.name in names or _PARTIAL.fullmatch(c.name)}
+
+
+def _remove(path: epath.Path) -> None:
+    path.rmtree() if path.is_dir() and not os.path.islink(path) else path.unlink(missing_ok=True)
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:

@@ -264,14 +264,13 @@ def _pruned_contexts(
 
 
 def write_arpa(model: NGram, tokenizer: Tokenizer, path: storage.PathLike) -> None:
-    """Writes `model` to `path`, whole or not at all, and gzipped if the name ends in `.gz`."""
+    """Writes a new file, whole or not at all, and gzipped if the name ends in `.gz`."""
     target = storage.as_path(path)
     require(
         model.vocab_size == tokenizer.vocab_size,
         f"The model has {model.vocab_size:,} tokens and the tokenizer {tokenizer.vocab_size:,}. "
         "Export a model with its own tokenizer.",
     )
-    require(not target.is_dir(), f"{target} is a folder. Name a file, such as model.arpa.")
     require(
         target.suffix not in (".bz2", ".xz", ".zst"),
         f"An ARPA file is written plain or gzipped, not as {target.suffix}. Use .arpa or .arpa.gz.",
@@ -280,7 +279,7 @@ def write_arpa(model: NGram, tokenizer: Tokenizer, path: storage.PathLike) -> No
     if "<UNK>" in pieces:
         _log.warning("KenLM will take this model's ordinary word <UNK> for the unknown word.")
     blocks = (text.encode() for text in _arpa_text(model, tokenizer, np.array(pieces, object)))
-    with storage.atomic_writer(target) as file:
+    with storage.output_file(path) as file:
         if target.suffix == ".gz":
             with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
                 compressed.writelines(blocks)

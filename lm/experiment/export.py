@@ -108,13 +108,7 @@ def _export_network(stored: Stored, output: storage.PathLike) -> str:
 
 
 def _export_ngram(model: TextModel, ngram: NGram, output: storage.PathLike) -> None:
-    target = storage.as_path(output)
-    require(
-        not target.exists() or target.name.lower().endswith((".arpa", ".arpa.gz")),
-        f"{output} exists, and is not named as an ARPA file is. Choose a new name, such as "
-        "model.arpa.",
-    )
-    write_arpa(ngram, model.tokenizer, target)
+    write_arpa(ngram, model.tokenizer, output)
     if model.split == "file":
         _log.warning(
             "%s was trained on running text, and an ARPA file is read by lines. Evaluate %s with "

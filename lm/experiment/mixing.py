@@ -82,17 +82,12 @@ def mix(
         "text_field": corpus.text_field,
         "fitted_on": {"data": str(corpus), "digest": corpus.summary.digest, "tokens": mixed.tokens},
     }
-    _require_vacant(directory, sources)
-    was_there = directory.exists()
-    (directory / COMPONENTS).mkdir(parents=True)  # Of two that race for it, one fails here.
-    try:
+    with storage.output_folder(output, last=MIXTURE_FILE) as staged:
+        (staged / COMPONENTS).mkdir()
         for source, place in zip(sources, places, strict=True):
-            _copy(source, directory / COMPONENTS / place)
-            load(directory / COMPONENTS / place, trust_code, dtype=dtype, mesh=mesh)
-        storage.write_json(directory / MIXTURE_FILE, description)  # Last: it makes this a model.
-    except BaseException:
-        (directory / COMPONENTS if was_there else directory).rmtree()
-        raise
+            _copy(source, staged / COMPONENTS / place)
+            load(staged / COMPONENTS / place, trust_code, dtype=dtype, mesh=mesh)
+        storage.write_json(staged / MIXTURE_FILE, description)
     return mixed
 
 

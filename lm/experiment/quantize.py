@@ -12,7 +12,7 @@ from lm.inference import Decoding, TextModel, complete
 from lm.problem.show import require_settings
 from lm.saved.loading import is_stored, load, open_placed
 from lm.saved.placement import MeshLike, Placement
-from lm.saved.quantized import is_quantized, write_quantized
+from lm.saved.quantized import DESCRIPTION, is_quantized, write_quantized
 
 _SAMPLES = Decoding(max_tokens=128, n=8)
 
@@ -65,7 +65,8 @@ def quantize(
         data = _own_text(original)
     before = _figures(original, data, reading)  # First, so that bad data leaves nothing behind.
     del original
-    write_quantized(stored, params, bits, folder)
+    with storage.output_folder(output, last=DESCRIPTION) as staged:
+        write_quantized(stored, params, bits, staged)
     after = _figures(load(folder, trust_code, dtype=dtype, mesh=mesh), data, reading)
 
     size, parameters = sum(x.nbytes for x in jax.tree.leaves(params)), stored.parameters

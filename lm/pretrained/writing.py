@@ -1,6 +1,5 @@
 """From one of our models to a folder that `transformers` loads."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -28,7 +27,7 @@ SHARD_BYTES = 2 * 10**9  # About this much is in memory, twice, while a file is 
 
 def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
     """Writes float32 weights. The config comes last, so a folder that has one is whole."""
-    folder = storage.new_folder(output)
+    storage.new_folder(output)
     family, architecture, config, _ = find_fit(model)
     tokenizer = portable(model.tokenizer, causal=model.task == "next_token")
     require(
@@ -48,7 +47,7 @@ def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
         files |= sentence_files(build(model.head), model.network["width"], model.length)
 
     params = unpacked(model.read_params())
-    with _removed_on_failure(folder):
+    with storage.output_folder(output, last=CONFIG_FILE) as folder:
         _write_weights(folder, named_weights(params, family, architecture))
         storage.write_bytes(folder / TOKENIZER_FILE, tokenizer.definition.encode())
         if tokenizer.chat_template:
@@ -103,15 +102,3 @@ def _shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.
             shard = {}
         shard[name] = tensor
     yield shard
-
-
-@contextlib.contextmanager
-def _removed_on_failure(folder: epath.Path) -> Iterator[None]:
-    """The folder was empty, so all that is in it is ours. The same command can then run again."""
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(OSError):
-            for child in storage.children(folder):
-                child.rmtree() if child.is_dir() else child.unlink()
-        raise

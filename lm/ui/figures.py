@@ -12,6 +12,10 @@ from lm.inference.embedding.similarity import unit_length
 
 FORMATS = (".png", ".svg", ".pdf")
 
+_MAKER = "lm, with matplotlib"
+# It stands near the start of a PNG or an SVG, and last in a PDF. A paper may hold such a figure.
+_OURS = rf".{{0,1024}}{_MAKER}|%PDF.*{_MAKER}[^>]*>>\sendobj\sxref".encode()
+
 METHODS = {"pca": "PCA", "tsne": "t-SNE"}
 
 
@@ -22,6 +26,7 @@ def check_plot(path: storage.PathLike) -> None:
         target.suffix.lower() in FORMATS and not target.is_dir(),
         f"Cannot write a figure to {path}. Name a file that ends in {', '.join(FORMATS)}.",
     )
+    storage.new_file(path, "name", _OURS)
     import_extra("matplotlib", "plots")
 
 
@@ -33,8 +38,10 @@ def new_figure(path: storage.PathLike, height: float, width: float = 6) -> Itera
     figures = import_extra("matplotlib.figure", "plots")
     figure = figures.Figure((width, height), layout="constrained")
     yield figure
-    with storage.atomic_writer(path) as file:
-        figure.savefig(file, format=storage.as_path(path).suffix[1:].lower(), dpi=150)
+    format = storage.as_path(path).suffix[1:].lower()
+    metadata = {"Software" if format == "png" else "Creator": _MAKER}
+    with storage.output_file(path, "name", _OURS) as file:
+        figure.savefig(file, format=format, dpi=150, metadata=metadata)
 
 
 def project(vectors: np.ndarray, method: str = "pca", seed: int = 0) -> np.ndarray:

@@ -248,7 +248,8 @@ def test_a_refused_export_harms_nothing(fit, tmp_path):
     path.write_text("older")
     model, tokenizer = fit(PROSE)
     for arguments, message in [
-        ((*fit(PROSE, smoothing="additive", pseudocount=1e-120), path), "means zero"),
+        ((*fit(PROSE, smoothing="additive", pseudocount=1e-120), tmp_path / "new"), "means zero"),
+        ((model, tokenizer, path), "already exists"),
         ((model, WordTokenizer(["a"]), path), "its own tokenizer"),
         ((model, tokenizer, tmp_path), "is a folder"),
         ((model, tokenizer, tmp_path / "model.arpa.xz"), "plain or gzipped"),

@@ -111,7 +111,7 @@ def test_an_export_is_sharded_whole_or_absent_and_overwrites_nothing(tmp_path, m
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(lm.storage, "write_json", mock.Mock(side_effect=KeyboardInterrupt))
         export_network(origin, output)
-    assert not list(output.iterdir())
+    assert not output.exists()
     export_network(origin, output)
     assert len(list(output.glob("*.safetensors"))) > 1
     jax.tree.map(np.testing.assert_array_equal, open_stored(output).params, origin.params)

@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?", re.ASCII)
 def require_new_csv(path: storage.PathLike) -> None:
     file = storage.as_path(path)
     require(file.suffix.lower() == ".csv", f"{path} would be a CSV file. End its name in .csv.")
-    require(not file.exists(), f"{path} already exists. Remove it, or choose another name.")
+    storage.new_file(path)
 
 
 def write_csv(path: storage.PathLike, records: Sequence[Mapping[str, object]]) -> None:
@@ -27,7 +27,8 @@ def write_csv(path: storage.PathLike, records: Sequence[Mapping[str, object]]) -
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(inert, names))
     writer.writerows([inert(record.get(name)) for name in names] for record in records)
-    storage.write_bytes(path, text.getvalue().encode("utf-8-sig", "replace"))
+    with storage.output_file(path) as file:
+        file.write(text.getvalue().encode("utf-8-sig", "replace"))
 
 
 def inert(value: object) -> object:

@@ -68,13 +68,12 @@ def write_vectors(
     """Writes a new file, whole or not at all, and gzipped if its name ends in `.gz`."""
     require_choice("format", format, FORMATS)
     path = storage.as_path(file)
-    require(not path.exists(), f"{file} exists. Choose a new name, or remove it first.")
     require(
         path.suffix == ".gz" or plain_name(path.name) == path.name,
         f"Vectors are written plain or gzipped, not as {path.suffix}. Use .txt or .txt.gz.",
     )
     line = "%s" + " %.9g" * vectors.shape[1] + "\n"  # Nine digits give back a float32 exactly.
-    with storage.atomic_writer(path) as raw, contextlib.ExitStack() as stack:
+    with storage.output_file(file) as raw, contextlib.ExitStack() as stack:
         write = raw.write
         if path.suffix == ".gz":
             write = stack.enter_context(gzip.GzipFile("", "wb", 3, raw, mtime=0)).write

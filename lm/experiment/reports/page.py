@@ -20,7 +20,7 @@ from lm.ui.panels import Figures, Note, Panel, counted
 
 MODELS = 6
 
-_MARKER = b'<meta name="generator" content="lm report'
+_OURS = b'.{0,1024}<meta name="generator" content="lm report'
 
 
 class Look(NamedTuple):
@@ -43,7 +43,7 @@ def report(
       trust_code: Whether a run's own code may be run for those.
     """
     require(models >= 0, f"--models must be 0 or more, not {models}.")
-    _check_output(output)
+    storage.new_file(output, ours=_OURS)
     if isinstance(directories, str | os.PathLike):
         directories = [directories]
     studies = find_studies(directories)
@@ -53,22 +53,8 @@ def report(
         looks = [Look(run, inspect_run(run, trust_code)) for run in wanted[:left]]
         left -= len(looks)
         sections.append(_section(study, looks) | {"unseen": wanted[len(looks) :]})
-    html = _render(sections)
-    _check_output(output)  # Again, as loading models takes a while.
-    storage.write_bytes(output, html.encode())
-
-
-def _check_output(output: storage.PathLike) -> None:
-    path = storage.as_path(output)
-    if path.exists():
-        is_file = not path.is_dir() and (storage.is_remote(path) or os.path.isfile(path))
-        require(is_file, f"{output} is not a file. Give one, as in --output=report.html.")
-        with path.open("rb") as file:
-            start = file.read(1024)
-        require(
-            not start or _MARKER in start,
-            f"{output} exists and is not a report. Choose another --output, or delete it.",
-        )
+    with storage.output_file(output, ours=_OURS) as file:
+        file.write(_render(sections).encode())
 
 
 def _worth_a_look(study: Study) -> Iterator[Run]:

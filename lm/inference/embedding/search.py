@@ -64,16 +64,10 @@ class Index:
     def save(self, directory: storage.PathLike) -> None:
         """Into a folder that is new or empty."""
         texts = np.frombuffer(json.dumps(list(self.texts)).encode(), np.uint8)
-        save_arrays(
-            storage.new_folder(directory, "--index") / _FILE,
-            {"vectors": self.vectors, "texts": texts},
-            {
-                "format": FORMAT,
-                "model": self.model,
-                "model_digest": self.digest,
-                "model_commit": self.commit,
-            },
-        )
+        about = {"model": self.model, "model_digest": self.digest, "model_commit": self.commit}
+        with storage.output_folder(directory, last="index.json", flag="--index") as folder:
+            arrays = {"vectors": self.vectors, "texts": texts}
+            save_arrays(folder / _FILE, arrays, {"format": FORMAT, **about})
 
     @classmethod
     def load(cls, directory: storage.PathLike) -> "Index":

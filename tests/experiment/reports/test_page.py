@@ -191,8 +191,8 @@ def test_only_a_report_is_replaced_and_only_by_a_whole_one(tmp_path, monkeypatch
     assert files_of(output.parent) == {output: earlier.encode()}
     os.mkfifo(tmp_path / "pipe")
     before = files_of(tmp_path)
-    for taken, cause in {"run/config.json": "a report", "run": "a file", "pipe": "a file"}.items():
-        with pytest.raises(UserError, match=f"is not {cause}"):
+    for taken, cause in {"run/config.json": "exists", "run": "folder", "pipe": "a file"}.items():
+        with pytest.raises(UserError, match=cause):
             lm.report(run, tmp_path / taken, models=0)
     assert files_of(tmp_path) == before
 

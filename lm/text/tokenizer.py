@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ SPACE_MARK = "\u2581"
 # From texts, and whether each is its document's first, to their ids end to end and their lengths.
 BulkEncoder = Callable[[Sequence[str], Sequence[bool]], tuple[np.ndarray, np.ndarray]]
 
+# A list of words is meant to lack many, and a few lines may hold none of its own.
+_MOST_UNSPELT, _MOST_UNLISTED, _FEW_CHARACTERS = 0.5, 0.9, 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -110,6 +112,32 @@ class Tokenizer(abc.ABC):
                 "Decode with the tokenizer that made the ids."
             )
         return self._decode(tokens[(tokens != self.bos_id) & (tokens != self.eos_id)].tolist())
+
+    def count_unknown(self, texts: Iterable[str], name: str) -> int:
+        """The unknown tokens in `texts`, which are refused if most of their characters are lost.
+
+        A model predicts that token with ease, and learns nothing from it.
+        """
+        if self.unk_id is None:
+            return 0
+        count, lost, size, example = 0, 0, 0, ""
+        for text in texts:
+            ids, length = self.encode(text), len("".join(text.split()))
+            size += length
+            if len(known := ids[ids != self.unk_id]) < len(ids):  # One may stand for a whole line.
+                gone = max(length - len("".join(self.decode(known).split())), 0)
+                count, lost = count + len(ids) - len(known), lost + gone
+                example = example or text.strip()[:40] * (2 * gone > length)
+        is_list = self.kind in ("words", "terms")
+        if lost > (
+            max(_MOST_UNLISTED * size, _FEW_CHARACTERS) if is_list else _MOST_UNSPELT * size
+        ):
+            raise UserError(
+                f"The tokenizer cannot spell {name}: {lost / size:.0%} of the characters become "
+                f"unknown tokens, as in {example!r}. Use a model that was made for this language, "
+                "or train a new one with tokenizer.kind=bpe, which spells everything."
+            )
+        return count
 
     def sample(self, text: str, strength: float, rng: np.random.Generator) -> np.ndarray:
         """A random segmentation of `text`. A `strength` of 0 is `encode`; 1 is the noisiest."""

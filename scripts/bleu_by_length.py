@@ -7,7 +7,7 @@ import numpy as np
 
 from lm.data import read_pairs
 from lm.metrics import bootstrap_interval, score_translations
-from lm.metrics.bleu import bleu_per_sentence
+from lm.metrics.bleu import bleu_per_sentence, choose_tokenizer
 from lm.ui.figures import new_figure
 from lm.ui.output import print_table
 
@@ -26,14 +26,15 @@ def main() -> None:
     systems = np.array([read_pairs(arguments.data, f).targets for f in arguments.translations])
     lengths = np.array([len(source.split()) for source in pairs.sources])
     group = np.searchsorted(np.quantile(lengths, np.arange(1, GROUPS) / GROUPS), lengths)
+    cut = choose_tokenizer(pairs.targets)
 
     def measure(chosen: np.ndarray) -> list[tuple[float, float, float]]:
         """Each system's BLEU, and the ends of its 95% interval."""
         texts, references = systems[:, chosen].tolist(), pairs.select(chosen).targets
         return [
-            (score_translations(own, references).bleu, *bootstrap_interval(draws, len(references)))
+            (score_translations(own, references, cut).bleu, *bootstrap_interval(draws, len(own)))
             for own in texts
-            for draws in [bleu_per_sentence(own, references).resample()]
+            for draws in [bleu_per_sentence(own, references, cut).resample()]
         ]
 
     members = [*(group == number for number in np.unique(group)), group >= 0]
@@ -44,6 +45,7 @@ def main() -> None:
         for label, chosen, row in zip(labels, members, figures, strict=True)
     )
     print_table(rows, ["words", "sentences", *names])
+    print(score_translations(systems[0].tolist(), pairs.targets).bleu_signature)
     with new_figure(arguments.output, height=4) as figure:
         axes = figure.subplots()
         for name, (bleu, low, high) in zip(names, figures[:-1].transpose(1, 2, 0), strict=True):

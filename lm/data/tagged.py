@@ -10,10 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from lm.data.formats.conll import NO_TAG, Conll, parse_conll, read_files
 from lm.data.formats.files import Source, shown
-from lm.data.formats.schemes import find_scheme, in_scheme
 from lm.data.labels import in_order
 from lm.errors import require
-from lm.metrics.entities import OUTSIDE
+from lm.metrics.entities import OUTSIDE, find_scheme, in_scheme
 
 _log = logging.getLogger(__name__)
 

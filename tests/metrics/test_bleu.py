@@ -24,9 +24,31 @@ def test_bleu_is_cased_detokenised_and_penalises_brevity():
     assert scores.bleu_signature.startswith("nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp")
 
 
-def test_chinese_needs_its_own_tokenizer():
+@pytest.mark.parametrize(
+    ("reference", "tokenizer"),
+    [
+        ("今天的天气非常好", "zh"),
+        ("我用 Microsoft Windows 写代码。", "zh"),
+        ("東京都知事選挙の結果", "char"),
+        ("오늘 날씨가 좋습니다", "char"),
+        ("วันนี้อากาศดีมาก", "char"),
+        ("Beijing is written 北京 in Chinese.", "13a"),
+        ("Сегодня очень хорошая погода", "13a"),
+    ],
+)
+def test_the_references_script_chooses_the_tokenizer(reference, tokenizer):
+    hypothesis = reference[:-1] + "x"
+    scores = score_translations([hypothesis], [reference])
+    assert f"tok:{tokenizer}|" in scores.bleu_signature
+    assert (
+        scores.bleu == sacrebleu.corpus_bleu([hypothesis], [[reference]], tokenize=tokenizer).score
+    )
+    assert bleu_per_sentence([reference], [reference]).resample()[0] == pytest.approx(100)
+
+
+def test_a_tokenizer_that_is_asked_for_is_used():
     texts = ["今天的天气非常好"], ["今天的天气非常坏"]
-    assert score_translations(*texts).bleu == 0 < score_translations(*texts, "zh").bleu
+    assert score_translations(*texts, "13a").bleu == 0 < score_translations(*texts, "zh").bleu
     with pytest.raises(UserError, match="BLEU tokenizer"):
         score_translations(*texts, "flores200")
 

@@ -10,10 +10,9 @@ import numpy as np
 from lm.config import build
 from lm.data import ExampleBatches, Tagged, read_tagged
 from lm.data.batches.word_rows import WordRow, pack, word_windows
-from lm.data.formats.schemes import find_scheme
 from lm.errors import require
 from lm.kinds.tagger.model import Tagger, network_tokens, spellings, tagging_metrics
-from lm.metrics.entities import OUTSIDE
+from lm.metrics.entities import OUTSIDE, find_scheme
 from lm.models import CRFHead, Headed, TokenHead
 from lm.problem.bodies import start_body
 from lm.problem.corpora import RUNNING_TEXT, TARGETS, located, require_data

@@ -137,7 +137,7 @@ class Translator:
         self,
         data: Pairs | Source,
         targets: Source | None = None,
-        bleu_tokenizer: str = "13a",
+        bleu_tokenizer: str = "auto",
         text_field: str | None = None,
         label_field: str | None = None,
         prefix: str | None = None,
@@ -149,7 +149,7 @@ class Translator:
         return model.scores(pairs, model.predict(pairs, **settings), bleu_tokenizer)
 
     def scores(
-        self, pairs: Pairs, translations: Sequence[str], bleu_tokenizer: str = "13a"
+        self, pairs: Pairs, translations: Sequence[str], bleu_tokenizer: str = "auto"
     ) -> TranslatorEvaluation:
         scores = score_translations(translations, pairs.targets, bleu_tokenizer)
         scored = self.score(pairs)

@@ -106,7 +106,7 @@ class Translation(Problem):
         pairs = data.valid.select((faults == "") & (np.cumsum(faults == "") <= count))
         translations = model.predict(pairs, beams=1)
         scores = model.scores(pairs, translations)
-        shown = ("parameters", "examples", "perplexity", "bleu", "chrf")
+        shown = ("parameters", "examples", "perplexity", "bleu", "chrf", "bleu_signature")
         return Summary(
             f"translating the first {len(pairs):,} validation pairs greedily",
             {name: getattr(scores, name) for name in shown},

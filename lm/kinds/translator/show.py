@@ -34,8 +34,8 @@ SEARCH = ("beams", "length_penalty", "max_tokens", "min_tokens", "no_repeat_ngra
 def define_eval(flags: FlagValues) -> None:
     define_score(flags)
     define_search(flags)
-    text = "How BLEU cuts text into words. Chinese needs zh, and Japanese or Thai char."
-    absl_flags.DEFINE_enum("bleu_tokenizer", "13a", BLEU_TOKENIZERS, text, flag_values=flags)
+    text = "How BLEU cuts text into words. auto goes by the references' script."
+    absl_flags.DEFINE_enum("bleu_tokenizer", "auto", BLEU_TOKENIZERS, text, flag_values=flags)
 
 
 def run_eval(model: "Translator", flags: FlagValues) -> None:

@@ -71,7 +71,7 @@ class Ordinal(Problem):
         train.require_classes()
         if keys.valid:
             return Splits(train, read_labelled(keys.valid, keys.text_field, keys.label_field))
-        return Splits(*train.hold_out())
+        return Splits(*train.hold_out(keys.group_copies))
 
     def plan(self, setup: Setup, data: Splits[Labelled], start: Start) -> Plan:
         levels, context = np.unique(ratings(data.train)), setup.data.context

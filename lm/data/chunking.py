@@ -1,9 +1,17 @@
 """Streams of documents in bounded parts, and ways to select from them."""
 
+import bisect
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 CHUNK_CHARACTERS = 8192  # SentencePiece slows down on longer strings.
+END_OF_TEXT, END_OF_LINE = "<|endoftext|>", "</s>"
+
+_HEAD_CHARACTERS = 1 << 18  # Of a file, in which its markers must show.
+_EDGE_CHARACTERS = 64  # How far the true edge of a repeated passage may lie from the one found.
+_LINE_BOUNDS = re.compile(r"^[ \t]*<s> ?| ?</s>[ \t]*$", re.MULTILINE)
+_INNER_BOUNDS = re.compile(r"</s>[ \t]*<s>")
 _LAST_WORD = re.compile(r".*\S(?= )", re.DOTALL)
 
 # Some text; whether it begins its document; whether it ends it; whether the document is a line of
@@ -11,19 +19,61 @@ _LAST_WORD = re.compile(r".*\S(?= )", re.DOTALL)
 Part = tuple[str, bool, bool, bool]
 
 
-def whole_text(blocks: Iterable[str]) -> Iterator[Part]:
-    """All the text as one document."""
-    yield "", True, False, False
-    for block in blocks:
-        yield block, False, False, False
-    yield "", False, True, False
+def find_marker(blocks: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """What ends the documents at the beginning of a text, if anything does, and the text again."""
+    head = ""
+    while len(head) < _HEAD_CHARACTERS and (block := next(blocks, None)) is not None:
+        head += block
+    start, blocks = head[:_HEAD_CHARACTERS], itertools.chain([head], blocks)
+    if END_OF_LINE in start:  # On a few lines only, it is HTML.
+        lines = [
+            line for line in map(str.strip, start.split("\n")) if line not in ("", END_OF_TEXT)
+        ]
+        if 2 * sum(line.endswith(END_OF_LINE) for line in lines) > len(lines):
+            return END_OF_LINE, blocks
+    return END_OF_TEXT * (END_OF_TEXT in start), blocks
 
 
-def each_line(blocks: Iterable[str]) -> Iterator[Part]:
-    """Each line as a document, without ever holding a long one whole."""
+def without_line_bounds(blocks: Iterable[str]) -> Iterator[str]:
+    """The text, less the `<s>` and `</s>` round its lines."""
+    rest = ""
+    for block in itertools.chain(blocks, [None]):
+        text = rest + (block or "")
+        end = len(text) if block is None else text.rfind("\n") + 1
+        yield _LINE_BOUNDS.sub("", _INNER_BOUNDS.sub("</s>\n<s>", text[:end]))
+        rest = text[end:]
+
+
+def cut_at_markers(blocks: Iterable[str]) -> Iterator[str | None]:
+    """The text, with None for each `<|endoftext|>` and the line ends that set it apart."""
+    rest, marked = "", False
+    for block in itertools.chain(blocks, [None]):
+        text = rest + (block or "")
+        # What may be part of a marker, or of the space round one, waits for the next block.
+        end = max(len(text.rstrip(END_OF_TEXT + " \n")), len(text) - CHUNK_CHARACTERS)
+        end = len(text) if block is None else end
+        piece, *later = text[:end].split(END_OF_TEXT)
+        for following in later:
+            yield from (piece.removesuffix(" ").rstrip("\n"), None)
+            piece, marked = following.removeprefix(" ").lstrip("\n"), True
+        yield piece.rstrip("\n") if marked and block is None else piece
+        rest = text[end:]
+
+
+def whole_text(blocks: Iterable[str | None]) -> Iterator[Part]:
+    """All the text as one document, or as one between each None and the next."""
     first = True
     for block in blocks:
-        *ended, rest = block.split("\n")
+        yield block or "", first, block is None, False
+        first = block is None
+    yield "", first, True, False
+
+
+def each_line(blocks: Iterable[str | None]) -> Iterator[Part]:
+    """Each line as a document, without ever holding a long one whole. None ends a line too."""
+    first = True
+    for block in blocks:
+        *ended, rest = ("\n" if block is None else block).split("\n")
         for line in ended:
             yield line, first, True, True
             first = True
@@ -57,13 +107,28 @@ def bounded(parts: Iterable[Part]) -> Iterator[Part]:
             yield pending, not started, True, is_line
 
 
-def every_tenth(parts: Iterable[Part], keep: bool) -> Iterator[Part]:
-    """Documents 10, 20, ..., or all but those."""
-    number = 0
+def documents(parts: Iterable[Part], sides: Iterable[bool], side: bool) -> Iterator[Part]:
+    """The documents whose entry in `sides` is `side`."""
+    entries, wanted = iter(sides), False
     for part in parts:
-        number += part[1]
-        if (number % 10 == 0) == keep:
+        if part[1]:
+            wanted = next(entries, None) == side
+        if wanted:
             yield part
+
+
+def without(parts: Iterable[Part], spans: Sequence[tuple[int, int]]) -> Iterator[Part]:
+    """All but `spans` of the joined documents, each widened to a line or a word. Not `bounded`."""
+    offset = 0
+    for text, first, last, is_line in parts:
+        kept, done = "", 0
+        index = bisect.bisect_right(spans, offset, key=lambda span: span[1])
+        while index < len(spans) and spans[index][0] < offset + len(text):
+            start, stop = max(spans[index][0] - offset, 0), spans[index][1] - offset
+            kept += text[done : start - _to_edge(text[:start][::-1])]
+            done, index = stop + _to_edge(text[stop:]) + 1, index + 1
+        yield kept + text[done:], first, last, is_line
+        offset += len(text)
 
 
 def characters(parts: Iterable[Part], start: int, stop: int) -> Iterator[Part]:
@@ -91,6 +156,12 @@ def beginning(parts: Iterable[Part], max_bytes: int) -> Iterator[Part]:
             return
         yield text, first, last, is_line
         left -= len(data) + (last and is_line)
+
+
+def _to_edge(text: str) -> int:
+    """How far it is to the end of the line if that is near, or else to the end of the word."""
+    near = (text + "\n")[:_EDGE_CHARACTERS]
+    return near.find("\n") if "\n" in near else max(near.find(" "), 0)
 
 
 def _cut(text: str, start: int) -> int:

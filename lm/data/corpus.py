@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from lm.data import chunking
+from lm.data import chunking, copies
 from lm.data.chunking import Part
 from lm.data.formats import texts
 from lm.data.formats.decoding import read_text
@@ -20,11 +22,15 @@ from lm.errors import require, require_choice, warn_once
 from lm.storage import is_remote
 
 SPLITS = ("auto", "file", "lines")
+MARKERS = ("auto", "only", "text")
 
+_LONG_LINE = 40  # Characters. In running text, a shorter line may well recur by chance.
 _BATCH_BYTES = 1 << 18
 _CHUNK_BYTES = 50  # About what Python needs for a chunk, beside its text.
 _END = b"\xff"  # Marks the end of a document, as UTF-8 never holds it.
 _ENDS_A_WORD = np.isin(np.arange(256), list(b" \t\n\r\f\v" + _END))
+
+_log = logging.getLogger(__name__)
 
 
 class Chunk(NamedTuple):
@@ -67,22 +73,31 @@ class Corpus:
       source: A file, a folder or a glob, or several.
       split: With "file" a text file is one document, and documents have no end token. With "lines"
         each line that is not blank is one, and they have. A record is always a document. "auto"
-        is "lines" if all the files hold records.
+        is "lines" if all the files hold records or have markers.
       text_field: The field of a record that holds its text. Unset, it is found if it is plain.
+      markers: In a text file, `<|endoftext|>` ends a document, and `<s>` and `</s>` round the lines
+        are left out. With "only", no line end ends a document in a file that has `<|endoftext|>`;
+        "auto" means that too if `split` is "auto". With "text" they are all text.
     """
 
-    def __init__(self, source: Source, split: str = "auto", text_field: str = ""):
+    def __init__(
+        self, source: Source, split: str = "auto", text_field: str = "", markers: str = "auto"
+    ):
         require_choice("split", split, SPLITS)
+        require_choice("markers", markers, MARKERS)
         self._source, self._split, self._text_field = source_names(source), split, text_field
-        self._name = ", ".join(self._source)
+        self._name, self._markers = ", ".join(self._source), markers
+        self._apart_from: Corpus | None = None  # One that is known to have no copy of its text.
         self._text: str | None = None
         self._records: Sequence[str] = ()
         self._selections: tuple[Callable[[Iterable[Part]], Iterator[Part]], ...] = ()
 
     @classmethod
-    def from_text(cls, text: str, split: str = "file", name: str = "<text>") -> "Corpus":
+    def from_text(
+        cls, text: str, split: str = "file", name: str = "<text>", markers: str = "auto"
+    ) -> "Corpus":
         """The corpus that a text file with this content would be."""
-        corpus = cls(name, "file" if split == "auto" else split)
+        corpus = cls(name, split, markers=markers)
         corpus._text = texts.clean(text)
         return corpus
 
@@ -99,12 +114,25 @@ class Corpus:
     def __repr__(self) -> str:
         return f"Corpus({self._name!r}, split={self._split!r})"
 
-    @property
+    @functools.cached_property
     def split(self) -> str:
         """Either "file" or "lines"."""
         if self._split == "auto":
-            return "lines" if self._all_records else "file"
+            return (
+                "lines" if self._all_marked(chunking.END_OF_TEXT, chunking.END_OF_LINE) else "file"
+            )
         return self._split
+
+    @property
+    def markers(self) -> str:
+        """With `split`, it reads other files as these are read."""
+        follows_files = self._markers == self._split == "auto" and self.split == "lines"
+        return "only" if follows_files else self._markers
+
+    @property
+    def files(self) -> list[epath.Path]:
+        """There are none if the text was given in memory."""
+        return [file.path for file in self._files]
 
     @property
     def text_field(self) -> str:
@@ -131,25 +159,40 @@ class Corpus:
     def summary(self) -> Summary:
         return _summarise(self._parts(), self.split)
 
-    def hold_out(self) -> tuple["Corpus", "Corpus"]:
+    def hold_out(self, group_copies: bool = True) -> tuple["Corpus", "Corpus"]:
         """Nine tenths to train on and a tenth to validate on.
 
-        That is every tenth line or record. Of running text, or of fewer than ten documents, it is
-        the last tenth of the characters.
+        That is every tenth distinct line or record, with its copies. Of running text, or of fewer
+        than ten documents, it is the last tenth of the characters, less long passages that are in
+        the other nine. Without `group_copies`, copies count as any other text does.
         """
         names = f"the training part of {self}", f"the held-out tenth of {self}"
-        if (self.split == "lines" or self._all_records) and self.summary.documents >= 10:
-            return (
-                self._select(names[0], lambda parts: chunking.every_tenth(parts, keep=False)),
-                self._select(names[1], lambda parts: chunking.every_tenth(parts, keep=True)),
-            )
-        size = self.summary.characters
+        if sides := self._held_out_documents(group_copies):
+            train = self._select(names[0], lambda parts: chunking.documents(parts, sides(), False))
+            valid = self._select(names[1], lambda parts: chunking.documents(parts, sides(), True))
+            valid._apart_from = train if group_copies else None
+            return train, valid
+        size = sum(len(part[0]) for part in self._parts())
         require(size >= 10, f"{self} is too short to hold a tenth out. Give more text.")
         cut = int(0.9 * size)
-        return (
-            self._select(names[0], lambda p: chunking.bounded(chunking.characters(p, 0, cut))),
-            self._select(names[1], lambda p: chunking.bounded(chunking.characters(p, cut, size))),
+        train = self._select(names[0], lambda p: chunking.bounded(chunking.characters(p, 0, cut)))
+        valid = self._select(
+            names[1], lambda p: chunking.bounded(chunking.characters(p, cut, size))
         )
+        return train, valid._less_passages_of(train, cut) if group_copies else valid
+
+    def overlap(self, train: "Corpus") -> float:
+        """The share of this corpus that is in `train` too.
+
+        That is of its documents or, in running text, of its characters or its long lines.
+        """
+        if self._apart_from is train:
+            return 0.0
+        if self._has_documents:
+            return copies.share_of_documents(train._parts(), self._parts())
+        spans = copies.repeated_passages(train._parts(), self._parts(), train.summary.characters)
+        in_passages = sum(stop - start for start, stop in spans) / self.summary.characters
+        return max(in_passages, copies.share_of_copies(train._long_lines(), self._long_lines()))
 
     def head(self, max_bytes: int) -> "Corpus":
         """The beginning, of at most `max_bytes`. Nothing beyond it is read."""
@@ -164,13 +207,53 @@ class Corpus:
         part._name, part._selections = name, (*self._selections, selection)
         return part
 
+    def _held_out_documents(self, group_copies: bool) -> Callable[[], Iterable[bool]] | None:
+        """What gives the side of each document, or None if they are too few to deal out."""
+        if not self._has_documents:
+            return None
+        if not group_copies:
+            tenth = [False] * 9 + [True]
+            return (lambda: itertools.cycle(tenth)) if self.summary.documents >= 10 else None
+        held = copies.HeldOut(self._parts())
+        if held.distinct < 2 or held.distinct == held.documents < 10:
+            return None
+        if held.distinct < 10:
+            held = copies.HeldOut(self._parts(), every=held.distinct)
+        return lambda: held
+
+    def _less_passages_of(self, train: "Corpus", train_size: int) -> "Corpus":
+        """If next to nothing would be left, it stays whole, and `overlap` tells."""
+        rest = self
+        if spans := copies.repeated_passages(train._parts(), self._parts(), train_size):
+            left = sum(len(part[0].strip()) for part in chunking.without(self._parts(), spans))
+            if left < copies.PASSAGE_LETTERS:
+                return self
+            _log.info("Leaving %d passage(s) of the training text out of %s.", len(spans), self)
+            rest = self._select(self._name, lambda p: chunking.bounded(chunking.without(p, spans)))
+        rest._apart_from = train
+        return rest
+
+    def _long_lines(self) -> Iterator[str]:
+        blocks = (text + "\n" * last for text, _, last, _ in self._parts())
+        lines = chunking.bounded(chunking.each_line(blocks))
+        return (text for text, *_ in lines if len(text) >= _LONG_LINE)
+
     @property
-    def _all_records(self) -> bool:
-        return self._text is None and all(file.holds_records for file in self._files)
+    def _has_documents(self) -> bool:
+        """Otherwise it is running text."""
+        return self.split == "lines" or self._all_marked(chunking.END_OF_TEXT)
+
+    def _all_marked(self, *markers: str) -> bool:
+        """Whether each file holds records, or has one of `markers`."""
+        plain = (read_text(file.path) for file in self._files if not file.holds_records)
+        return all(
+            self._markers != "text" and chunking.find_marker(blocks)[0] in markers
+            for blocks in (plain if self._text is None else [iter([self._text])])
+        )
 
     @functools.cached_property
     def _files(self) -> list[_File]:
-        paths = find_files(self._source)
+        paths = find_files(self._source) if self._text is None else []
         for path in paths:
             require(
                 is_remote(path) or os.path.isfile(path),
@@ -197,9 +280,8 @@ class Corpus:
         yield from parts
 
     def _read(self) -> Iterator[Part]:
-        documents = chunking.each_line if self.split == "lines" else chunking.whole_text
         if self._text is not None:
-            yield from documents([self._text])
+            yield from self._documents(iter([self._text]))
             yield from ((text, True, True, False) for text in self._records)
             return
         for file in self._files:
@@ -208,8 +290,20 @@ class Corpus:
                 for text in texts.record_texts(file.path, self._text_field):
                     yield text, True, True, False
             else:
-                yield from documents(read_text(file.path))
+                yield from self._documents(read_text(file.path))
             _require_unchanged(file)
+
+    def _documents(self, blocks: Iterator[str]) -> Iterator[Part]:
+        """Those of a text file."""
+        cut = chunking.each_line if self.split == "lines" else chunking.whole_text
+        if self.markers == "text":
+            return cut(blocks)
+        marker, blocks = chunking.find_marker(blocks)
+        if marker == chunking.END_OF_LINE:
+            blocks = chunking.without_line_bounds(blocks)
+        elif marker and self.markers == "only":
+            cut = chunking.whole_text
+        return cut(chunking.cut_at_markers(blocks))
 
 
 def _require_unchanged(file: _File) -> None:

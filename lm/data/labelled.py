@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lm.data.copies import one_spelling, share_of_copies
 from lm.data.formats.files import Source, find_inputs, shown
 from lm.data.formats.label_columns import Fields
 from lm.data.formats.rows import Example, Examples, read_rows
@@ -65,13 +66,14 @@ class Labelled:
         labels = [*self.labels, *[""] * len(texts)]
         return dataclasses.replace(self, texts=[*self.texts, *texts], labels=labels)
 
-    def folds(self, count: int) -> np.ndarray:
+    def folds(self, count: int, group_copies: bool = True) -> np.ndarray:
         """Each row's fold, from 0. The rows' order has no say.
 
         Each class is dealt out evenly, and copies of a text stay together. The only text of its
         class is in no fold, -1, so that it is always trained on.
         """
-        pairs = sorted(set(zip(self.texts, self.labels, strict=True)))
+        spelt = one_spelling(self.texts, group_copies)
+        pairs = sorted(set(zip(spelt, self.labels, strict=True)))
         owners = dict(pairs)
         members: dict[str, list[str]] = {label: [] for label in self.classes}
         for text in sorted(owners, key=lambda text: zlib.crc32(text.encode())):
@@ -79,17 +81,20 @@ class Labelled:
         needed = {text for text, label in pairs if len(members[label]) < 2}
         dealt = (text for texts in members.values() for text in texts if text not in needed)
         fold = {text: turn % count for turn, text in enumerate(dealt)}
-        return np.array([fold.get(text, -1) for text in self.texts])
+        return np.array([fold.get(text, -1) for text in spelt])
 
-    def hold_out(self) -> tuple["Labelled", "Labelled"]:
+    def hold_out(self, group_copies: bool = True) -> tuple["Labelled", "Labelled"]:
         """Nine tenths of each class to train on, and a tenth to validate on."""
-        held = self.folds(10) == 0
+        held = self.folds(10, group_copies) == 0
         require(
             held.any(),
             f"{self.name} has one text for each label, so none can be held out. Check that "
             "label_field names the labels; add rows; or set data.valid.",
         )
         return self._split(held)
+
+    def overlap(self, train: "Labelled") -> float:
+        return share_of_copies(train.texts, self.texts)
 
     def trials(self, valid: "Labelled") -> list[tuple["Labelled", "Labelled"]]:
         """Pairs to fit and to test on: these and `valid`, and if both are few, five folds too."""

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from lm.data.copies import one_spelling, share_of_copies
 from lm.data.formats.files import Source, find_inputs, shown
 from lm.data.formats.pair_records import Fields, read_pair_records
 from lm.data.formats.texts import read_inputs
@@ -59,14 +60,15 @@ class Pairs:
         sizes = (len((row.source + row.target).encode()) for row in self.rows)
         return self.select(start < max_bytes for start in itertools.accumulate(sizes, initial=0))
 
-    def hold_out(self) -> tuple["Pairs", "Pairs"]:
+    def hold_out(self, group_copies: bool = True) -> tuple["Pairs", "Pairs"]:
         """Nine tenths to train on, and every tenth source, with all its copies, to validate on."""
-        held = set(list(dict.fromkeys(self.sources))[9::10])
+        sources = one_spelling(self.sources, group_copies)
+        held = set(list(dict.fromkeys(sources))[9::10])
         require(held, f"{self.name} has too few pairs to hold a tenth out. Set data.valid.")
-        return (
-            self.select(source not in held for source in self.sources),
-            self.select(source in held for source in self.sources),
-        )
+        return self.select(s not in held for s in sources), self.select(s in held for s in sources)
+
+    def overlap(self, train: "Pairs") -> float:
+        return share_of_copies(train.sources, self.sources)
 
 
 def read_pairs(

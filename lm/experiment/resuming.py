@@ -19,7 +19,10 @@ _NOT_INHERITED = (
     *("mesh", "recovery", "model.remat", "model.mixer.kernel", "train.deterministic"),
 )
 # A config leaves these open, and its run settles them.
-_SETTLED = ("train.steps", "train.epochs", "data.split", "data.text_field", "data.label_field")
+_SETTLED = (
+    *("train.steps", "train.epochs"),
+    *("data.split", "data.markers", "data.text_field", "data.label_field"),
+)
 
 _log = logging.getLogger(__name__)
 

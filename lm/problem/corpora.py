@@ -47,9 +47,12 @@ def open_corpora(setup: Setup) -> Corpora:
     data = setup.data
     require(data.train, "There is no text to train on. Add --config.data.train=FILE.")
     setup.refuse("A model of plain text", *TARGETS, "data.label_field")
-    train = _open(data.train, data.split, data.text_field)
-    parts = (train, _open(data.valid, train.split, data.text_field)) if data.valid else None
-    return Corpora(*parts or train.hold_out(), settings={"data.split": train.split})
+    train = _open(data.train, data.split, data.text_field, data.markers)
+    settings = {"data.split": train.split, "data.markers": train.markers}
+    if not data.valid:
+        return Corpora(*train.hold_out(data.group_copies), settings=settings)
+    valid = _open(data.valid, train.split, data.text_field, train.markers)
+    return Corpora(train, valid, settings=settings)
 
 
 def tokenize(setup: Setup, corpora: Corpora, tokenizer: Tokenizer | None = None) -> Tokens:
@@ -96,14 +99,14 @@ def _fit(setup: Setup, texts: Iterable[str], size: int) -> Tokenizer:
     return fit_tokenizer(texts, size, **settings)
 
 
-def _open(source: str, split: str, text_field: str) -> Corpus:
+def _open(source: str, split: str, text_field: str, markers: str) -> Corpus:
     if source == PYTHON_DOCS:
         from pydoc_data.topics import topics
 
         # Some topics repeat others, and a repeat in the held-out tenth would flatter the model.
         paragraphs = dict.fromkeys(p for text in topics.values() for p in text.split("\n\n"))
-        return Corpus.from_text("\n\n".join(paragraphs), split, "Python's help topics")
-    return Corpus(located(source), split, text_field)
+        return Corpus.from_text("\n\n".join(paragraphs), split, "Python's help topics", markers)
+    return Corpus(located(source), split, text_field, markers)
 
 
 def open_parallel(setup: Setup, reader: Callable[..., Pairs] = read_pairs) -> Splits[Pairs]:
@@ -116,7 +119,7 @@ def open_parallel(setup: Setup, reader: Callable[..., Pairs] = read_pairs) -> Sp
     fields = train.fields if any(train.fields) else fields
     settings = {"data.text_field": fields[0], "data.label_field": fields[1]}
     if not data.valid:
-        return Splits(*train.hold_out(), settings=settings)
+        return Splits(*train.hold_out(data.group_copies), settings=settings)
     valid = reader(located(data.valid), located(data.valid_targets), *fields)
     return Splits(train, valid, settings=settings)
 

@@ -26,6 +26,8 @@ Tree = Any
 DATA_DEFAULTS = {  # The section `data` of every config.
     **dict.fromkeys(("train", "valid", "train_targets", "valid_targets", "unlabelled"), ""),
     "split": "auto",
+    "markers": "auto",
+    "group_copies": True,
     "text_field": "",
     "label_field": "",
     "context": 128,

@@ -12,6 +12,7 @@ from lm.classical import classifiers
 from lm.config import build
 from lm.config.specs import wanted
 from lm.data import Labelled, read_labelled
+from lm.data.copies import one_spelling
 from lm.data.formats.label_columns import Fields
 from lm.data.labelled import read_unlabelled
 from lm.errors import require
@@ -86,7 +87,8 @@ class Classification(Problem):
         train.require_classes()
         _log.info("Read %s examples of %d classes.", f"{len(train):,}", len(train.classes))
         if not data.valid:
-            return Examples(*train.hold_out(), train, _unlabelled(data, train), _teacher(setup))
+            parts = train.hold_out(data.group_copies)
+            return Examples(*parts, train, _unlabelled(data, train), _teacher(setup))
         targets = located(data.valid_targets)
         usual = Fields(train.text_field, train.label_field)
         valid = read_labelled(located(data.valid), *fields, targets, train.classes, usual)
@@ -172,8 +174,10 @@ def contents(model: Classifier) -> Contents:
 def _unlabelled(data: FrozenConfigDict, *labelled: Labelled) -> list[str]:
     """The texts of `data.unlabelled`, less blank ones and any that have a label already."""
     rows = read_unlabelled(located(data.unlabelled), data.text_field) if data.unlabelled else []
-    known = {text for part in labelled for text in part.texts}
-    return [row.text for row in rows if row.text.strip() and row.text not in known]
+    known, texts = [text for part in labelled for text in part.texts], [row.text for row in rows]
+    spelt = one_spelling(texts + known, data.group_copies) if texts else []
+    taken = set(spelt[len(texts) :])
+    return [t for t, s in zip(texts, spelt, strict=False) if t.strip() and s not in taken]
 
 
 def _teacher(setup: Setup) -> str:

@@ -59,7 +59,7 @@ class Contrast(Problem):
         train = _read(data.train, data.train_targets, data)
         if data.valid:
             return Splits(train, _read(data.valid, data.valid_targets, data))
-        return Splits(*train.hold_out())
+        return Splits(*train.hold_out(data.group_copies))
 
     def plan(self, setup: Setup, data: Splits[Pairs], start: Start) -> Plan:
         texts = [*data.train.sources, *data.train.targets]

@@ -1,0 +1,170 @@
+"""Finds copies of texts, whatever their case and white space, so that none flatters a score."""
+
+import functools
+import itertools
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from lm.data.chunking import Part
+
+COUNTED_DOCUMENTS = 1 << 20  # The most hashes that are held in memory.
+PASSAGE_LETTERS = 128  # A repeat is found from about this length on, not counting white space.
+
+_BATCH_DOCUMENTS, _BATCH_CHARACTERS = 1 << 15, 1 << 16
+_FILTER_BITS = 22  # The Bloom filter has 2**22 words, or 32 MB, and holds four windows to a word.
+_ODD = 0x9E3779B97F4A7C15
+_LOWER_CASE = bytes(range(256)).lower()
+_SPACES = bytes(code for code in range(128) if chr(code).isspace())
+
+
+def normal_form(text: str) -> bytes:
+    """What all copies of `text` have in common."""
+    if text.isascii():
+        return text.encode().translate(_LOWER_CASE, _SPACES)
+    return "".join(unicodedata.normalize("NFC", text.casefold()).split()).encode()
+
+
+def one_spelling(texts: Sequence[str], group_copies: bool = True) -> Sequence[str]:
+    """`texts`, with all copies of each spelt alike. Their order has no say in the spelling."""
+    if not group_copies:
+        return texts
+    chosen: dict[bytes, str] = {}
+    spelling = {text: chosen.setdefault(normal_form(text), text) for text in sorted(set(texts))}
+    return [spelling[text] for text in texts]
+
+
+class HeldOut:
+    """Whether each document is held out: every tenth distinct one is, with all its copies.
+
+    A document takes one bit. After `COUNTED_DOCUMENTS` distinct ones, a new one's hash decides.
+    """
+
+    def __init__(self, parts: Iterable[Part], every: int = 10):
+        known, held = np.zeros(0, np.uint64), np.zeros(0, np.uint64)
+        self._bits, self.documents = list[tuple[np.ndarray, int]](), 0
+        for hashes in _document_hashes(parts):
+            if room := COUNTED_DOCUMENTS - len(known):
+                new = hashes[np.sort(np.unique(hashes, return_index=True)[1])]
+                new = new[~_among(known, new)][:room]
+                held = np.sort(np.append(held, new[(-1 - len(known)) % every :: every]))
+                known = np.sort(np.append(known, new))
+            sides = np.where(_among(known, hashes), _among(held, hashes), hashes % every == 0)
+            self._bits.append((np.packbits(sides), len(sides)))
+            self.documents += len(sides)
+        self.distinct = len(known)
+
+    def __iter__(self) -> Iterator[bool]:
+        sides = (np.unpackbits(bits, count=count).tolist() for bits, count in self._bits)
+        return itertools.chain.from_iterable(sides)
+
+
+def share_of_copies(train: Iterable[str], valid: Iterable[str]) -> float:
+    """The share of the `valid` texts of which `train` has a copy."""
+    parts = (((text, True, True, False) for text in texts) for texts in (train, valid))
+    return share_of_documents(*parts)
+
+
+def share_of_documents(train: Iterable[Part], valid: Iterable[Part]) -> float:
+    """`share_of_copies` for documents in parts. It looks at `valid`'s first `COUNTED_DOCUMENTS`."""
+    first = itertools.islice(_document_hashes(valid), -(-COUNTED_DOCUMENTS // _BATCH_DOCUMENTS))
+    wanted = np.concatenate([np.zeros(0, np.uint64), *first])
+    distinct, counts = np.unique(wanted, return_counts=True)
+    for hashes in _document_hashes(train):
+        counts[distinct.searchsorted(hashes[_among(distinct, hashes)])] = 0
+    return float(len(wanted) - counts.sum()) / max(len(wanted), 1)
+
+
+def repeated_passages(
+    train: Iterable[Part], valid: Iterable[Part], size: int
+) -> list[tuple[int, int]]:
+    """The long stretches of `valid` that `train` has too, as offsets in its joined documents.
+
+    As in Bentley and McIlroy (1999), windows of `train` are hashed at even steps, and those of
+    `valid` at every place. The step grows with `size`, the characters of `train`, so that the
+    hashes fit one Bloom filter. A passage is three windows in a row, or four steps.
+    """
+    step = max(PASSAGE_LETTERS // 4, 1 << (size >> _FILTER_BITS + 2).bit_length())
+    seen, letters = np.zeros(1 << _FILTER_BITS, np.uint64), np.zeros(0, np.uint16)
+    for codes in _folded(train):
+        letters = np.append(letters, codes.compress(codes != 0))
+        if (whole := len(letters) - len(letters) % step) > step:
+            np.bitwise_or.at(seen, *_window_bits(letters[:whole], step, everywhere=False))
+            letters = letters[whole - step :]
+
+    spans, length, offset = list[tuple[int, int]](), 4 * step, 0
+    letters, places = np.zeros(0, np.uint16), np.zeros(0, np.int64)
+    for codes in _folded(valid):
+        kept = np.flatnonzero(codes)
+        letters = np.append(letters[1 - length :], codes[kept])
+        places, offset = np.append(places[1 - length :], offset + kept), offset + len(codes)
+        if len(letters) < length:
+            continue
+        words, bits = _window_bits(letters, step, everywhere=True)
+        hits = seen[words] & bits == bits
+        found = np.flatnonzero(hits[: -2 * step] & hits[step:-step] & hits[2 * step :])
+        for run in np.split(found, np.flatnonzero(np.diff(found) > length) + 1)[: len(found)]:
+            start, stop = int(places[run[0]]), int(places[run[-1] + length - 1]) + 1
+            if spans and start - spans[-1][1] < 3 * step:  # The gap may be only their edges.
+                start = spans.pop()[0]
+            spans.append((start, stop))
+    return spans
+
+
+def _document_hashes(parts: Iterable[Part]) -> Iterator[np.ndarray]:
+    """uint64, some at a time. Two checksums cost a third of what a short line's SHA would."""
+
+    def each() -> Iterator[int]:
+        crc, adler = 0, 1
+        for text, _, last, _ in parts:
+            data = normal_form(text)
+            crc, adler = zlib.crc32(data, crc), zlib.adler32(data, adler)
+            if last:
+                yield adler << 32 | crc
+                crc, adler = 0, 1
+
+    hashes = each()
+    while len(batch := np.fromiter(itertools.islice(hashes, _BATCH_DOCUMENTS), np.uint64)):
+        yield batch
+
+
+def _among(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`np.isin`, which would sort both again."""
+    if not len(ascending):
+        return np.zeros(len(values), bool)
+    return ascending.take(ascending.searchsorted(values), mode="clip") == values
+
+
+def _folded(parts: Iterable[Part]) -> Iterator[np.ndarray]:
+    """A uint16 for each character, some at a time: the same in either case, and 0 for a space."""
+    texts, size = [], 0
+    for part in itertools.chain(parts, [None]):
+        if part is None or size >= _BATCH_CHARACTERS:
+            yield _folding().take(np.frombuffer("".join(texts).encode("utf-32-le"), "<u2")[::2])
+            texts, size = [], 0
+        if part is not None:
+            texts.append(part[0])
+            size += len(part[0])
+
+
+@functools.cache
+def _folding() -> np.ndarray:
+    folded = (0 if c.isspace() else ord(c.casefold()[0]) for c in map(chr, range(1 << 16)))
+    return np.fromiter(folded, np.uint16)
+
+
+def _window_bits(letters: np.ndarray, step: int, everywhere: bool) -> tuple[np.ndarray, np.ndarray]:
+    """For each window of two steps: its word of the Bloom filter, and its four bits there."""
+    hashes, factor = letters.astype(np.uint64), _ODD
+    for width in (1 << power for power in range(step.bit_length())):
+        if everywhere or width == step:
+            apart = width if everywhere else 1
+            hashes = hashes[:-apart] * np.uint64(factor) + hashes[apart:]
+        else:
+            hashes = hashes[::2] * np.uint64(factor) + hashes[1::2]
+        factor = factor * factor % (1 << 64)
+    hashes = (hashes ^ hashes >> 32) * np.uint64(_ODD)
+    bits = functools.reduce(np.bitwise_or, (1 << (hashes >> n & 63) for n in (18, 24, 30, 36)))
+    return (hashes >> 64 - _FILTER_BITS).astype(np.intp), bits

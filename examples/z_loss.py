@@ -24,10 +24,10 @@ class ZLoss(NextToken):
     def loss(
         self, params: Any, carry: Any, batch: TokenBatch, key: Array | None
     ) -> tuple[dict[str, Mean], Any]:
-        guesses, carry = self.guess(params, carry, batch, key)
-        penalty = jax.nn.logsumexp(guesses.logits, -1) ** 2  # [N]
-        loss = guesses.mean(guesses.losses() + self.weight * penalty)
-        return {"loss": loss, "nll": guesses.cross_entropy()}, carry
+        predictions, carry = self.guess(params, carry, batch, key)
+        penalty = jax.nn.logsumexp(predictions.logits, -1) ** 2  # [N]
+        loss = predictions.mean(predictions.losses() + self.weight * penalty)
+        return {"loss": loss, "nll": predictions.cross_entropy()}, carry
 
 
 def get_config() -> ConfigDict:

@@ -37,7 +37,6 @@ DEVICES = {
     "tpu": xla.Device("tpu", "TPU v5 lite"),
 }
 LARGE = 2**20  # Multiplications in one product.
-PLAIN_SCORES = "bgtd,bgsd->bgts"  # Unfused attention's backward pass still takes float32 scores.
 
 # Made-up training files, by problem. Any other reads plain text.
 FILES = {
@@ -92,7 +91,6 @@ def not_bfloat16(operations):
         for op in filter(is_large_product, operations)
         if {kind for kind, _ in op.operands} != {"bf16"}
         and "lhs_precision_type = bf16, rhs_precision_type = bf16" not in op.attributes
-        and PLAIN_SCORES not in op.place
     ]
 
 

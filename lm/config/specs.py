@@ -16,7 +16,10 @@ from lm.errors import UserError, require_choice
 def defaults(target: Callable[..., Any]) -> dict[str, Any]:
     """The defaults of `target` that a flag can set, so that each is written only once."""
     parameters = inspect.signature(target).parameters.values()
-    return {p.name: p.default for p in parameters if _is_plain(p.default)}
+    supplied = getattr(target, "SUPPLIED", ())  # By the part that holds it.
+    return {
+        p.name: p.default for p in parameters if _is_plain(p.default) and p.name not in supplied
+    }
 
 
 def spec(target: Callable[..., Any], /, **arguments: Any) -> ConfigDict:

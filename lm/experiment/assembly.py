@@ -16,8 +16,10 @@ from lm import training
 from lm.config import build
 from lm.config.specs import defaults, flatten
 from lm.errors import UserError, require
-from lm.layers.weights import is_matrix
+from lm.layers.losses import with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.problem import Setup
+from lm.roles import Role, Roles, declarations, declare, role_of
 from lm.saved.stored import Tree
 from lm.tasks.distil import Distil, without_teacher
 from lm.tasks.lora import ADAPTERS, LoRA
@@ -75,6 +77,7 @@ def stepper_for(
     steps: int,
     trainable: Trainable = None,
     mesh: AbstractMesh | None = None,
+    roles: Roles | None = None,
 ) -> Stepper:
     """With any adapters. It traces the model, so that a bad setting is refused here.
 
@@ -83,7 +86,7 @@ def stepper_for(
     options, optimizer = options_for(config, steps), build(config.optimizer, steps=steps)
     used: Any = mesh or make_mesh(options.mesh, config.train.batch_size, options.microbatches)
     with jax.sharding.use_abstract_mesh(mesh) if mesh else jax.set_mesh(used):
-        task, trainable = adapted(config, _TracedOnce(task), batch, trainable)
+        task, trainable = adapted(config, _TracedOnce(task), batch, trainable, roles)
         stepper = Stepper(task, optimizer, options, used, batch, trainable)
         _ = stepper.abstract_state
     return stepper
@@ -98,6 +101,7 @@ def abstract_stepper(
     return stepper_for(config, task, batch, steps, mesh=mesh)
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True, eq=False)
 class _TracedOnce:
     """A task whose `init` is traced once, however many ask for its shapes or its values."""
@@ -105,10 +109,19 @@ class _TracedOnce:
     task: training.Task
 
     def init(self, key: jax.Array, batch: Any) -> Any:
-        return self._init(key, batch)
+        with declarations() as declared:
+            first = self._init(key, batch)
+        self._roles.update(declared)  # Only the first call traces, and so declares.
+        declare(self._roles)
+        return first
 
+    @with_layer_losses
     def loss(self, params: Any, carry: Any, batch: Any, key: jax.Array | None) -> Any:
         return self.task.loss(params, carry, batch, key)
+
+    @functools.cached_property
+    def _roles(self) -> dict[str, Role]:
+        return {}
 
     @functools.cached_property
     def _init(self) -> Any:
@@ -135,7 +148,11 @@ def check_adaptation(config: ConfigDict, task: Task | None) -> None:
 
 
 def adapted(
-    config: ConfigDict, task: Task, batch: Tree, trainable: Trainable = None
+    config: ConfigDict,
+    task: Task,
+    batch: Tree,
+    trainable: Trainable = None,
+    roles: Roles | None = None,
 ) -> tuple[Task, Trainable]:
     """`task`, with any adapters, and which of its parameters learn."""
     lora = config.lora
@@ -143,11 +160,13 @@ def adapted(
     require(0 < lora.alpha < math.inf, f"lora.alpha must be above 0, not {lora.alpha}.")
     if not (config.freeze or lora.rank or config.distil.teacher):
         return task, trainable
-    shapes = named(without_teacher(jax.eval_shape(task.init, jax.random.key(0), batch)[0]))
+    with declarations() as declared:
+        shapes = named(without_teacher(jax.eval_shape(task.init, jax.random.key(0), batch)[0]))
     free = shapes.keys() - _matching("freeze", config.freeze, shapes)
     learning = set(filter(trainable or bool, free))
     if lora.rank:
-        matrices = [name for name, x in shapes.items() if is_matrix(name, x.shape)]
+        roles = {**declared, **(roles or {})}
+        matrices = [n for n, x in shapes.items() if role_of(n, x.shape, roles).is_linear_map]
         targets = _matching("lora.targets", lora.targets, matrices) & free
         require(targets, "LoRA has no matrix to adapt. Widen lora.targets, or freeze less.")
         task = LoRA(task, targets, lora.rank, lora.alpha / lora.rank)

@@ -1,14 +1,15 @@
 """Mixers, position encodings, and the blocks that stack them."""
 
 from lm.layers.attention import Attention, CrossAttention
-from lm.layers.attentive import AttentiveLSTM
 from lm.layers.context import Context, Mixer, State
 from lm.layers.convolution import Convolution, Window
 from lm.layers.pointwise import MLP
 from lm.layers.positions import Buckets, Learned, Positions, Rotary, Shaw, Sinusoidal
-from lm.layers.recurrent import LSTM, RNN, Bidirectional
+from lm.layers.recurrent import LSTM, RNN, AttentiveLSTM, Bidirectional
 from lm.layers.sparse import LocalAttention, StridedAttention, TopKBlockAttention
 from lm.layers.stack import Block, Downsample, Stack
+from lm.layers.weights import parameter
+from lm.roles import Role
 
 __all__ = [
     "LSTM",
@@ -27,6 +28,7 @@ __all__ = [
     "LocalAttention",
     "Mixer",
     "Positions",
+    "Role",
     "Rotary",
     "Shaw",
     "Sinusoidal",
@@ -35,4 +37,5 @@ __all__ = [
     "StridedAttention",
     "TopKBlockAttention",
     "Window",
+    "parameter",
 ]

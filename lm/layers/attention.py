@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -13,25 +12,12 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
-from lm.layers.pinning import in_halves, masked, pinned, softmax
+from lm.layers.device import masked, over_rows, shard, softmax, to_float32
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
-from lm.layers.sharding import shard
-
-
-class Cache(NamedTuple):
-    """A chunk's keys and values are `[B, C, G, d]`, for G groups of heads.
-
-    `Attention` keeps them `swapped`, as its products read them, so that a step copies none.
-    """
-
-    keys: Array
-    values: Array
-    positions: Array  # [B, C], -1 in an empty slot.
-
-    def swapped(self) -> "Cache":
-        """`[B, C, G, d]` to `[B, G, C, d]`, or back."""
-        return Cache(self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2), self.positions)
+from lm.layers.timeline import Cache, extend_cache
+from lm.layers.weights import accepts_weights
+from lm.roles import Role
 
 
 class View(NamedTuple):
@@ -43,6 +29,7 @@ class View(NamedTuple):
     read: Callable[[Array], Array]  # Weights -> the weighted sum of values, [B, H, T, d].
 
 
+@accepts_weights
 class Attention(nn.Module):
     """Vaswani et al. (2017), with grouped queries (Ainslie et al., 2023).
 
@@ -79,18 +66,12 @@ class Attention(nn.Module):
         if (kernel := self._kernel(query, new, cache, ctx)) != "plain":
             return fused.attend(kernel, query, new.keys, new.values, ctx), cache
         documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
-        seen, key_documents, cache = _extend(cache, new.swapped(), documents)
+        seen, key_documents, cache = extend_cache(cache, new.swapped(), documents)
         distance = ctx.positions[:, :, None] - seen.positions[:, None]
         visible = (documents[:, :, None] == key_documents[:, None]) & (seen.positions[:, None] >= 0)
         if ctx.causal:
             visible &= distance >= 0
-
-        def read(query: Array, *seen: Array) -> Array:
-            query = query.swapaxes(1, 2)
-            return self.attend(query, [_whole_view(query, *seen)], ctx).swapaxes(1, 2)
-
-        arrays = query, seen.keys, seen.values, distance, visible
-        return in_halves(read, *arrays, allowed=self._trains_rows_apart(ctx)), cache
+        return self._attend_to_all(ctx, query, seen.keys, seen.values, distance, visible), cache
 
     @nn.nowrap
     def attend(self, query: Array, views: Sequence[View], ctx: Context) -> Array:
@@ -127,9 +108,15 @@ class Attention(nn.Module):
         return fused.choose(self.kernel, query, new.keys, ctx, window, obstacle)
 
     @nn.nowrap
-    def _trains_rows_apart(self, ctx: Context) -> bool:
-        """Dropout's mask and a heat map are each of the whole batch."""
-        return ctx.train and not self.dropout and not self.is_mutable_collection("intermediates")
+    def _attend_to_all(self, ctx: Context, *arrays: Array) -> Array:
+        """The arguments of `_whole_view`, but with queries `[B, T, H, d]`, as is the result."""
+
+        def read(query: Array, *seen: Array) -> Array:
+            query = query.swapaxes(1, 2)
+            return self.attend(query, [_whole_view(query, *seen)], ctx).swapaxes(1, 2)
+
+        whole = self.dropout or self.is_mutable_collection("intermediates")  # A mask, a heat map.
+        return over_rows(read, *arrays, separable=ctx.train and not whole)
 
     @nn.nowrap
     def _project(self, x: Array, part: str, width: int) -> Array:
@@ -146,7 +133,8 @@ class Attention(nn.Module):
 
     @nn.nowrap
     def _out(self, y: Array, width: int) -> Array:
-        return dense(shard(y, 2).reshape(*y.shape[:2], -1), width, "out", self.bias, self.zero_init)
+        joined = shard(y, 2).reshape(*y.shape[:2], -1)
+        return dense(joined, width, "out", self.bias, self.zero_init, Role.OUTPUT)
 
     def _kv_shape(self, width: int) -> tuple[int, int]:
         groups = self.kv_heads or self.heads
@@ -163,6 +151,7 @@ class Attention(nn.Module):
         return groups, self.head_width or width // self.heads
 
 
+@accepts_weights
 class CrossAttention(Attention):
     """Attends to `ctx.memory`. The first call projects its keys, which the state then holds."""
 
@@ -192,43 +181,10 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
     def by_group(a: Array) -> Array:  # [B, H, T, n] -> [B, G, H / G * T, n]
         return a.reshape(*keys.shape[:2], -1, a.shape[-1])
 
-    scores = jnp.einsum(
-        "bgtd,bgsd->bgts", by_group(query), keys, preferred_element_type=jnp.float32
-    )
+    scores = to_float32("bgtd,bgsd->bgts", by_group(query), keys)
     return View(
         scores.reshape(*query.shape[:3], -1),
         distance[:, None],
         visible[:, None],
         lambda w: jnp.einsum("bgts,bgsd->bgtd", by_group(w), values).reshape(query.shape),
-    )
-
-
-def _extend(cache: Cache, new: Cache, documents: Array) -> tuple[Cache, Array, Cache]:
-    """The keys that a chunk may see, the document of each, and the next cache."""
-    if cache.positions.shape[1] == 0:
-        return new, documents, cache
-    if new.positions.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
-        cache = pinned(_write(cache, new, documents))
-        return cache, documents, cache
-    seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.
-    key_documents = jnp.concatenate([jnp.zeros_like(cache.positions), documents], 1)
-    return seen, key_documents, _write(cache, new, documents)
-
-
-def _write(cache: Cache, new: Cache, documents: Array) -> Cache:
-    """Keeps the last document's tokens, each in the slot of its position. A full cache wraps."""
-    capacity = cache.positions.shape[1]
-    current = jnp.where(documents == documents[:, -1:], new.positions, -1)
-    kept = (current >= 0) & (current > current.max(1, keepdims=True) - capacity)
-    slots = jnp.where(kept, current % capacity, capacity)
-    positions = jnp.where(documents[:, -1:] > 0, -1, cache.positions)
-
-    def put(old: Array, slots: Array, part: Array) -> Array:
-        return old.at[slots].set(part, mode="drop")
-
-    in_rows, in_heads = jax.vmap(put), jax.vmap(jax.vmap(put, (0, None, 0)))
-    return Cache(
-        in_heads(cache.keys, slots, new.keys),
-        in_heads(cache.values, slots, new.values),
-        in_rows(positions, slots, new.positions),
     )

@@ -1,7 +1,11 @@
-"""What a mixer is given, and what it must do."""
+"""What a layer is given, what a mixer must do, and how one module is the template for many."""
 
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import jax
+from flax import linen as nn
 from flax import struct
 from jax import Array
 from jax.typing import DTypeLike
@@ -9,6 +13,7 @@ from jax.typing import DTypeLike
 from lm.layers.positions import Positions
 
 State = Any
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Shared(NamedTuple):
@@ -48,3 +53,30 @@ class Mixer(Protocol):
 
     def __call__(self, x: Array, state: State, ctx: Context) -> tuple[Array, State]:
         """`[B, T, D]` -> `[B, T, any width]`, and the state after the last real token."""
+
+
+def fresh(template: Module, **changes: Any) -> Module:
+    """An unbound copy, as are the modules that it holds. Reusing an object shares its weights."""
+    copies = jax.tree.map(
+        lambda value: fresh(value) if _is_module(value) else value,
+        _settings(template) | changes,
+        is_leaf=_is_module,
+    )
+    return type(template)(**copies, parent=None)
+
+
+def nested(template: nn.Module) -> Iterator[nn.Module]:
+    """`template` and every module among its settings, at any depth."""
+    yield template
+    for value in filter(_is_module, jax.tree.leaves(_settings(template), _is_module)):
+        yield from nested(value)
+
+
+def _settings(template: nn.Module) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(template) if field.init}
+    # Not getattr: on a bound module that would adopt the nested templates.
+    return {name: vars(template)[name] for name in names - {"parent", "name"}}
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module)

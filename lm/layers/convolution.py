@@ -11,6 +11,7 @@ from lm.errors import require
 from lm.layers import timeline
 from lm.layers.context import Context
 from lm.layers.pointwise import activate, dense
+from lm.layers.weights import accepts_weights
 
 
 class History(NamedTuple):
@@ -18,6 +19,7 @@ class History(NamedTuple):
     positions: Array  # [B, C]
 
 
+@accepts_weights
 class Convolution(nn.Module):
     """A gated convolution (Dauphin et al., 2017), or a plain linear one."""
 
@@ -35,6 +37,7 @@ class Convolution(nn.Module):
         return y * nn.sigmoid(dense(window, x.shape[-1], "gate")) if self.gated else y, state
 
 
+@accepts_weights
 class Window(nn.Module):
     """One hidden layer over the last `size` tokens, side by side (Bengio et al., 2003)."""
 

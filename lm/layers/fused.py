@@ -14,7 +14,7 @@ from lm import xla
 from lm.errors import UserError, require, require_choice, warn_once
 from lm.layers import kernels
 from lm.layers.context import Context
-from lm.layers.sharding import on_each_device
+from lm.layers.device import on_each_device
 
 KERNELS = ("auto", "plain", "cudnn", "pallas", "flash", "splash")
 SHORTEST = 128  # Below this length the scores are small, and the plain form is as good.
@@ -102,7 +102,8 @@ def disagreement(kernel: str, case: Case, length: int = 250) -> float:
         out, back = jax.vjp(lambda heads: form(heads, positions, case.causal, case.window), heads)
         return jnp.where(real, out, 0), *back(d_out)[0]
 
-    run = jax.jit(results, static_argnums=0, compiler_options=xla.compiler_options())
+    options = xla.compiler_options(repeatable=xla.deterministic())
+    run = jax.jit(results, static_argnums=0, compiler_options=options)
     found = [np.asarray(x, np.float32) for x in run(kernel, positions, *given)]
     with jax.default_matmul_precision("highest"):
         expected = jax.device_get(run("plain", positions, *(x.astype(np.float32) for x in given)))

@@ -10,9 +10,10 @@ from flax import linen as nn
 from jax import Array
 
 from lm.errors import require, require_choice
-from lm.layers.pinning import pinned
-from lm.layers.sharding import shard
-from lm.layers.weights import matrix, times
+from lm.layers.context import Context
+from lm.layers.device import shard, standardize
+from lm.layers.weights import accepts_weights, matrix, parameter, times
+from lm.roles import Role
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nn.relu,
@@ -35,24 +36,34 @@ class _Dense(nn.Module):
     width: int
     bias: bool
     zero_init: bool
+    role: Role
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         zeros, inputs = nn.initializers.zeros, x.shape[-1]
         init = zeros if self.zero_init else nn.initializers.normal(inputs**-0.5)
-        y = times(x, matrix(self, "kernel", init, (inputs, self.width)))
-        return y + self.param("bias", zeros, (self.width,)).astype(x.dtype) if self.bias else y
+        y = times(x, matrix(self, "kernel", init, (inputs, self.width), self.role))
+        if self.bias:
+            y += parameter(self, "bias", zeros, (self.width,), Role.BIAS).astype(x.dtype)
+        return y
 
 
-def dense(x: Array, width: int, name: str, bias: bool = True, zero_init: bool = False) -> Array:
+def dense(
+    x: Array,
+    width: int,
+    name: str,
+    bias: bool = True,
+    zero_init: bool = False,
+    role: Role = Role.INPUT,
+) -> Array:
     """`[..., D]` -> `[..., width]`, in the precision of `x`."""
-    layer = _Dense(width, bias, zero_init, name=name)
+    layer = _Dense(width, bias, zero_init, role, name=name)
     # XLA's CPU kernels are quicker on a plain matrix, above all for the weight's gradient.
     return layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], width)
 
 
 class _Norm(nn.Module):
-    """`nn.LayerNorm` if it is `centred` and `nn.RMSNorm` if not, with pins for the CPU."""
+    """`nn.LayerNorm` if it is `centred` and `nn.RMSNorm` if not."""
 
     centred: bool
     bias: bool
@@ -61,12 +72,10 @@ class _Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        if self.centred:
-            y = pinned(y - pinned(y.mean(-1, keepdims=True)))
-        y = pinned(y * pinned(jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.epsilon)))
-        y *= self.param("scale", nn.initializers.ones, x.shape[-1:])
+        y = standardize(y, self.centred, self.epsilon)
+        y *= parameter(self, "scale", nn.initializers.ones, x.shape[-1:], Role.NORM)
         if self.bias:
-            y += self.param("bias", nn.initializers.zeros, x.shape[-1:])
+            y += parameter(self, "bias", nn.initializers.zeros, x.shape[-1:], Role.BIAS)
         return y.astype(x.dtype)
 
 
@@ -84,6 +93,7 @@ def drop(x: Array, rate: float, train: bool, shared_axes: tuple[int, ...] = ()) 
     return nn.Dropout(rate, shared_axes, deterministic=not train)(x)
 
 
+@accepts_weights
 class MLP(nn.Module):
     """A feed-forward layer, `ratio` times as wide inside. `gated` is Shazeer's (2020) form."""
 
@@ -95,7 +105,7 @@ class MLP(nn.Module):
     dropout: float = 0.0  # Of the inner activations.
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, ctx: Context | None = None) -> Array:
         width = x.shape[-1]
         require(0 < self.ratio < math.inf, f"The MLP's ratio must be above 0, not {self.ratio}.")
         inner = max(round(self.ratio * width), 1)
@@ -106,4 +116,4 @@ class MLP(nn.Module):
         else:
             hidden = activate(self.activation, up)
         hidden = drop(hidden, self.dropout, self.has_rng("dropout"))
-        return dense(hidden, width, "out", self.bias, self.zero_init).reshape(shape)
+        return dense(hidden, width, "out", self.bias, self.zero_init, Role.OUTPUT).reshape(shape)

@@ -11,12 +11,12 @@ from flax import struct
 from jax import Array
 
 from lm.errors import require, require_choice
-from lm.layers.lookup import look_up
-from lm.layers.pinning import pinned
+from lm.layers.device import look_up, turn
+from lm.layers.weights import accepts_weights, parameter
+from lm.roles import Role
 
-_SMALL = nn.initializers.normal(0.02)
 
-
+@accepts_weights
 class Positions(struct.PyTreeNode):
     """No encoding. In the hooks, `distance` is a query's position minus a key's."""
 
@@ -51,6 +51,7 @@ class Positions(struct.PyTreeNode):
         return 0.0
 
 
+@accepts_weights
 class Sinusoidal(Positions):
     """Vaswani et al. (2017), with their scaling of the embeddings by the root of the width."""
 
@@ -66,6 +67,7 @@ class Sinusoidal(Positions):
         return x * math.sqrt(width) + waves[..., :width].astype(x.dtype), self
 
 
+@accepts_weights
 class Learned(Positions):
     """A trained vector for each position up to the context length. Beyond it the result is NaN."""
 
@@ -76,11 +78,12 @@ class Learned(Positions):
         self, stack: nn.Module, x: Array, positions: Array, length: int, heads: int
     ) -> tuple[Array, Self]:
         require(length > 0, f"Learned positions need a length of at least 1, not {length}.")
-        table = stack.param("position_embedding", _SMALL, (self.offset + length, x.shape[-1]))
+        table = _table(stack, "position_embedding", (self.offset + length, x.shape[-1]))
         index = self.offset + jnp.maximum(positions, 0)
         return x + look_up(table, index, mode="fill").astype(x.dtype), self
 
 
+@accepts_weights
 class Rotary(Positions):
     """Su et al. (2021). Channel `i` turns with channel `i + d / 2`.
 
@@ -101,10 +104,7 @@ class Rotary(Positions):
             f"Rotary positions need an even width per head, not {x.shape[-1]}. "
             "Change the width or the number of heads.",
         )
-        angles = _angles(positions, self._frequencies(x.shape[-1]))[:, :, None, None]
-        cos, sin = pinned((jnp.cos(angles), jnp.sin(angles) * np.array([[-1], [1]], np.float32)))
-        halves = pinned(x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1))
-        return pinned(halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape).astype(x.dtype)
+        return turn(x, _angles(positions, self._frequencies(x.shape[-1]))[:, :, None])
 
     def _frequencies(self, width: int) -> np.ndarray:
         require(self.stretch >= 1, f"The rotary stretch must be at least 1, not {self.stretch}.")
@@ -115,6 +115,7 @@ class Rotary(Positions):
         return plain * (spared + (1 - spared) / self.stretch)
 
 
+@accepts_weights
 class Shaw(Positions):
     """Shaw et al. (2018): in each layer, a vector for keys and for values at each distance."""
 
@@ -126,8 +127,8 @@ class Shaw(Positions):
         require(self.clip > 0, f"Shaw's clip must be at least 1, not {self.clip}.")
         shape = (2 * self.clip + 1, head_width)
         return self.replace(
-            keys=attention.param("relative_key_embedding", _SMALL, shape),
-            values=attention.param("relative_value_embedding", _SMALL, shape),
+            keys=_table(attention, "relative_key_embedding", shape),
+            values=_table(attention, "relative_value_embedding", shape),
         )
 
     def score_bias(self, query: Array, distance: Array) -> Array:
@@ -146,6 +147,7 @@ class Shaw(Positions):
         return jnp.clip(-distance, -self.clip, self.clip) + self.clip
 
 
+@accepts_weights
 class Buckets(Positions):
     """Raffel et al. (2020): one bias per head and bucket of distance, shared by all layers.
 
@@ -167,7 +169,7 @@ class Buckets(Positions):
             f"{self.buckets} buckets do not suit a max_distance of {self.max_distance}. "
             f"Give at least {2 * sides}, and fewer than {2 * sides} times max_distance.",
         )
-        table = stack.param("relative_embedding", _SMALL, (self.buckets, heads))
+        table = _table(stack, "relative_embedding", (self.buckets, heads))
         return x, self.replace(table=jnp.asarray(table))
 
     def score_bias(self, query: Array, distance: Array) -> Array:
@@ -206,6 +208,10 @@ def position_encoding(choice: str | Positions, causal: bool) -> Positions:
     }
     require_choice("position encoding", choice, named)
     return named[choice]
+
+
+def _table(module: nn.Module, name: str, shape: tuple[int, int]) -> Array:
+    return parameter(module, name, nn.initializers.normal(0.02), shape, Role.TABLE)
 
 
 def _frequencies(width: int, base: float) -> np.ndarray:

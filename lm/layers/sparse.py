@@ -10,9 +10,11 @@ from jax.typing import DTypeLike
 
 from lm.errors import require
 from lm.layers import fused, timeline
-from lm.layers.attention import Attention, Cache, View
+from lm.layers.attention import Attention, View
 from lm.layers.context import Context
-from lm.layers.products import to_float32
+from lm.layers.device import to_float32
+from lm.layers.timeline import Cache
+from lm.layers.weights import accepts_weights
 
 
 class _SparseAttention(Attention):
@@ -34,6 +36,7 @@ class _SparseAttention(Attention):
         raise NotImplementedError
 
 
+@accepts_weights
 class LocalAttention(_SparseAttention):
     """Sees the tokens less than `window` away. Cost: T x window."""
 
@@ -54,6 +57,7 @@ class LocalAttention(_SparseAttention):
         return [_band(query, line, self.window, causal)]
 
 
+@accepts_weights
 class StridedAttention(_SparseAttention):
     """Sees the last `stride` tokens, and every `stride`-th before them (Child et al., 2019).
 
@@ -77,6 +81,7 @@ class StridedAttention(_SparseAttention):
         return [_band(query, line, stride, causal), far._replace(visible=far.visible & beyond_band)]
 
 
+@accepts_weights
 class TopKBlockAttention(_SparseAttention):
     """Sees its own block, and the `top_k` whole blocks whose mean key best fits the query.
 

@@ -1,32 +1,45 @@
 """Blocks, and any sequence of them."""
 
+import functools
+import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.core.scope import subtract_filters
 from jax import Array
 from jax.typing import DTypeLike
 
 from lm.errors import require
-from lm.layers.context import Context, State
-from lm.layers.pinning import pinned
+from lm.layers.attention import Attention
+from lm.layers.context import Context, State, fresh, nested
+from lm.layers.device import pinned, shard
+from lm.layers.losses import LOSSES, SOWN, refuse_lost
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
-from lm.layers.sharding import shard
-from lm.layers.templates import fresh, nested
-from lm.layers.weights import Weight, takes_weights
+from lm.layers.weights import Weight, accepts_weights, takes_weights
+from lm.roles import Role
 
 
+@accepts_weights
 class Block(nn.Module):
     """A mixer, then optionally `cross`, a mixer that reads the memory, and an MLP.
 
-    A mixer's output of another width is projected back. With `cross`, the state is a pair.
+    A mixer's output of another width is projected back. With `cross`, the state is a pair. A
+    subclass may rearrange the three in `__call__`, or replace `normalize`.
     """
 
-    mixer: nn.Module
+    # A network fills these in from its own settings, so they are no keys of a config.
+    SUPPLIED: ClassVar = (
+        *("mixer", "mlp", "cross", "norm", "norm_bias", "norm_epsilon"),
+        *("post_norm", "residual", "dropout", "locked_dropout"),
+    )
+
+    mixer: nn.Module = Attention()
     mlp: nn.Module | None = None
     norm: str = "layer"
     norm_bias: bool = False
@@ -46,30 +59,44 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, state: State, ctx: Context) -> tuple[Array, State]:
-        def norm(x: Array, name: str) -> Array:
-            return normalize(self.norm, x, name, self.norm_bias, self.norm_epsilon)
-
         def before(x: Array, name: str) -> Array:
-            return x if self.post_norm else norm(x, name)
+            return x if self.post_norm else self.normalize(x, name)
 
         def after(x: Array, y: Array, name: str) -> Array:
             y = drop(y, self.dropout, ctx.train, (1,) if self.locked_dropout else ())
             y = pinned(shard(x + y if self.residual else y))
-            return norm(y, name) if self.post_norm else y
+            return self.normalize(y, name) if self.post_norm else y
 
         state, memory = (state, None) if self.cross is None else state
         y, state = self.mixer(before(x, "mixer_norm"), state, ctx)
         if y.shape != x.shape:
-            y = dense(y, x.shape[-1], "out")
+            y = dense(y, x.shape[-1], "out", role=Role.OUTPUT)
         x = after(x, y, "mixer_norm")
         if self.cross is not None:
             y, memory = self.cross(before(x, "cross_norm"), memory, ctx)
             x, state = after(x, y, "cross_norm"), (state, memory)
         if self.mlp is not None:
-            x = after(x, self.mlp(before(x, "mlp_norm")), "mlp_norm")
+            x = after(x, self.feed_forward(before(x, "mlp_norm"), ctx), "mlp_norm")
         return x, state
 
+    @nn.nowrap
+    def normalize(self, x: Array, name: str) -> Array:
+        return normalize(self.norm, x, name, self.norm_bias, self.norm_epsilon)
 
+    @nn.nowrap
+    def feed_forward(self, x: Array, ctx: Context) -> Array:
+        """The MLP's `__call__` is `(x, ctx)`, or just `(x)`."""
+        assert self.mlp is not None
+        later = list(inspect.signature(self.mlp.__call__).parameters.values())[1:2]
+        wants = any(
+            p.name == "ctx" or (p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD)
+            for p in later
+        )
+        y: Array = self.mlp(x, ctx) if wants else self.mlp(x)
+        return y
+
+
+@accepts_weights
 class Downsample(nn.Module):
     """A stage of a pyramidal encoder: the mean of each `factor` tokens of a document.
 
@@ -104,6 +131,7 @@ class Stacked(NamedTuple):
     ctx: Context  # That of the last output, which downsampling has made shorter.
 
 
+@accepts_weights
 class Stack(nn.Module):
     """Stages in a row, each with weights of its own, and the position encoding that they share."""
 
@@ -132,13 +160,15 @@ class Stack(nn.Module):
         heads = max((getattr(part, "heads", 1) for part in parts), default=1)
         x, encoding = self.encoding.enter(self, x, ctx.positions, self.length, heads)
         x, ctx = shard(entry(x) if entry else x), ctx.replace(encoding=encoding)
+        if ctx.train and not self.is_mutable_collection(LOSSES):
+            self._require_nothing_lost(stages, x, state, ctx)
         if self.scan and ctx.train and stages and not self.is_initializing():
             return self._scanned(stages[0], x, state, ctx)
-        call = nn.remat(Block.__call__) if self.remat else Block.__call__
         layers, states = [x], list(state)
         for index, template in enumerate(stages):
             stage = template.clone(parent=self, name=f"layer_{index}")
             if isinstance(stage, Block):
+                call = nn.remat(type(stage).__call__) if self.remat else type(stage).__call__
                 x, states[index] = call(stage, x, state[index], ctx)
             else:
                 x, ctx = stage(x, ctx)
@@ -165,7 +195,8 @@ class Stack(nn.Module):
         indices = range(len(self.stages))
         layers: list[Any] = [
             (
-                {"params": ready(self.get_variable("params", f"layer_{index}", {}))},
+                self._variables(index)
+                | {"params": ready(self._variables(index).get("params", {}))},
                 {"dropout": self.make_rng("dropout")} if self.has_rng("dropout") else {},
                 state[index],
             )
@@ -176,13 +207,41 @@ class Stack(nn.Module):
             "Only layers that are all alike can be scanned. Set model.scan=False.",
         )
 
+        assert self.scope is not None
+        mutable = subtract_filters(self.scope.mutable, "params") or ()
+
         def step(x: Array, layer: tuple[Any, Any, State]) -> tuple[Array, Any]:
             variables, keys, state = layer
-            result: Any = block.apply(variables, x, state, ctx, rngs=keys)
-            return result[0], result
+            result: Any = block.apply(variables, x, state, ctx, rngs=keys, mutable=mutable)
+            return result[0][0], result
 
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-        last, results = jax.lax.scan(jax.checkpoint(step) if self.remat else step, x, stacked)
+        last, (results, sown) = jax.lax.scan(
+            jax.checkpoint(step) if self.remat else step, x, stacked
+        )
+        for (collection, tree), index in itertools.product(sown.items(), indices):
+            self.put_variable(collection, f"layer_{index}", jax.tree.map(itemgetter(index), tree))
         outputs, states = zip(*(jax.tree.map(itemgetter(i), results) for i in indices), strict=True)
         # Not the last of the outputs, for which all of them and their gradients would be stored.
         return Stacked((x, *outputs[:-1], last), states, ctx)
+
+    @nn.nowrap
+    def _require_nothing_lost(
+        self, stages: Sequence[Block | Downsample], x: Array, state: State, ctx: Context
+    ) -> None:
+        """Flax drops in silence what is sown into a collection that is not mutable."""
+
+        def sown(index: int) -> Any:
+            inputs, keys = (x, state[index], ctx), {"dropout": jax.random.key(0)}
+            return stages[index].apply(self._variables(index), *inputs, rngs=keys, mutable=SOWN)[1]
+
+        blocks = ((index, stage) for index, stage in enumerate(stages) if isinstance(stage, Block))
+        for index in {tuple(map(type, nested(block))): index for index, block in blocks}.values():
+            found = jax.eval_shape(functools.partial(sown, index))
+            lost = found.keys() - self.variables.keys()
+            refuse_lost({c: found[c] for c in lost if not self.is_mutable_collection(c)})
+
+    @nn.nowrap
+    def _variables(self, index: int) -> dict[str, Any]:
+        name = f"layer_{index}"
+        return {collection: x[name] for collection, x in self.variables.items() if name in x}

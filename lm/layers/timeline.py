@@ -1,17 +1,66 @@
-"""Lays a chunk after its history with no padding between, so that an offset is a distance.
+"""What a mixer keeps of earlier tokens: a cache with a slot for each position, or a line.
 
-On such a line, the token `n` places before one at position `p` is in the same document exactly if
-its own position is `p - n` and not negative.
+A line is a chunk laid after its history with no padding between, so that an offset is a distance.
+On it, the token `n` places before one at position `p` is in the same document exactly if its own
+position is `p - n` and not negative.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lm.layers.device import pinned
+
 Tree = TypeVar("Tree")
+
+
+class Cache(NamedTuple):
+    """A chunk's keys and values are `[B, C, G, d]`, for G groups of heads.
+
+    `Attention` keeps them `swapped`, as its products read them, so that a step copies none.
+    """
+
+    keys: Array
+    values: Array
+    positions: Array  # [B, C], -1 in an empty slot.
+
+    def swapped(self) -> "Cache":
+        """`[B, C, G, d]` to `[B, G, C, d]`, or back."""
+        return Cache(self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2), self.positions)
+
+
+def extend_cache(cache: Cache, new: Cache, documents: Array) -> tuple[Cache, Array, Cache]:
+    """The keys that a chunk may see, the document of each, and the next cache."""
+    if cache.positions.shape[1] == 0:
+        return new, documents, cache
+    if new.positions.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
+        cache = pinned(_write(cache, new, documents))
+        return cache, documents, cache
+    seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.
+    key_documents = jnp.concatenate([jnp.zeros_like(cache.positions), documents], 1)
+    return seen, key_documents, _write(cache, new, documents)
+
+
+def _write(cache: Cache, new: Cache, documents: Array) -> Cache:
+    """Keeps the last document's tokens, each in the slot of its position. A full cache wraps."""
+    capacity = cache.positions.shape[1]
+    current = jnp.where(documents == documents[:, -1:], new.positions, -1)
+    kept = (current >= 0) & (current > current.max(1, keepdims=True) - capacity)
+    slots = jnp.where(kept, current % capacity, capacity)
+    positions = jnp.where(documents[:, -1:] > 0, -1, cache.positions)
+
+    def put(old: Array, slots: Array, part: Array) -> Array:
+        return old.at[slots].set(part, mode="drop")
+
+    in_rows, in_heads = jax.vmap(put), jax.vmap(jax.vmap(put, (0, None, 0)))
+    return Cache(
+        in_heads(cache.keys, slots, new.keys),
+        in_heads(cache.values, slots, new.values),
+        in_rows(positions, slots, new.positions),
+    )
 
 
 def close_gaps(chunk: Tree, real: Array) -> tuple[Tree, Callable[[Array], Array]]:

@@ -1,8 +1,8 @@
-"""The three uses of a matrix of weights, which may be an array or a compact stand-in for one."""
+"""Making a parameter, and the three uses of a matrix: an array, or a compact stand-in for one."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from flax import struct
 from jax import Array
 from jax.typing import DTypeLike
 
-from lm.layers.lookup import look_up
-from lm.layers.pinning import pinned, product
-from lm.layers.products import to_float32
-from lm.layers.sharding import whole_rows
+from lm.layers.device import look_up, pinned, product, to_float32, whole_rows
+from lm.roles import Role, declare
+
+Class = TypeVar("Class", bound=type)
+
+_ACCEPTING: set[type] = {bool, int, float, str}
 
 
 class Weight(struct.PyTreeNode):
@@ -43,34 +45,69 @@ class Weight(struct.PyTreeNode):
 Matrix = Array | Weight
 
 
+class LowRank(Weight):
+    """`base + down @ up`. The sum is not formed, and so nor is a gradient of its size."""
+
+    base: Matrix
+    down: Array  # [in, rank]
+    up: Array  # [rank, out]
+
+    def full(self) -> Array:
+        return full(self.base) + self.down @ self.up
+
+    def astype(self, dtype: DTypeLike) -> "LowRank":
+        return LowRank(self.base.astype(dtype), self.down.astype(dtype), self.up.astype(dtype))
+
+    def times(self, x: Array) -> Array:
+        return times(x, self.base) + times(times(x, self.down), self.up)
+
+    def times_transposed(self, x: Array) -> Array:
+        return times_transposed(x, self.base) + times_transposed(times(x, self.up.T), self.down)
+
+    def rows(self, ids: Array) -> Array:
+        return rows(self.base, ids) + rows(self.down, ids) @ self.up
+
+
+def parameter(
+    module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...], role: Role
+) -> Array:
+    """`module.param(name, init, shape)`, which also declares what the parameter is for."""
+    if module.is_initializing():
+        declare({"/".join((*module.path, name)): role})
+    return module.param(name, init, shape)
+
+
 def matrix(
-    module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, int]
+    module: nn.Module,
+    name: str,
+    init: Callable[..., Array],
+    shape: tuple[int, int],
+    role: Role = Role.INPUT,
 ) -> Matrix:
-    """`module.param`, which would refuse a `Weight` for the shapes of its parts."""
+    """`parameter`, which would refuse a `Weight` for the shapes of its parts."""
     given: Any = module.get_variable("params", name)
-    return given if isinstance(given, Weight) else module.param(name, init, shape)
+    return given if isinstance(given, Weight) else parameter(module, name, init, shape, role)
 
 
-def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether lm's layers read the parameter `name`, such as `mlp/up/kernel`, through `matrix`."""
-    last = name.rpartition("/")[2]
-    return len(shape) == 2 and last in ("kernel", "embedding", "recurrent", "query")
+def accepts_weights(kind: Class) -> Class:
+    """Declares that a layer or a task reads each linear map through this module's functions.
+
+    A subclass must say so again. Any other may want an array, as `nn.Dense` does.
+    """
+    _ACCEPTING.add(kind)
+    return kind
 
 
 def takes_weights(parts: Any) -> bool:
-    """Whether `parts`, such as a network, a task or some classes, are lm's own throughout.
+    """Whether `parts`, such as a network, a task or some classes, can be given a `Weight`."""
 
-    Others may take a matrix for an array, as `nn.Dense` does, and so cannot be given a `Weight`.
-    """
-
-    def is_ours(part: Any) -> bool:
+    def accepts(part: Any) -> bool:
         kind = part if isinstance(part, type) else type(part)
-        if not kind.__module__.startswith("lm."):
-            return kind in (bool, int, float, str)
         fields = dataclasses.fields(part) if dataclasses.is_dataclass(type(part)) else ()
-        return takes_weights([vars(part).get(f.name) for f in fields if f.name != "parent"])
+        held = [vars(part).get(field.name) for field in fields if field.name != "parent"]
+        return kind in _ACCEPTING and takes_weights(held)
 
-    return all(map(is_ours, jax.tree.leaves(parts)))
+    return all(map(accepts, jax.tree.leaves(parts)))
 
 
 def full(matrix: Matrix) -> Array:

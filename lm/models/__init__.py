@@ -4,6 +4,7 @@ from lm.models.crf import CRFHead
 from lm.models.elmo import ELMo
 from lm.models.encoder_decoder import EncoderDecoder
 from lm.models.heads import Headed, SentenceHead, TokenHead, VocabularyHead
+from lm.models.likelihood import token_logprobs
 from lm.models.networks import Decoder, Encoder
 from lm.models.neural_lm import NeuralLM
 from lm.models.spelling import SpellingEncoder
@@ -20,4 +21,5 @@ __all__ = [
     "SpellingEncoder",
     "TokenHead",
     "VocabularyHead",
+    "token_logprobs",
 ]

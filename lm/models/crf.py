@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
-from lm.layers.weights import Matrix
+from lm.layers.weights import Matrix, accepts_weights
 from lm.models.heads import TokenHead
 
 IMPOSSIBLE = -1e9  # Not -inf, whose gradients are NaN.
 GAIN = 10  # Transitions learn this much faster. At a fine-tuning rate they would hardly move.
 
 
+@accepts_weights
 class CRFHead(TokenHead):
     """`[B, T, D]` -> the emissions and the transitions of a `Chain`."""
 

@@ -7,12 +7,14 @@ from flax import linen as nn
 from jax import Array
 
 from lm.layers import LSTM, Context
+from lm.layers.context import fresh
 from lm.layers.recurrent import from_the_end
-from lm.layers.templates import fresh
-from lm.layers.weights import Matrix, matrix
+from lm.layers.weights import Matrix, accepts_weights, matrix
 from lm.models.networks import Decoder, Vectors
+from lm.roles import Role
 
 
+@accepts_weights
 class ELMo(nn.Module):
     """A forward and a backward language model with one table. It reads as an `Encoder` does."""
 
@@ -81,7 +83,7 @@ class ELMo(nn.Module):
     @nn.nowrap
     def _table(self) -> Matrix:
         init = nn.initializers.normal(self.embedding_std)
-        return matrix(self, "embedding", init, (self.vocab_size, self.width))
+        return matrix(self, "embedding", init, (self.vocab_size, self.width), Role.EMBEDDING)
 
 
 def _reversed(tokens: Array, positions: Array) -> tuple[Array, Array]:

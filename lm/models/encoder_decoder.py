@@ -8,14 +8,15 @@ from flax import linen as nn
 from jax import Array
 
 from lm.layers import CrossAttention, Learned, Positions
+from lm.layers.context import fresh
 from lm.layers.positions import position_encoding
-from lm.layers.templates import fresh
-from lm.layers.weights import Matrix
+from lm.layers.weights import Matrix, accepts_weights
 from lm.models.networks import Decoder, Encoder, _Network
 
 Half = TypeVar("Half", Encoder, Decoder)
 
 
+@accepts_weights
 class EncoderDecoder(_Network):
     """The next target token's logits, given a source (Vaswani et al., 2017).
 

@@ -12,7 +12,8 @@ from flax import struct
 from jax import Array
 from jax.lax import optimization_barrier
 
-from lm.layers.weights import Weight, is_matrix
+from lm.layers.weights import Weight
+from lm.roles import Role, role_of
 
 FEW_ROWS = range(1, 33)  # More rows repay the packing. Even a single one gains, by about 8%.
 
@@ -41,9 +42,9 @@ def for_few_rows(params: Any) -> Any:
 
     def arranged(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if isinstance(leaf, Weight) or not is_matrix(name, leaf.shape):
+        if isinstance(leaf, Weight) or not (role := role_of(name, leaf.shape)).is_linear_map:
             return leaf
-        is_kernel = not name.endswith("embedding")
+        is_kernel = role is not Role.EMBEDDING
         return _OnTheLeft(jnp.asarray(leaf).T if is_kernel else leaf, is_kernel)
 
     return jax.tree.map_with_path(arranged, params, is_leaf=lambda x: isinstance(x, Weight))

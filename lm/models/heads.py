@@ -8,13 +8,14 @@ from jax import Array
 
 from lm.errors import require_choice
 from lm.layers import timeline
-from lm.layers.lookup import look_up_in_rows
+from lm.layers.device import look_up_in_rows
 from lm.layers.pointwise import activate, dense, drop, normalize
-from lm.layers.weights import Matrix, times_transposed
+from lm.layers.weights import Matrix, accepts_weights, times_transposed
 
 POOLINGS = ("sum", "mean", "max", "attention", "first", "last")
 
 
+@accepts_weights
 class Headed(nn.Module):
     """A head on anything that can `read` tokens, such as an `Encoder` or a `Decoder`."""
 
@@ -37,6 +38,7 @@ class Headed(nn.Module):
         return self.head(x, real, train, self.body.get_variable("params", "embedding"))
 
 
+@accepts_weights
 class SentenceHead(nn.Module):
     """`[B, T, D]`, one text to a row -> float32 `[B, outputs]`, or `[B, D]` with no outputs."""
 
@@ -74,6 +76,7 @@ class SentenceHead(nn.Module):
         return total / jnp.maximum(count, 1) if self.pooling == "mean" else total
 
 
+@accepts_weights
 class TokenHead(nn.Module):
     """`[B, T, D]` -> float32 `[B, T, outputs]`."""
 
@@ -87,6 +90,7 @@ class TokenHead(nn.Module):
         return dense(x, self.outputs, "output")
 
 
+@accepts_weights
 class VocabularyHead(nn.Module):
     """`[B, T, D]` -> float32 `[B, T, V]`, through the body's own table (Devlin et al., 2019)."""
 

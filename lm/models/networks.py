@@ -1,5 +1,6 @@
 """Token embeddings under a stack of blocks. Every architecture is a setting of these two."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
@@ -12,12 +13,12 @@ from jax import Array
 from lm import xla
 from lm.errors import require, require_choice
 from lm.layers import MLP, Attention, Block, Context, Downsample, Positions, Stack, State
-from lm.layers.lookup import look_up
+from lm.layers.context import fresh
+from lm.layers.device import look_up, shard
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import position_encoding
-from lm.layers.sharding import shard
-from lm.layers.templates import fresh
-from lm.layers.weights import Matrix, matrix, rows, times_transposed
+from lm.layers.weights import Matrix, accepts_weights, matrix, parameter, rows, times_transposed
+from lm.roles import Role
 
 UNLIMITED = 2**24  # A capacity that no bounded mixer fills.
 
@@ -65,6 +66,7 @@ class _Network(nn.Module):
     remat: bool = False
     scan: bool = False
     dtype: str = "auto"
+    block: Block | None = dataclasses.field(default=None, kw_only=True)  # For a subclass of it.
 
     @nn.nowrap
     def init_state(self, batch: int, capacity: int = 0) -> State:
@@ -116,20 +118,13 @@ class _Network(nn.Module):
             "A mixer must be a Linen module with `init_state`, such as LSTM(), or spec(LSTM) in a "
             f"config. This is of type {type(mixer).__name__}.",
         )
-        mlp, cross = vars(self)["mlp"], vars(self).get("cross")
-        return Block(
-            fresh(mixer),
-            mlp and fresh(mlp),
-            cross=cross and fresh(cross),
-            norm=self.norm,
-            norm_bias=self.norm_bias,
-            norm_epsilon=self.norm_epsilon,
-            post_norm=self.post_norm,
-            residual=self.residual,
-            dropout=self.dropout,
-            locked_dropout=self.locked_dropout,
-            parent=None,
+        block = vars(self)["block"] or Block(parent=None)
+        require(
+            isinstance(block, Block),
+            f"A block must be a subclass of lm.layers.Block, and {type(block).__name__} is not.",
         )
+        settings = {name: vars(self).get(name) for name in Block.SUPPLIED} | {"mixer": mixer}
+        return fresh(block, **settings)
 
     @nn.nowrap
     def _read(
@@ -145,7 +140,7 @@ class _Network(nn.Module):
         stack = self._stack().clone(parent=self, name="stack")
         if table is None:
             init = nn.initializers.normal(self.embedding_std)
-            table = matrix(self, "embedding", init, (self.vocab_size, self.width))
+            table = matrix(self, "embedding", init, (self.vocab_size, self.width), Role.EMBEDDING)
         x = shard(rows(table, tokens))
         if self.word_dropout:
             x *= drop(jnp.ones(self.vocab_size), self.word_dropout, ctx.train)[tokens][..., None]
@@ -159,6 +154,7 @@ class _Network(nn.Module):
         return Vectors(final, ctx.positions, layers, state)
 
 
+@accepts_weights
 class Encoder(_Network):
     """A vector for each token that depends on its whole document. A mixer may be a `Downsample`."""
 
@@ -184,12 +180,15 @@ class Encoder(_Network):
         """`table` replaces its own embeddings, and `extra`, `[B, T, D]`, is added to them."""
         if self.segments:
             init = nn.initializers.normal(self.embedding_std)
-            marks = self.param("segment_embedding", init, (self.segments, self.width))
+            marks = parameter(
+                self, "segment_embedding", init, (self.segments, self.width), Role.TABLE
+            )
             marks = marks[0] if segments is None else look_up(marks, segments)
             extra = marks if extra is None else extra + marks
         return self._read(tokens, None, Context(positions, causal=False, train=train), table, extra)
 
 
+@accepts_weights
 class Decoder(_Network):
     """The next token's logits, given the tokens so far and, with `cross`, an encoder's output."""
 
@@ -240,9 +239,12 @@ class Decoder(_Network):
             table = self.get_variable("params", "embedding") if table is None else table
             logits = times_transposed(flat, table)
         else:
-            logits = dense(flat, self.vocab_size, "unembedding", bias=False).astype(jnp.float32)
+            logits = dense(flat, self.vocab_size, "unembedding", False, role=Role.UNEMBEDDING)
+            logits = logits.astype(jnp.float32)
         if self.output_bias:
-            logits += self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
+            logits += parameter(
+                self, "output_bias", nn.initializers.zeros, (self.vocab_size,), Role.BIAS
+            )
         return shard(logits, -1).reshape(*x.shape[:-1], -1)
 
     @nn.nowrap

@@ -9,8 +9,9 @@ from flax import struct
 from jax import Array
 
 from lm.errors import require
-from lm.layers.pinning import pinned
-from lm.layers.weights import Weight, is_matrix
+from lm.layers.device import pinned
+from lm.layers.weights import Weight
+from lm.roles import Role, Roles, role_of
 
 GROUP = 16  # Weights that share a range, in 4 bits.
 _NARROWEST = 1e-3
@@ -32,7 +33,11 @@ class Int8(Weight):
 
     @classmethod
     def of(cls, matrix: np.ndarray, is_kernel: bool) -> Self:
-        """Rounds a kernel `[in, out]` or a table `[V, D]`, on the host."""
+        """Rounds a kernel `[in, out]`, a table `[V, D]` or each of a stack, on the host."""
+        if matrix.ndim == 3:
+            each = (cls.of(one, is_kernel) for one in matrix)
+            stack: Self = jax.tree.map(lambda *parts: np.stack(parts), *each)
+            return stack
         x = np.array(matrix.T if is_kernel else matrix, np.float32, order="C")
         centre = x.mean(0, dtype=np.float64).astype(np.float32)
         x -= centre
@@ -45,6 +50,8 @@ class Int8(Weight):
         return cls(**parts, is_kernel=is_kernel)
 
     def full(self) -> Array:
+        if self.scale.ndim == 2:
+            return jax.vmap(type(self).full)(self)
         matrix = self._rows(slice(None))
         return matrix.T if self.is_kernel else matrix
 
@@ -112,7 +119,7 @@ class Int4(Int8):
 BY_BITS: dict[int, type[Int8]] = {8: Int8, 4: Int4}
 
 
-def quantized(params: Any, bits: int) -> Any:
+def quantized(params: Any, bits: int, roles: Roles | None = None) -> Any:
     """`params` on the host, with every matrix rounded that the layers can use so."""
     require(bits in BY_BITS, f"The number of bits must be 8 or 4, not {bits}.")
 
@@ -120,7 +127,8 @@ def quantized(params: Any, bits: int) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         x = np.asarray(leaf[(slice(None),) * len(leaf.shape)], np.float32)
         require(np.isfinite(x).all(), f"The weights {name} are not finite. Train the model again.")
-        worthwhile = is_matrix(name, x.shape) and min(x.shape) >= GROUP
-        return BY_BITS[bits].of(x, not name.endswith("embedding")) if worthwhile else x
+        role = role_of(name, x.shape, roles)
+        worthwhile = role.is_linear_map and min(x.shape[-2:]) >= GROUP
+        return BY_BITS[bits].of(x, role is not Role.EMBEDDING) if worthwhile else x
 
     return jax.tree.map_with_path(rounded, params)

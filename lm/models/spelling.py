@@ -10,14 +10,17 @@ from jax import Array
 
 from lm.errors import require
 from lm.layers import Window
+from lm.layers.context import fresh
 from lm.layers.pointwise import dense
-from lm.layers.templates import fresh
+from lm.layers.weights import accepts_weights
 from lm.models.networks import Encoder, Vectors
+from lm.roles import Role
 
 # Code points share rows modulo this prime, so there is no alphabet to store or to fall outside.
 ALPHABET = 2039
 
 
+@accepts_weights
 class SpellingEncoder(Encoder):
     """Adds to a token's embedding what a small encoder makes of its word's characters.
 
@@ -56,5 +59,5 @@ class SpellingEncoder(Encoder):
         )
         x, _ = speller(letters, jnp.where(letters > 0, jnp.arange(self.characters), -1), train)
         pooled = jnp.where(letters[..., None] > 0, x, 0).max(1).reshape(*positions.shape, -1)
-        extra = self.embedding_std * dense(pooled, self.width, "spelling_out")
+        extra = self.embedding_std * dense(pooled, self.width, "spelling_out", role=Role.OUTPUT)
         return super().read(tokens[..., 0], positions, train=train, extra=extra, **more)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 
 from lm.errors import require, require_choice
+from lm.roles import role_of
 
 if TYPE_CHECKING:
     from lm.training import MeshShape
@@ -60,9 +61,8 @@ class Placement:
         import jax.numpy as jnp
 
         from lm import xla
-        from lm.layers.weights import is_matrix
 
-        if not is_matrix(name, x.shape):
+        if not role_of(name, x.shape).is_linear_map:
             return x.dtype
         if self.dtype != "auto":
             return jnp.dtype(self.dtype)

@@ -1,13 +1,12 @@
 """Losses for the trainer."""
 
+from lm.layers.losses import forward, with_layer_losses
 from lm.tasks.classify import Classify
 from lm.tasks.contrast import InBatchNegatives
 from lm.tasks.distil import Distil
-from lm.tasks.elmo import BothWays
-from lm.tasks.forward import forward
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
-from lm.tasks.next_token import NextToken
+from lm.tasks.next_token import BothWays, NextToken
 from lm.tasks.tag import Tag
 from lm.tasks.translate import Translate
 from lm.tasks.word2vec import Word2Vec
@@ -24,4 +23,5 @@ __all__ = [
     "Translate",
     "Word2Vec",
     "forward",
+    "with_layer_losses",
 ]

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from lm.data.batches.texts import LabelBatch
+from lm.layers.losses import forward, with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models import Headed
-from lm.tasks.forward import forward
-from lm.tasks.guesses import Guesses
+from lm.models.likelihood import Predictions
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class Classify:
     """Cross-entropy per row, and the share of rows that are labelled wrongly."""
@@ -24,14 +26,15 @@ class Classify:
 
     def guess(
         self, params: Any, carry: None, batch: LabelBatch, key: Array | None
-    ) -> tuple[Guesses, None]:
+    ) -> tuple[Predictions, None]:
         logits = forward(self.model, params, key, batch.tokens, batch.positions)
         real = jnp.asarray(batch.positions)[:, 0] >= 0
-        return Guesses(logits, jnp.asarray(batch.labels), real), None
+        return Predictions(logits, jnp.asarray(batch.labels), real), None
 
+    @with_layer_losses
     def loss(
         self, params: Any, carry: None, batch: LabelBatch, key: Array | None
     ) -> tuple[dict[str, Mean], None]:
-        guesses, _ = self.guess(params, carry, batch, key)
-        wrong = guesses.logits.argmax(1) != guesses.targets
-        return {"loss": guesses.cross_entropy(), "error": guesses.mean(1.0 * wrong)}, None
+        predictions, _ = self.guess(params, carry, batch, key)
+        wrong = predictions.logits.argmax(1) != predictions.targets
+        return {"loss": predictions.cross_entropy(), "error": predictions.mean(1.0 * wrong)}, None

@@ -10,11 +10,13 @@ from jax import Array
 
 from lm.data.batches.texts import PairBatch
 from lm.errors import require
+from lm.layers.losses import forward, with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models import Headed
-from lm.tasks.forward import forward
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class InBatchNegatives:
     """The cross-entropy of finding each text's partner, in both directions.
@@ -32,6 +34,7 @@ class InBatchNegatives:
     def init(self, key: Array, batch: PairBatch) -> tuple[Any, None]:
         return self.model.init(key, batch.tokens[:, 0], batch.positions[:, 0])["params"], None
 
+    @with_layer_losses
     def loss(
         self, params: Any, carry: None, batch: PairBatch, key: Array | None
     ) -> tuple[dict[str, Mean], None]:

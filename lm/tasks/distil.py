@@ -2,20 +2,30 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lm.errors import require
+from lm.layers.losses import layer_losses, with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
-from lm.tasks.guesses import Guessing
-from lm.training.protocols import Tree
+from lm.models.likelihood import Predictions
+from lm.training.protocols import Task, Tree
 
 TEACHER = "teacher"
 
 _IMPOSSIBLE = -1e9  # A logit. Not -inf, which times a probability of 0 is NaN.
+
+
+class Distillable(Task, Protocol):
+    """A task whose loss is the cross-entropy of what `guess` gives."""
+
+    def guess(
+        self, params: Tree, carry: Tree, batch: Tree, key: Array | None
+    ) -> tuple[Predictions, Tree]: ...
 
 
 class Taught(NamedTuple):
@@ -25,19 +35,20 @@ class Taught(NamedTuple):
     logits: Any  # [N, C]
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class Distil:
     """`(1 - weight) * cross-entropy + weight * temperature**2 * KL(teacher, student)`.
 
-    A guess with no target has the second term alone, at full weight. Validation is the student's
+    A row with no target has the second term alone, at full weight. Validation is the student's
     own, so that its figures are those of a student with no teacher.
 
     The `teacher` reads the student's batches, with the parameters `params["teacher"]`, which the
     trainer should hold still. With no `teacher`, each training batch is a `Taught`.
     """
 
-    student: Guessing
-    teacher: Guessing | None = None
+    student: Distillable
+    teacher: Distillable | None = None
     temperature: float = 2.0
     weight: float = 0.5
 
@@ -56,6 +67,7 @@ class Distil:
         teacher, teacher_carry = self.teacher.init(key, batch)
         return {**params, TEACHER: teacher}, (carry, teacher_carry)
 
+    @with_layer_losses
     def loss(
         self, params: Tree, carry: Tree, batch: Tree, key: Array | None
     ) -> tuple[dict[str, Mean], Tree]:
@@ -66,14 +78,15 @@ class Distil:
         if self.teacher is None:
             batch, logits = batch
         else:
-            (logits, _, _), teacher_carry = self.teacher.guess(
-                params[TEACHER], teacher_carry, batch, None
-            )
-        guesses, carry = self.student.guess(own, carry, batch, key)
-        soft = divergence(jax.lax.stop_gradient(logits), guesses.logits, self.temperature)
-        share = jnp.where(guesses.targets >= 0, self.weight, 1)
-        losses = (1 - share) * guesses.losses() + share * self.temperature**2 * soft
-        metrics = {"loss": guesses.mean(losses), "divergence": guesses.mean(soft)}
+            with layer_losses():  # The teacher's own are not the student's to lower.
+                (logits, _, _), teacher_carry = self.teacher.guess(
+                    params[TEACHER], teacher_carry, batch, None
+                )
+        predictions, carry = self.student.guess(own, carry, batch, key)
+        soft = divergence(jax.lax.stop_gradient(logits), predictions.logits, self.temperature)
+        share = jnp.where(predictions.targets >= 0, self.weight, 1)
+        losses = (1 - share) * predictions.losses() + share * self.temperature**2 * soft
+        metrics = {"loss": predictions.mean(losses), "divergence": predictions.mean(soft)}
         return metrics, (carry, teacher_carry)
 
 

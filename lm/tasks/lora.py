@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array
 
-from lm.layers.weights import takes_weights, unpacked
+from lm.layers.weights import LowRank, takes_weights, unpacked
 from lm.metrics.mean import Mean
-from lm.models.low_rank import LowRank
+from lm.roles import Role, role_of
 from lm.training.protocols import Task, Tree
 
 ADAPTERS = "lora"
@@ -33,11 +33,12 @@ class LoRA:
         params, carry = self.task.init(key, batch)
         matrices, factors = traverse_util.flatten_dict(params, sep="/"), {}
         for number, name in enumerate(sorted(self.targets)):
-            inputs, outputs = matrices[name].shape
-            down = jax.random.normal(jax.random.fold_in(key, number), (inputs, self.rank))
+            *experts, inputs, outputs = shape = matrices[name].shape
+            down = jax.random.normal(jax.random.fold_in(key, number), (*experts, inputs, self.rank))
             # A table's input is a single 1, where a kernel's is a whole vector.
-            factors[f"{name}/down"] = down * (outputs if "embedding" in name else inputs) ** -0.5
-            factors[f"{name}/up"] = jnp.zeros((self.rank, outputs))
+            is_table = role_of(name, shape) is Role.EMBEDDING
+            factors[f"{name}/down"] = down * (outputs if is_table else inputs) ** -0.5
+            factors[f"{name}/up"] = jnp.zeros((*experts, self.rank, outputs))
         return {**params, ADAPTERS: traverse_util.unflatten_dict(factors, sep="/")}, carry
 
     def loss(

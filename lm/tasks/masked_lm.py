@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from lm.data.batches.masked import MaskedBatch
+from lm.layers.losses import forward, with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models import Headed
 from lm.models.likelihood import target_logprobs
-from lm.tasks.forward import forward
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class MaskedTokens:
     """Cross-entropy per chosen token. The output layer is computed for those alone."""
@@ -23,6 +25,7 @@ class MaskedTokens:
         variables = self.model.init(key, batch.tokens, batch.positions, only=batch.places)
         return variables["params"], None
 
+    @with_layer_losses
     def loss(
         self, params: Any, carry: None, batch: MaskedBatch, key: Array | None
     ) -> tuple[dict[str, Mean], None]:

@@ -1,26 +1,23 @@
-"""Predicting the next token."""
+"""Predicting the next token, in one direction or in both."""
 
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lm import xla
 from lm.data import TokenBatch
 from lm.errors import require
 from lm.layers import State
+from lm.layers.losses import forward, with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
-from lm.models import Decoder
-from lm.models.chunked import sum_in_chunks
+from lm.models import Decoder, ELMo
+from lm.models.likelihood import Predictions, chunks_for, sum_in_chunks, target_logprobs
 from lm.models.networks import UNLIMITED
-from lm.tasks.forward import forward
-from lm.tasks.guesses import Guesses
-
-MOST_LOGITS = {"cpu": 2**25, "gpu": 2**29}  # That one device holds at once.
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class NextToken:
     """Cross-entropy per token, but for targets of -1, such as a prompt's.
@@ -43,29 +40,27 @@ class NextToken:
         params = self.model.init(key, batch.inputs, batch.positions)["params"]
         return params, self.model.init_state(len(batch.inputs), UNLIMITED) if self.carry else None
 
+    @with_layer_losses
     def loss(
         self, params: Any, carry: State, batch: TokenBatch, key: Array | None
     ) -> tuple[dict[str, Mean], State]:
         x, labels, carry = self._read(params, carry, batch, key)
-        length = x.shape[1]
-        rows = len(x) // max(jax.sharding.get_abstract_mesh().size, 1)
-        most = MOST_LOGITS.get(xla.platform(), MOST_LOGITS["gpu"])
-        needed = min(-(-rows * length * self.model.vocab_size // most), length)
-        if needed <= 1:
-            return {"loss": self._guesses(params, x, labels).cross_entropy()}, carry
+        chunks = chunks_for(x, self.model.vocab_size)
+        if chunks == 1:
+            return {"loss": self._predictions(params, x, labels).cross_entropy()}, carry
 
         def term(weights: Any, x: Array, labels: Any) -> Array:
-            return self._guesses(weights, x, labels).cross_entropy().total
+            return self._predictions(weights, x, labels).cross_entropy().total
 
         weights = {name: params[name] for name in self.model.OUTPUT_WEIGHTS if name in params}
-        total = sum_in_chunks(term, min(1 << (needed - 1).bit_length(), length), weights, x, labels)
+        total = sum_in_chunks(term, chunks, weights, x, labels)
         return {"loss": Mean(total, jnp.sum(labels[1], dtype=jnp.float32))}, carry
 
     def guess(
         self, params: Any, carry: State, batch: TokenBatch, key: Array | None
-    ) -> tuple[Guesses, State]:
+    ) -> tuple[Predictions, State]:
         x, labels, carry = self._read(params, carry, batch, key)
-        return self._guesses(params, x, labels), carry
+        return self._predictions(params, x, labels), carry
 
     def _read(
         self, params: Any, carry: State, batch: TokenBatch, key: Array | None
@@ -87,6 +82,40 @@ class NextToken:
         labels = jnp.asarray(batch.targets), jnp.asarray(real)
         return read.final, labels, read.state if self.carry else None
 
-    def _guesses(self, params: Any, x: Array, labels: tuple[Array, Array]) -> Guesses:
+    def _predictions(self, params: Any, x: Array, labels: tuple[Array, Array]) -> Predictions:
         logits = self.model.bind({"params": params}).logits(x.reshape(-1, x.shape[-1]))
-        return Guesses(logits, *map(jnp.ravel, labels))
+        return Predictions(logits, *map(jnp.ravel, labels))
+
+
+@accepts_weights
+@dataclasses.dataclass(frozen=True)
+class BothWays:
+    """The mean cross-entropy of an `ELMo`'s two language models. It leaves the mix as it began."""
+
+    model: ELMo
+    carry: bool = False
+
+    def __post_init__(self) -> None:
+        require(not self.carry, "A backward model has no state to carry. Set data.carry=False.")
+
+    def init(self, key: Array, batch: TokenBatch) -> tuple[Any, None]:
+        def everything(model: ELMo) -> None:
+            inputs, targets, positions = map(jnp.asarray, batch)
+            model.read(inputs, positions)
+            model.logits(inputs, targets, positions)
+
+        return self.model.init(key, method=everything)["params"], None
+
+    @with_layer_losses
+    def loss(
+        self, params: Any, carry: None, batch: TokenBatch, key: Array | None
+    ) -> tuple[dict[str, Mean], None]:
+        logits = forward(self.model, params, key, *batch, method=ELMo.logits)
+        real = batch.positions >= 0
+        count = jnp.sum(real, dtype=jnp.float32)
+        ahead, behind = (
+            Mean(-jnp.sum(target_logprobs(*pair), where=real), count)
+            for pair in zip(logits, (batch.targets, batch.inputs), strict=True)
+        )
+        loss = Mean((ahead.total + behind.total) / 2, count)
+        return {"loss": loss, "forward": ahead, "backward": behind}, None

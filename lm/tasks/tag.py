@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from lm.errors import require
+from lm.layers.losses import forward, with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models import CRFHead, Headed
 from lm.models.crf import Chain
 from lm.models.likelihood import target_logprobs
-from lm.tasks.forward import forward
 
 
 class TagBatch(NamedTuple):
@@ -25,6 +26,7 @@ class TagBatch(NamedTuple):
     tags: np.ndarray  # -1 where none is, or where the word has none.
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class Tag:
     """Negative log-likelihood per word, under a softmax or, with a `CRFHead`, a CRF."""
@@ -39,6 +41,7 @@ class Tag:
         )
         return variables["params"], None
 
+    @with_layer_losses
     def loss(
         self, params: Any, carry: None, batch: TagBatch, key: Array | None
     ) -> tuple[dict[str, Mean], None]:

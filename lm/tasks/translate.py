@@ -8,12 +8,14 @@ from jax import Array
 
 from lm.data.batches.parallel import ParallelBatch
 from lm.errors import require
+from lm.layers.losses import forward, with_layer_losses
+from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models import EncoderDecoder
 from lm.models.likelihood import target_logprobs
-from lm.tasks.forward import forward
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class Translate:
     """Cross-entropy per target token. The metric `nll` is the same without the smoothing."""
@@ -30,6 +32,7 @@ class Translate:
     def init(self, key: Array, batch: ParallelBatch) -> tuple[Any, None]:
         return self.model.init(key, *_given(batch))["params"], None
 
+    @with_layer_losses
     def loss(
         self, params: Any, carry: None, batch: ParallelBatch, key: Array | None
     ) -> tuple[dict[str, Mean], None]:

@@ -9,7 +9,7 @@ from jax import Array
 
 from lm.data.batches.word2vec import WordBatch
 from lm.errors import require, require_choice
-from lm.layers.lookup import look_up
+from lm.layers.device import look_up
 from lm.metrics.mean import Mean
 
 METHODS = ("skipgram", "cbow")

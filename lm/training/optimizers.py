@@ -1,29 +1,42 @@
 """Optimizers, with the learning rate kept apart so that recovery can lower it."""
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from lm import xla
 from lm.errors import require, require_choice
+from lm.roles import Role, Roles, role_of
 from lm.training.protocols import Tree
 from lm.training.trees import name_of
 
-_DECAYS = {
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + jnp.cos(jnp.pi * done)) / 2,
-    "constant": jnp.ones_like,
-}
+_EACH_MATRIX = optax.contrib.MuonDimensionNumbers(-2, -1)  # Any axis before them is a stack's.
+
+
+class _ByRole(NamedTuple):
+    """An optax rule that depends on the parameters' roles. Alone, it goes by names and shapes."""
+
+    given: Callable[[Roles], optax.GradientTransformation]
+
+    def init(self, params: Tree) -> Tree:
+        return self.given({}).init(params)
+
+    def update(self, updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        return self.given({}).update(updates, state, params)
 
 
 class Optimizer(NamedTuple):
     """The step applies `schedule(step)` times the update of `rule`."""
 
-    rule: optax.GradientTransformation  # Any optax optimizer, with a learning rate of 1.
+    rule: Any  # Any optax optimizer, with a learning rate of 1.
     schedule: optax.Schedule
+
+    def rule_for(self, roles: Roles) -> optax.GradientTransformation:
+        return self.rule.given(roles) if isinstance(self.rule, _ByRole) else self.rule
 
 
 def make_optimizer(
@@ -53,7 +66,7 @@ def make_optimizer(
       clip: The largest global norm of the gradient. 0: no clipping.
     """
     require_choice("optimizer", name, ("sgd", "adam", "adamw", "muon"))
-    require_choice("decay", decay, _DECAYS)
+    require_choice("decay", decay, ("linear", "cosine", "constant"))
     require(
         0 < learning_rate < math.inf, f"The learning rate must be above 0, not {learning_rate}."
     )
@@ -64,25 +77,39 @@ def make_optimizer(
     for key, size in {"weight_decay": weight_decay, "clip": clip}.items():
         require(0 <= size < math.inf, f"optimizer.{key} must be 0 or more, not {size}.")
 
-    rule: optax.GradientTransformation
-    if name == "sgd":
-        rule = optax.sgd(1.0, momentum=b1 or None)
-    else:
-        decay_rate = 0.0 if name == "adam" else weight_decay
-        rule = optax.adamw(1.0, b1, b2, weight_decay=decay_rate, mask=_matrices)
-    if name == "muon":
-        # Scaled to the usual size of an Adam update, so that one learning rate serves both.
-        muon = optax.contrib.muon(1.0, weight_decay=weight_decay, consistent_rms=0.2)
-        rule = optax.partition({"muon": _in_bfloat16(muon), "adamw": rule}, _muon_or_adamw)
+    def rule_for(roles: Roles) -> optax.GradientTransformation:
+        def each(choose: Callable[[Role, int], Any]) -> Callable[[Tree], Tree]:
+            return functools.partial(
+                jax.tree.map_with_path,
+                lambda path, x: choose(role_of(name_of(path), x.shape, roles), x.ndim),
+            )
+
+        rule: optax.GradientTransformation
+        if name == "sgd":
+            rule = optax.sgd(1.0, momentum=b1 or None)
+        else:
+            decay_rate = 0.0 if name == "adam" else weight_decay
+            rule = optax.adamw(1.0, b1, b2, weight_decay=decay_rate, mask=each(_decays))
+        if name == "muon":
+            muon = optax.contrib.muon(
+                1.0,
+                weight_decay=weight_decay,
+                muon_weight_dimension_numbers=_EACH_MATRIX,
+                consistent_rms=0.2,  # The usual size of an Adam update, so one rate serves both.
+            )
+            rule = optax.partition({"muon": _in_bfloat16(muon), "adamw": rule}, each(_updated_by))
+        return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), rule)
+
     rising = round(warmup * steps)
-
-    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
-        done = jnp.clip((jnp.asarray(step) - rising) / max(steps - rising, 1), 0, 1)
-        share = final + (1 - final) * _DECAYS[decay](done)
-        return learning_rate * jnp.minimum((step + 1) / max(rising, 1), share)
-
-    clipping = optax.clip_by_global_norm(clip) if clip else optax.identity()
-    return Optimizer(optax.chain(clipping, rule), schedule)
+    falling = max(steps - rising, 1)
+    decays = {
+        "linear": optax.linear_schedule(1.0, final, falling),
+        "cosine": optax.cosine_decay_schedule(1.0, falling, final),
+        "constant": optax.constant_schedule(1.0),
+    }
+    # optax's own warm-up begins at 0, which wastes the first step.
+    share = optax.join_schedules([lambda n: (n + 1) / max(rising, 1), decays[decay]], [rising])
+    return Optimizer(_ByRole(rule_for), lambda step: learning_rate * share(step))
 
 
 def _in_bfloat16(rule: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -97,12 +124,9 @@ def _in_bfloat16(rule: optax.GradientTransformation) -> optax.GradientTransforma
     return optax.GradientTransformation(rule.init, update)
 
 
-def _matrices(params: Tree) -> Tree:
-    return jax.tree.map(lambda x: x.ndim >= 2, params)
+def _decays(role: Role, rank: int) -> bool:
+    return rank >= 2 and role not in (Role.NORM, Role.BIAS)
 
 
-def _muon_or_adamw(params: Tree) -> Tree:
-    return jax.tree.map_with_path(
-        lambda path, x: "muon" if x.ndim == 2 and "embedding" not in name_of(path) else "adamw",
-        params,
-    )
+def _updated_by(role: Role, rank: int) -> str:
+    return "muon" if role.is_projection or (role is Role.OTHER and rank == 2) else "adamw"

@@ -1,4 +1,4 @@
-"""Where each array lives. Models hold no layout: it follows from the arrays' names and shapes."""
+"""Where each array lives. Models hold no layout: it follows from the parameters' roles."""
 
 import collections
 import dataclasses
@@ -12,6 +12,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from lm.errors import UserError, require
+from lm.roles import Role, Roles, role_of
 from lm.training.protocols import Tree
 from lm.training.trees import name_of
 
@@ -93,22 +94,23 @@ def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(("data", "fsdp")))
 
 
-def weight_shardings(tree: Tree, mesh: Mesh) -> Tree:
+def weight_shardings(tree: Tree, mesh: Mesh, roles: Roles | None = None) -> Tree:
     """For parameters, and for optimizer state that mirrors them.
 
     Matrices are split on both sides, as in Megatron: `tensor` takes the columns of a projection
-    into a layer and the rows of the one called `out`, and a table's rows. The rest is replicated,
-    as is any side that its axis does not divide.
+    into a layer, the rows of one out of it, and a table's rows. Each matrix of a stack is split
+    alike. The rest is replicated, as is any side that its axis does not divide.
     """
 
     def place(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> NamedSharding:
-        if x.ndim != 2:
+        role = role_of(name_of(path), x.shape, roles)
+        if x.ndim < 2 or (x.ndim > 2 and not role.is_projection):
             return NamedSharding(mesh, PartitionSpec())
-        rows_first = name_of(path).endswith(("out/kernel", "embedding"))
+        rows_first = role in (Role.OUTPUT, Role.EMBEDDING, Role.TABLE)
         axes = ("tensor", "fsdp") if rows_first else ("fsdp", "tensor")
         fitting = (
-            a if n % mesh.shape[a] == 0 else None for a, n in zip(axes, x.shape, strict=True)
+            a if n % mesh.shape[a] == 0 else None for a, n in zip(axes, x.shape[-2:], strict=True)
         )
-        return NamedSharding(mesh, PartitionSpec(*fitting))
+        return NamedSharding(mesh, PartitionSpec(*[None] * (x.ndim - 2), *fitting))
 
     return jax.tree.map_with_path(place, tree)

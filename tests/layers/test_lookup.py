@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lm import xla
-from lm.layers.lookup import look_up, look_up_in_rows
+from lm.layers.device import look_up, look_up_in_rows
 from lm.training import MeshShape
 from lm.training.sharding import make_mesh
 

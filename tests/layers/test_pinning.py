@@ -8,7 +8,7 @@ from layers.harness import assert_close, layout, normal
 
 from lm.inference.decoding import device
 from lm.layers import recurrent
-from lm.layers.pinning import pinned, product
+from lm.layers.device import pinned, product
 from lm.xla import compiler_options
 
 POSITIONS = (layout("aaabb.", "..aaaa", "aaaaaa") + np.array([[0], [0], [3]])).T[..., None]

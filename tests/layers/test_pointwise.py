@@ -7,7 +7,7 @@ import pytest
 from flax import linen as nn
 from layers.harness import assert_close, normal, random_params
 
-from lm.layers.pinning import softmax
+from lm.layers.device import softmax
 from lm.layers.pointwise import normalize
 
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lm.layers.products import to_float32
+from lm.layers.device import to_float32
 
 
 def test_the_result_is_not_rounded_and_the_gradients_are_right():

@@ -4,20 +4,20 @@ import pytest
 from scipy import special
 
 from lm.errors import UserError
+from lm.models.likelihood import Predictions
 from lm.tasks import Distil
 from lm.tasks.distil import Taught, divergence
-from lm.tasks.guesses import Guesses
 
 
 class Table:
     """A task whose logits are its parameters, and whose carry counts the batches."""
 
     def guess(self, params, carry, batch, key):
-        return Guesses(params["logits"], *batch), carry + 1
+        return Predictions(params["logits"], *batch), carry + 1
 
     def loss(self, params, carry, batch, key):
-        guesses, carry = self.guess(params, carry, batch, key)
-        return {"loss": guesses.cross_entropy()}, carry
+        predictions, carry = self.guess(params, carry, batch, key)
+        return {"loss": predictions.cross_entropy()}, carry
 
 
 STUDENT, TEACHER = np.random.default_rng(0).standard_normal((2, 4, 3), np.float32) * 2

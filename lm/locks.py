@@ -15,6 +15,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from etils import epath
 
@@ -45,7 +46,7 @@ def hold(file: storage.PathLike, wait: bool = False) -> Iterator[None]:
         announced = False
         while True:
             try:
-                if storage.is_remote(path) or not stack.enter_context(_flock(path)):
+                if storage.is_remote(path) or not stack.enter_context(flock(path)):
                     stack.enter_context(_lease(path, quiet=announced))
                 break
             except Busy:
@@ -66,9 +67,15 @@ def is_lost(file: storage.PathLike) -> bool:
     return owner is not None and not _read(path).startswith(owner)
 
 
+def share(file: IO[bytes]) -> None:
+    """Makes `flock` raise `Busy` until `file`, and every memory map of it, is closed."""
+    with contextlib.suppress(OSError):  # `flock` then gives False.
+        fcntl.flock(file.fileno(), fcntl.LOCK_SH)
+
+
 @contextlib.contextmanager
-def _flock(path: epath.Path) -> Iterator[bool]:
-    """Gives False where the kernel cannot keep other hosts out.
+def flock(path: epath.Path) -> Iterator[bool]:
+    """Raises `Busy` if `path` is held or shared. Gives False where other hosts are not kept out.
 
     filelock's stand-in for that case is a file that only its owner's host can clear.
     """

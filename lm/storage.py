@@ -9,8 +9,9 @@ import errno
 import json
 import os
 import re
+import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,6 +34,7 @@ _BUCKET_CLIENTS = ("gcsfs.", "google.api_core.", "google.auth.", "aiohttp.", "re
 _PARTIAL = re.compile(rf"\.(.*)\.[0-9a-f]{{8}}\{PARTIAL_SUFFIX}")
 _MOVING = f".moving{PARTIAL_SUFFIX}"  # Lists what `output_folder` is moving into place.
 _RECOGNISED_BYTES = 1 << 25
+_CACHE_GB = "20"
 
 
 def is_remote(path: PathLike) -> bool:
@@ -78,6 +80,36 @@ def cache_dir() -> Path:
     name = os.environ.get("LM_CACHE_DIR") or "~/.cache/lm"
     require(not is_remote(name), f"LM_CACHE_DIR is {name}. Set it to a local folder.")
     return Path(as_path(name))
+
+
+def cache_bytes() -> float:
+    """The room for cached tokens: `$LM_CACHE_GB`. Compiled programs have a tenth as much again."""
+    size = os.environ.get("LM_CACHE_GB") or _CACHE_GB
+    require(re.fullmatch(r"\d*\.?\d+|inf", size), f"LM_CACHE_GB is {size}. Give a number, or inf.")
+    return float(size) * 1e9
+
+
+def keep_private(copy: PathLike, sources: Sequence[PathLike]) -> None:
+    """Closes `copy`, and the files in it, to those who cannot read all the `sources` of its text.
+
+    Text from a bucket, or from no file, is for its owner alone. A bucket has rules of its own.
+    """
+    if is_remote(copy):
+        return
+    path = Path(copy).resolve()
+    with contextlib.suppress(OSError):  # It is another user's, or the file system has no modes.
+        files = {Path(source).resolve() for source in sources if not is_remote(source)}
+        closed = 0 if files and not any(map(is_remote, sources)) else 0o077
+        folders = {folder for file in files for folder in file.parents}.difference(path.parents)
+        group = path.stat().st_gid
+        for places, right in ((files, stat.S_IROTH), (folders, stat.S_IXOTH)):
+            for found in map(os.stat, places):
+                for_group = right << 3 if found.st_gid == group else right
+                closed |= 0o007 * (not found.st_mode & right)
+                closed |= 0o070 * (not found.st_mode & for_group)
+        for place in [path, *(path.iterdir() if path.is_dir() else ())]:
+            if (mode := stat.S_IMODE(place.stat().st_mode)) & closed:
+                place.chmod(mode & ~closed)
 
 
 def children(folder: epath.Path) -> list[epath.Path]:

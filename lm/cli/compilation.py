@@ -1,10 +1,12 @@
 """Keeps compiled programs between commands, so that a second start compiles nothing."""
 
+import atexit
 import contextlib
 import functools
 import logging
 import os
 import re
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,12 @@ _log = logging.getLogger(__name__)
 
 def use_cache() -> None:
     """Call it before importing jax, whose own variables take precedence."""
-    from lm.storage import cache_dir
+    from lm.storage import cache_bytes, cache_dir
 
-    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+    own = cache_dir() / "compiled"
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(own))
+    if folder == str(own):
+        atexit.register(_evict, own, cache_bytes() / 10, since=time.time())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     usual = warnings.showwarning
 
@@ -33,6 +38,21 @@ def use_cache() -> None:
         return None
 
     warnings.showwarning = show
+
+
+def _evict(folder: Path, room: float, since: float) -> None:
+    """If a program was added, deletes those read longest ago. A run has its own in memory.
+
+    jax's own limit lists the folder at each compilation, and fails on a read-only cache and on the
+    entries that were written without a limit.
+    """
+    with contextlib.suppress(OSError):
+        if folder.stat().st_mtime < since:
+            return
+        entries = {entry: entry.stat() for entry in folder.glob("*-cache")}
+        for entry in sorted(entries, key=lambda entry: -entries[entry].st_atime):
+            if (room := room - entries[entry].st_size) < 0:
+                entry.unlink(missing_ok=True)
 
 
 @functools.cache

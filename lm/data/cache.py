@@ -8,7 +8,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,8 @@ from lm.text.tokenizer import Tokenizer, end_to_end
 _log = logging.getLogger(__name__)
 
 _ANNOUNCED_BYTES = 10_000_000
+
+Sources = Sequence[storage.PathLike]  # The files that some tokens were made from.
 
 _run_tokens = contextvars.ContextVar["RunTokens | None"]("run_tokens", default=None)
 
@@ -53,7 +55,7 @@ def tokenize_corpus(
         count = store.write_store(folder, batches, tokenizer.vocab_size)
         require(count, "The tokenizer finds no token in the corpus. Give another text.")
 
-    return run.find(name, write) if run else _cached(name, write)
+    return (run.find if run else _cached)(name, write, corpus.files)
 
 
 class RunTokens:
@@ -63,7 +65,7 @@ class RunTokens:
 
     def __init__(self, workdir: storage.PathLike):
         self._folder = storage.as_path(workdir) / self.FOLDER
-        self._unsaved: dict[str, TokenStore] = {}
+        self._unsaved: dict[str, tuple[TokenStore, Sources]] = {}
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -74,24 +76,26 @@ class RunTokens:
         finally:
             _run_tokens.reset(outer)
 
-    def find(self, name: str, write: Callable[[Path], None]) -> TokenStore:
+    def find(self, name: str, write: Callable[[Path], None], sources: Sources) -> TokenStore:
         """The cache's store, or else the run's, or else one that `write` makes in the cache."""
         kept = self._folder / name
-        if (tokens := _open(_entry(name))) is not None:
+        storage.keep_private(kept, sources)
+        if (tokens := _reuse(_entry(name), sources)) is not None:
             if store.same_manifest(tokens.directory, kept):
                 return tokens
         elif (tokens := self._open(kept)) is not None:
             return tokens
         else:
-            tokens = _cached(name, write)
-        self._unsaved[name] = tokens
+            tokens = _cached(name, write, sources)
+        self._unsaved[name] = tokens, sources
         return tokens
 
     def save(self) -> None:
         """Adds what was found elsewhere. The caller holds the run's lock."""
-        for name, tokens in self._unsaved.items():
+        for name, (tokens, sources) in self._unsaved.items():
             (self._folder / name).rmtree(missing_ok=True)
-            store.copy_store(epath.Path(tokens.directory), self._folder / name)
+            with _filling(self._folder / name, sources):
+                store.copy_store(epath.Path(tokens.directory), self._folder / name)
         self._unsaved.clear()
 
     def _open(self, kept: epath.Path) -> TokenStore | None:
@@ -102,27 +106,32 @@ class RunTokens:
         # Under a name of its own, so that no other run depends on what this one holds.
         name = hashlib.sha256(os.fsencode(kept)).hexdigest()[:32]
         try:
-            return _cached(name, lambda folder: store.copy_store(kept, epath.Path(folder)))
+            return _cached(name, lambda folder: store.copy_store(kept, epath.Path(folder)), [kept])
         except store.DamagedStore:
             _log.warning("The tokens in %s are damaged. Making them again.", kept)
             return None
 
 
 def _entry(name: str) -> Path:
-    return cache_dir() / "tokens" / name
+    """Another user may have the same text, and keep it private."""
+    shared = cache_dir() / "tokens" / name
+    is_closed = os.path.exists(shared) and not os.access(shared, os.R_OK | os.X_OK)
+    return shared.with_name(f"{name}-{os.getuid()}") if is_closed else shared
 
 
-def _cached(name: str, write: Callable[[Path], None]) -> TokenStore:
+def _cached(name: str, write: Callable[[Path], None], sources: Sources) -> TokenStore:
     """The cache's entry `name`. If there is none, one process has `write` fill a new folder."""
-    directory = _entry(name)
-    if (found := _open(directory)) is not None:  # Needs no lock, so the cache may be read-only.
+    directory, room = _entry(name), storage.cache_bytes()
+    if (found := _reuse(directory, sources)) is not None:  # So the cache may be read-only.
         return found
     try:
         with locks.hold(directory.with_suffix(".lock"), wait=True):
-            if (found := _open(directory)) is not None:
+            if (found := _reuse(directory, sources)) is not None:
                 return found
-            _build(directory, write)
-            return TokenStore(directory)
+            _build(directory, write, sources)
+            found = TokenStore(directory)
+        _evict(directory.parent, room)
+        return found
     except OSError as error:
         # `write` also reads, and what goes wrong there is not the cache's fault.
         place = Path(str(error.filename))
@@ -142,7 +151,41 @@ def _open(directory: Path) -> TokenStore | None:
         return None
 
 
-def _build(directory: Path, write: Callable[[Path], None]) -> None:
+def _reuse(directory: Path, sources: Sources) -> TokenStore | None:
+    if (found := _open(directory)) is not None:
+        storage.keep_private(directory, sources)
+        with contextlib.suppress(OSError):
+            os.utime(directory)  # Its last use, for `_evict`.
+    return found
+
+
+def _evict(cache: Path, room: float) -> None:
+    """Deletes the entries that were used longest ago until the rest fit, but none that is open."""
+    entries = []
+    for entry in cache.iterdir():
+        with contextlib.suppress(OSError):  # A lock file, or another user's.
+            size = sum(file.stat().st_size for file in entry.iterdir())
+            entries.append((entry.stat().st_mtime_ns, size, entry))
+    excess = sum(size for _, size, _ in entries) - room
+    for _, size, entry in sorted(entries):
+        building = entry.with_name(entry.name.partition(".")[0] + ".lock")
+        with contextlib.suppress(locks.Busy, OSError), contextlib.ExitStack() as held:
+            files = map(epath.Path, (building, entry / store.MANIFEST))
+            if excess > 0 and all(held.enter_context(locks.flock(file)) for file in files):
+                shutil.rmtree(entry)
+                excess -= size
+
+
+@contextlib.contextmanager
+def _filling(folder: Path | epath.Path, sources: Sources) -> Iterator[None]:
+    """Tokens give their text back, so at no time may more users read them than read `sources`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    storage.keep_private(folder, sources)
+    yield
+    storage.keep_private(folder, sources)
+
+
+def _build(directory: Path, write: Callable[[Path], None], sources: Sources) -> None:
     if directory.exists():
         _log.warning("The cached tokens in %s are damaged. Making them again.", directory)
         shutil.rmtree(directory)
@@ -152,7 +195,8 @@ def _build(directory: Path, write: Callable[[Path], None]) -> None:
     partial = directory.with_suffix(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         try:
-            write(partial)
+            with _filling(partial, sources):
+                write(partial)
         finally:
             if locks.is_lost(directory.with_suffix(".lock")):
                 raise Unavailable(

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
-from lm import storage
+from lm import locks, storage
 from lm.errors import UserError
 
 FORMAT = 1
@@ -45,6 +45,7 @@ class TokenStore:
             manifest = storage.read_versioned(self.directory / MANIFEST, FORMAT)
         except UserError as error:
             raise DamagedStore(str(error)) from error
+        self._in_use = _map(self.directory / MANIFEST)  # From now on, nothing evicts it.
         dtype = str(manifest.get("dtype"))
         self.digest = _checksum(self.directory, dtype)
         if self.digest != manifest.get("sha256"):
@@ -84,7 +85,7 @@ def write_store(
     A document with no ids is dropped.
     """
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-    directory.mkdir()
+    directory.mkdir(exist_ok=True)
     written, waiting = 0, np.empty(0, np.int64)  # A start waits for its document's first id.
     with (directory / _STARTS).open("wb") as starts_file:
         for ids, offsets in batches:
@@ -103,8 +104,7 @@ def write_store(
 
 
 def copy_store(source: epath.Path, target: epath.Path) -> None:
-    """Either may be in a bucket. The manifest goes last, so half a copy is no store."""
-    target.mkdir(parents=True, exist_ok=True)
+    """Into an empty folder. Either may be in a bucket. The manifest goes last, as the seal."""
     for file in sorted(storage.children(source), key=lambda file: file.name == MANIFEST):
         copy = target / file.name
         if not storage.is_remote(file) and not storage.is_remote(copy):
@@ -134,4 +134,6 @@ def _checksum(directory: Path, dtype: str) -> str:
 
 def _map(path: os.PathLike[str]) -> mmap.mmap:
     with open(path, "rb") as file:
+        if Path(path).name == MANIFEST:
+            locks.share(file)
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

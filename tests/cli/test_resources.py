@@ -61,3 +61,20 @@ def test_only_a_failure_of_storage_that_may_pass_is_tried_again(name, status):
     message, found = explain(OSError(code, os.strerror(code), "/shared/run"))
     assert found == status and message
     assert status == 2 or "another path" not in message
+
+
+def test_the_compilation_cache_loses_its_oldest_programs(tmp_path):
+    (folder := tmp_path / "compiled").mkdir()
+    for age, name in enumerate(["recent", "older", "oldest"]):
+        (folder / f"jit_{name}-cache").write_bytes(bytes(40_000))
+        os.utime(folder / f"jit_{name}-cache", (1000 - age, 1000 - age))
+    script = "from lm.cli.compilation import use_cache; use_cache(); import jax; jax.numpy.ones(3)"
+    environment = user_environment(
+        LM_CACHE_DIR=tmp_path,
+        LM_CACHE_GB="0.0007",
+        JAX_COMPILATION_CACHE_DIR=None,
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=None,
+    )
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    names = {file.name for file in folder.iterdir()}
+    assert names > {"jit_recent-cache"} and not any("old" in name for name in names)

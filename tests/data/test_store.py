@@ -1,6 +1,7 @@
 import concurrent.futures
 import errno
 import gzip
+import os
 import shutil
 import tracemalloc
 
@@ -212,3 +213,52 @@ def test_a_runs_tokens_take_no_room_outlive_the_cache_and_move_with_the_run(tmp_
     assert start(moved)
     shutil.rmtree(cache_dir())
     assert not start(moved)
+
+
+def readers(folder):
+    """The rights that the group and others have on a store."""
+    return {path.stat().st_mode & 0o044 for path in [folder, *folder.iterdir()]}
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize(
+    ("file", "folder", "rights"),
+    [(0o644, 0o755, 0o044), (0o640, 0o755, 0o040), (0o600, 0o755, 0), (0o644, 0o700, 0)],
+)
+def test_tokens_are_as_readable_as_their_text(tmp_path, usual_umask, file, folder, rights):
+    (tmp_path / "texts").mkdir(folder)
+    (tmp_path / "texts/a.txt").write_text(TEXT)
+    (tmp_path / "texts/a.txt").chmod(file)
+    with (kept := RunTokens(tmp_path / "run")).in_use():
+        tokens = tokenize_corpus(Corpus(tmp_path / "texts"), ByteTokenizer())
+    kept.save()
+    assert readers(tokens.directory) == readers(*tmp_path.glob("run/tokens/*")) == {rights}
+    (tmp_path / "texts/a.txt").chmod(0o600)  # What was cached before is closed when it is used.
+    assert readers(tokenize_corpus(Corpus(tmp_path / "texts"), ByteTokenizer()).directory) == {0}
+
+
+def test_the_cache_keeps_to_its_size_and_keeps_what_is_open(monkeypatch):
+    def cached(letter):
+        return tokenize_corpus(Corpus.from_text(letter * 5000), ByteTokenizer())  # 10 kB.
+
+    monkeypatch.setenv("LM_CACHE_GB", "0.000035")
+    in_use = cached("a")
+    folders = {"a": in_use.directory} | {letter: cached(letter).directory for letter in "bc"}
+    for age, letter in enumerate("cba"):
+        os.utime(folders[letter], (1000 - age, 1000 - age))
+    cached("b")
+    folders["d"] = cached("d").directory
+    assert [letter for letter, folder in folders.items() if folder.exists()] == list("abd")
+    monkeypatch.setenv("LM_CACHE_GB", "0")
+    del in_use
+    assert everything(cached("e")) == list(b"e" * 5000)
+    assert not any(folder.exists() for folder in folders.values())
+    monkeypatch.setenv("LM_CACHE_GB", "20GB")
+    with pytest.raises(UserError, match="LM_CACHE_GB is 20GB"):
+        cached("f")

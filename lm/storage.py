@@ -98,10 +98,12 @@ def keep_private(copy: PathLike, sources: Sequence[PathLike]) -> None:
         return
     path = Path(copy).resolve()
     with contextlib.suppress(OSError):  # It is another user's, or the file system has no modes.
-        files = {Path(source).resolve() for source in sources if not is_remote(source)}
-        closed = 0 if files and not any(map(is_remote, sources)) else 0o077
-        folders = {folder for file in files for folder in file.parents}.difference(path.parents)
-        group = path.stat().st_gid
+        group, local = path.stat().st_gid, [name for name in sources if not is_remote(name)]
+        closed = 0 if 0 < len(local) == len(sources) else 0o077
+        files = [os.path.realpath(file) if os.path.islink(file) else file for file in local]
+        nearest = (Path(folder).resolve() for folder in set(map(os.path.dirname, files)))
+        # The folders that lead to both keep the same people out of both.
+        folders = {f for near in nearest for f in (near, *near.parents)}.difference(path.parents)
         for places, right in ((files, stat.S_IROTH), (folders, stat.S_IXOTH)):
             for found in map(os.stat, places):
                 for_group = right << 3 if found.st_gid == group else right

@@ -8,6 +8,7 @@ import logging
 import zlib
 from collections.abc import Iterable, Sequence
 
+from lm.data.copies import one_spelling, share_of_copies
 from lm.data.formats.conll import NO_TAG, Conll, parse_conll, read_files
 from lm.data.formats.files import Source, shown
 from lm.data.labels import in_order
@@ -62,9 +63,9 @@ class Tagged:
         words, tags = ([part[row] for row in rows] for part in (self.words, self.tags))
         return dataclasses.replace(self, words=words, tags=tags)
 
-    def hold_out(self) -> tuple["Tagged", "Tagged"]:
+    def hold_out(self, group_copies: bool = True) -> tuple["Tagged", "Tagged"]:
         """Nine tenths and a tenth, whatever the order. Copies of a sentence stay together."""
-        texts = ["\n".join(words) for words in self.words]
+        texts = one_spelling(["\n".join(words) for words in self.words], group_copies)
         distinct = sorted(set(texts), key=lambda text: (zlib.crc32(text.encode()), text))
         require(
             len(distinct) > 1,
@@ -74,6 +75,9 @@ class Tagged:
         held = set(distinct[::10])
         train = self.select(row for row, text in enumerate(texts) if text not in held)
         return train, self.select(row for row, text in enumerate(texts) if text in held)
+
+    def overlap(self, train: "Tagged") -> float:
+        return share_of_copies(map(" ".join, train.words), map(" ".join, self.words))
 
     def require_classes(self) -> None:
         require(

@@ -46,7 +46,7 @@ class Tagging(Problem):
         train = read_tagged(located(data.train), data.text_field, data.label_field)
         train.require_classes()
         if not data.valid:
-            return Splits(*train.hold_out())
+            return Splits(*train.hold_out(data.group_copies))
         return Splits(train, read_tagged(located(data.valid), data.text_field, data.label_field))
 
     def plan(self, setup: Setup, data: Splits[Tagged], start: Start) -> Plan:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
 
 from lm.data.formats.columns import Columns
 from lm.data.formats.files import Source, find_files
@@ -35,16 +34,11 @@ def read_responses(
     """As `read_pairs`, less those with a blank response, which are counted and reported."""
     pairs = read_pairs(data, targets, text_field, label_field)
     answered = [bool(text.strip()) for text in pairs.targets]
-    return filter_pairs(pairs, answered, "have no response", "")
-
-
-def filter_pairs(pairs: Pairs, keep: Sequence[bool], trouble: str, remedy: str) -> Pairs:
-    """Those to `keep`. The others, which have this `trouble`, are reported."""
-    require(any(keep), f"All the pairs of {pairs.name} {trouble}.{remedy or ' Fill them in.'}")
-    if not all(keep):
+    require(any(answered), f"All the pairs of {pairs.name} have no response. Fill them in.")
+    if not all(answered):
         _log.warning(
-            "Left out %d of %d pairs of %s, which %s. The first is on line %d.%s",
-            *(keep.count(False), len(pairs), pairs.name, trouble),
-            *(pairs.rows[keep.index(False)].line, remedy),
+            "Left out %d of %d pairs of %s, which have no response. The first is on line %d.",
+            *(answered.count(False), len(pairs), pairs.name),
+            pairs.rows[answered.index(False)].line,
         )
-    return pairs.select(keep)
+    return pairs.select(answered)

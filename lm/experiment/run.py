@@ -27,6 +27,7 @@ from lm.experiment.idle import warn_if_idle
 from lm.experiment.resuming import resumed
 from lm.layers.weights import unpacked
 from lm.problem import Fitted, Plan, Setup, Splits, Start
+from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences
 from lm.saved.loading import open_origin, pinned
 from lm.training import processes
@@ -95,14 +96,18 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
     manifests = training.Checkpoints(directory.path).manifests()
     start = _start(config, directory, has_weights=bool(manifests))
     plan = build(config.problem).plan(Setup.of(config), data, start)
+    if plan.tokenizer and not directory.has_begun:
+        require_spelt(data, plan.tokenizer)
     check_adaptation(config, None if isinstance(plan, Fitted) else plan.task)
     if isinstance(plan, Fitted):
         return Resolved(config, plan)
 
+    config = with_settings(config, plan.settings)
     stepper = stepper_for(config, plan.task, batch_shapes(plan.batches), 1, plan.trainable)
     params = stepper.abstract_state.params
     config = with_settings(config, {"train.epochs": config.train.epochs or plan.epochs})
-    steps = planned_steps(config, plan.steps_per_epoch, count(params))
+    counted = with_settings(config, {"data.context": plan.row_tokens or config.data.context})
+    steps = planned_steps(counted, plan.steps_per_epoch, count(params))
     plan = plan._replace(
         task=stepper.task, trainable=stepper.trainable, params=unpacked(plan.params)
     )
@@ -148,7 +153,7 @@ def _follow(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
         f"{directory.path} is not the directory that process 0 wrote. Give every process one "
         "--workdir, on a shared file system or in a bucket.",
     )
-    return resolve(config, data, directory)
+    return resolve(resumed(config, directory), data, directory)
 
 
 def _optimize(

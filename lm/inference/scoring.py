@@ -14,11 +14,13 @@ from lm.data.parallel import Pairs
 from lm.errors import require
 from lm.inference.sliding import score_sequences
 from lm.metrics.scores import PerExample, Scores
+from lm.text import Tokenizer
 
 if TYPE_CHECKING:
     from lm.inference.text_model import TextModel
 
 _GROUP_TOKENS = 1 << 17  # Documents are sorted into buckets this many tokens at a time.
+_SPELT_BYTES = 100_000
 
 
 class Scored(NamedTuple):
@@ -99,7 +101,7 @@ def score_documents(
 
 
 def _score_responses(model: "TextModel", pairs: Pairs, stride: int) -> Iterator[Scored]:
-    exchanges = [encode_exchange(model.tokenizer, *row[:2]) for row in pairs.rows]
+    exchanges = [encode_exchange(model.tokenizer, *r[:2], model.joins_pairs) for r in pairs.rows]
     scored = score_documents(model, (exchange.ids for exchange in exchanges), stride)
     for (_, given), (ids, logprobs) in zip(exchanges, scored, strict=True):
         yield Scored(ids[given - 1 :], logprobs[given - 1 :])
@@ -116,6 +118,8 @@ def summarize(model: "TextModel", corpus: Corpus, documents: Iterable[Scored]) -
             piece = model.tokenizer.piece(int(ids[zeros[0]]))
             impossible = Impossible(piece, number, int(zeros[0]) + 1)
     require(tokens, f"{corpus} has no tokens to score. Give a file with text in it.")
+    if oov:
+        require_spelt_corpus(corpus, model.tokenizer)
     words, size = corpus.summary.words, corpus.summary.bytes
     with np.errstate(over="ignore", divide="ignore"):  # Text with no spaces has few words.
         perplexity, word_perplexity = np.exp(nll / np.array([tokens, words])).tolist()
@@ -131,6 +135,12 @@ def summarize(model: "TextModel", corpus: Corpus, documents: Iterable[Scored]) -
         float(nll / np.log(2) / size),
         impossible,
     ).with_examples(perplexity=PerExample(np.reshape(sums, (-1, 2)), _perplexity, unit="documents"))
+
+
+def require_spelt_corpus(corpus: Corpus, tokenizer: Tokenizer) -> None:
+    """Refuses a corpus whose beginning `tokenizer` mostly cannot spell."""
+    texts = (chunk.text for chunk in corpus.head(_SPELT_BYTES).chunks())
+    tokenizer.count_unknown(texts, str(corpus))
 
 
 def _perplexity(sums: np.ndarray) -> np.ndarray:

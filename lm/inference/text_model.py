@@ -33,6 +33,7 @@ class TextModel:
     text_field: str = ""
     name: str = "model"
     pair_fields: Fields | None = None  # If it learned from prompts and responses: their fields.
+    joins_pairs: bool = True  # Unless it learned from pairs whose halves were tokenized apart.
 
     evaluate = scoring.evaluate
 

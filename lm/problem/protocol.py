@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 from etils import epath
 from ml_collections import ConfigDict, FrozenConfigDict
 
+from lm.config.sections import given_keys
 from lm.errors import UserError, require
 from lm.metrics.scores import Scores, figures_of
 from lm.saved.stored import Stored, Tree, build_network, is_neural
@@ -58,6 +59,7 @@ class Setup:
     init: str
     vectors: str
     distil: FrozenConfigDict
+    context_is_set: bool = True  # By the user or an earlier start, so that data cannot raise it.
 
     @classmethod
     def of(cls, config: ConfigDict) -> Self:
@@ -71,6 +73,7 @@ class Setup:
             config.init,
             config.get("vectors", ""),
             FrozenConfigDict(config.distil),
+            "context" in given_keys(config.data),
         )
 
     @property
@@ -133,6 +136,8 @@ class Plan(NamedTuple):
     params: Tree = None  # Any part of the task's parameters to start from.
     trainable: Callable[[str], bool] | None = None
     epochs: float = 0.0  # For a config whose `train.epochs` is 0.
+    settings: Mapping[str, Any] = {}  # As those of `Splits`, if it took the tokens to settle them.
+    row_tokens: int = 0  # What `train.max_flops` counts for a row, if not `data.context`.
 
 
 class Savable(Protocol):

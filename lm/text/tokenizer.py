@@ -178,6 +178,11 @@ class Tokenizer(abc.ABC):
     def _decode(self, ids: list[int]) -> str: ...
 
 
+def separated(context: str, text: str, separator: str) -> str:
+    """`text` as it follows `context`: after `separator`, unless white space is between them."""
+    return separator + text if context[-1:].strip() and text[:1].strip() else text
+
+
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     """How many tokens the two begin with in common."""
     length = min(len(first), len(second))

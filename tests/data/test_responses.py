@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 from tiny_models import write_model, write_tokenizer
 
-from lm.data.batches.responses import encode_exchange, response_batches
-from lm.data.parallel import Pairs
+from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
 from lm.data.responses import holds_responses, read_responses
-from lm.errors import UserError
 from lm.saved.loading import open_stored
 from lm.text import ByteTokenizer
 
@@ -18,7 +16,8 @@ TEMPLATE = (
 
 def test_each_response_and_its_end_are_the_only_targets():
     texts = {"two and two?": " four", "": "no prompt", "é": "ü\nx", "a": "b"}
-    batches = response_batches(Pairs.of(texts, texts.values()), BYTES, batch_size=3, context=20)
+    exchanges = [encode_exchange(BYTES, *pair, join=False) for pair in texts.items()]
+    batches = response_batches(exchanges, batch_size=3)
     found = {}
     for cursor in range(len(batches)):
         for inputs, targets, positions in zip(*batches.batch(cursor, 0, np.arange(3)), strict=True):
@@ -39,15 +38,34 @@ def test_a_chat_model_learns_its_turn_as_it_will_be_asked_for_it(tmp_path):
     assert list(np.flatnonzero(ids[given:] == tokenizer.eos_id)) == [len(ids) - given - 1]
 
 
-def test_pairs_that_are_left_out_are_counted_and_located(tmp_path, caplog):
+@pytest.mark.parametrize("pair", [("it is ", "so"), ("it is", " so"), ("it is", "so")])
+def test_the_space_between_a_prompt_and_its_response_may_be_on_either_side(tmp_path, pair):
+    tokenizer = open_stored(write_model(tmp_path, "gpt2")).tokenizer
+    ids, given = encode_exchange(tokenizer, *pair)
+    assert list(ids) == [*tokenizer.prompt("it is so"), tokenizer.eos_id]
+    assert given == len(tokenizer.prompt("it is"))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response", "kept"),
+    [
+        ("abcdefghij", " x", "fghij| x"),
+        ("a", " bcdefghijk", "a| bcdefg"),
+        ("abcde", " vwxyz", "cde| vwxy"),
+    ],
+)
+def test_a_cut_pair_keeps_the_prompts_end_and_the_responses_start(prompt, response, kept):
+    ids, given = cut_exchange(encode_exchange(BYTES, prompt, response), context=8)
+    assert f"{BYTES.decode(ids[:given])}|{BYTES.decode(ids[given:])}" == kept
+    assert len(ids) == 9 and ids[0] == BYTES.bos_id
+    assert (ids[-1] == BYTES.eos_id) == kept.endswith(response)
+
+
+def test_pairs_with_no_response_are_counted_and_located(tmp_path, caplog):
     file = tmp_path / "pairs.csv"
     file.write_text("Prompt,Response\nshort one,yes\nno answer,\na rather longer one,no\n")
-    batches = response_batches(read_responses(file), BYTES, batch_size=1, context=16)
-    assert len(batches) == 1
+    assert read_responses(file).targets == ["yes", "no"]
     assert "1 of 3 pairs" in caplog.text and "no response. The first is on line 3" in caplog.text
-    assert "line 4. For all, set data.context=22" in caplog.text
-    with pytest.raises(UserError, match=r"All the pairs .* longer than the context of 4"):
-        response_batches(read_responses(file), BYTES, batch_size=1, context=4)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,8 @@ def files(tmp_path_factory):
 
 def pair_keys(files):
     paths = {"train": "de", "train_targets": "en", "valid": "test.tsv"}
-    return {f"data.{key}": str(files / name) for key, name in paths.items()} | {"problem.shapes": 1}
+    problem = {"problem.shapes": 1, "problem.too_long": "drop"}
+    return {f"data.{key}": str(files / name) for key, name in paths.items()} | problem
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +99,8 @@ def model(run):
 
 def test_it_learns_and_counts_what_it_drops(trained, run):
     assert json.loads(trained.stdout)["bleu"] == pytest.approx(100)
-    assert "Dropped 3 of the 11 training pairs: 2 empty on a side, and 1 too long" in trained.stderr
-    assert "de, line 9" in trained.stderr
+    assert "de, line 9: 2 of 11 pairs are empty on a side" in trained.stderr
+    assert "de, line 11: 1 of 9 pairs are longer than a data.context of 8" in trained.stderr
     assert open_stored(run).facts["dropped"] == {"empty": 2, "too_long": 1}
 
 
@@ -185,7 +186,10 @@ def test_eval_drops_nothing_and_gives_sacrebleu(run, tmp_path):
     given = f"--model={run}", f"--targets={tmp_path / 'en'}"
     done = call_lm("eval", *given, f"--data={tmp_path / 'de'}", "--json")
     assert "line 8: the source is longer than the 8 tokens" in done.stderr
-    figures, texts = json.loads(done.stdout), lm.predict(lm.load(run), sources)
+    figures, found = json.loads(done.stdout), lm.load(run).translate(sources)
+    texts = [best.text for best, *_ in found]
+    assert figures["unfinished"] == sum(not best.ended for best, *_ in found)
+    assert (figures["oov"], figures["source_oov"]) == (0, 0)
     assert figures["examples"] == 8
     assert figures["tokens"] == sum(len(target.split()) + 1 for target in targets)
     assert 0 < figures["bleu"] == sacrebleu.corpus_bleu(texts, [targets]).score < 100
@@ -200,6 +204,8 @@ def test_nothing_is_cut_silently(run):
     done = call_lm(*given, input=lines(["ein", "hund " * 5000]), status=2)
     assert "line 2: the source is too long. It has 5,002 tokens" in done.stderr
     assert not done.stdout
+    cut = call_lm(*given, "--too_long=cut", input=lines(["hund " * 5000, "hund " * 6]))
+    assert len(set(cut.stdout.splitlines())) == 1
     done = call_lm(*given, "--max_tokens=2", input=lines(SOURCES))
     assert "stopped at the limit of max_tokens" in done.stderr
 
@@ -212,6 +218,8 @@ def test_a_search_that_runs_out_of_room_is_repeated_with_more(model, monkeypatch
     for most, expected in {500: (100, True), 70: (70, False)}.items():
         for [found] in model.translate(SOURCES, max_tokens=most):
             assert (len(found.text.split()), found.ended) == expected
+    [unfinished] = model.predict(["hund " * 20])
+    assert unfinished.endswith(" [...]") and len(unfinished.split()) == 2 * 22 + 1
 
 
 def test_compare_pairs_its_resamples(run, model, files, tmp_path):
@@ -309,6 +317,7 @@ def test_an_imported_model_is_tuned_in_its_own_format(files, tmp_path, family):
         ("data.train_targets={}/test.en", "has 11 lines, but"),
         ("data.train_targets=", "holds no targets"),
         ("data.context=2", "None is left"),
+        ("problem.too_long=refuse", "line 11: 1 of 9 pairs are longer"),
         ("problem.vocabulary=seperate", "Did you mean separate"),
         ("task.label_smoothing=1", "label_smoothing"),
         ("train.average=0", "train.average"),

@@ -13,6 +13,7 @@ from lm.inference.choosing.continuations import fit_context
 from lm.inference.choosing.endings import Ending, score_endings
 from lm.inference.decoding.settings import Decoding
 from lm.inference.text_model import TextModel
+from lm.text.tokenizer import separated
 
 MEASURES = ("logprob", "per_token", "per_character")
 
@@ -101,11 +102,6 @@ def choice_accuracy(choices: Sequence[Choice]) -> Accuracy:
         m: float(np.mean([choice.credit(m) for choice in known])) for m in known[0].scores
     }
     return Accuracy(len(known), float(np.mean(credits)), float(error), ties, by_measure)
-
-
-def separated(context: str, text: str, separator: str) -> str:
-    """`text` as it follows `context`."""
-    return separator + text if context[-1:].strip() and text[:1].strip() else text
 
 
 def _encode(model: TextModel, question: Question, separator: str) -> list[Ending]:

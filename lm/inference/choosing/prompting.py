@@ -8,10 +8,11 @@ import numpy as np
 
 from lm.data import Question
 from lm.errors import require
-from lm.inference.choosing.choice import Choice, choose, separated
+from lm.inference.choosing.choice import Choice, choose
 from lm.inference.decoding.generation import complete
 from lm.inference.decoding.settings import Decoding
 from lm.inference.text_model import TextModel
+from lm.text.tokenizer import separated
 
 _BETWEEN = "\n\n"  # Separates worked examples, and so ends a chain of thought.
 

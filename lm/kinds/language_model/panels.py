@@ -35,9 +35,9 @@ def samples(run: Inspected) -> Iterator[Panel]:
         return
     rows = []
     for pair in valid.rows[:_SAMPLES]:
-        ids, given = encode_exchange(model.tokenizer, pair.source, pair.target)
+        ids, given = encode_exchange(model.tokenizer, pair.source, pair.target, model.joins_pairs)
         response = generate(model, ids[:given], SAMPLE_TOKENS, 0, long_prompt="cut")
-        rows.append([excerpt(text) for text in (pair.source, response, pair.target)])
+        rows.append([excerpt(text.strip()) for text in (pair.source, response, pair.target)])
     caption = "Greedy, for the first validation prompts."
     yield Listing("Responses", caption, ("prompt", "model", "reference"), rows)
 

@@ -5,6 +5,7 @@ import logging
 import math
 from typing import Any, ClassVar
 
+import numpy as np
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from lm.classical import NGram, fit_ngram
@@ -12,7 +13,7 @@ from lm.config import build
 from lm.config.specs import CALL, foreign_calls
 from lm.data import Corpus, TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.batches.examples import document_batches
-from lm.data.batches.responses import response_batches
+from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
 from lm.data.parallel import Pairs
 from lm.data.responses import holds_responses, read_responses
 from lm.errors import UserError, require
@@ -30,6 +31,7 @@ from lm.problem.corpora import (
     require_a_batch,
     tokenize,
 )
+from lm.problem.limits import make_room, position_limit
 from lm.problem.protocol import (
     Fitted,
     Measurement,
@@ -60,6 +62,8 @@ class LanguageModelling(Problem):
     metrics: ClassVar = {"bits_per_byte": "lower"}
 
     needs_init: bool = False  # For a config whose settings would not train a model from scratch.
+    too_long: str = "refuse"  # Or "cut" or "drop": for a pair that the context cannot hold.
+    join: bool = True  # Tokenize a prompt and its response as one text, and not apart.
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
         require(
@@ -105,8 +109,8 @@ class LanguageModelling(Problem):
             plan = _on_text(setup, data, tokenize(setup, data, tokenizer))
         else:
             tokenizer = tokenizer or new_tokenizer(setup, data.train.sources + data.train.targets)
-            plan = _on_responses(setup, data, tokenizer)
-        facts = start.facts | {"responses": not isinstance(data, Corpora)}
+            plan, setup = self._on_responses(setup, data, start, tokenizer)
+        facts = {**start.facts, **plan.facts, "responses": not isinstance(data, Corpora)}
         plan = plan._replace(facts=facts, params=start.origin and start.origin.params)
         return teachers.taught_by(setup, plan, teacher) if teacher else plan
 
@@ -124,9 +128,8 @@ class LanguageModelling(Problem):
             parameters = stored.parameters
         loaded = TextModel(model, stored.tokenizer, parameters, data["split"], name=stored.name)
         if stored.facts.get("responses"):
-            return dataclasses.replace(
-                loaded, pair_fields=(data["text_field"], data["label_field"])
-            )
+            fields = data["text_field"], data["label_field"]
+            return dataclasses.replace(loaded, pair_fields=fields, joins_pairs=self.join)
         return dataclasses.replace(loaded, text_field=data["text_field"])
 
     def measure(self, model: TextModel, data: Any, valid_bytes: int) -> Measurement:
@@ -164,6 +167,24 @@ class LanguageModelling(Problem):
             generate(model, max_tokens=SAMPLE_TOKENS, temperature=0.8) if finite else None,
         )
 
+    def _on_responses(
+        self, setup: Setup, data: Splits[Pairs], start: Start, tokenizer: Tokenizer
+    ) -> tuple[Plan, Setup]:
+        """The plan, and the setup with the context that the pairs need."""
+        parts = data.train, data.valid
+        encoded = [[encode_exchange(tokenizer, *r[:2], self.join) for r in p.rows] for p in parts]
+        lengths = [np.array([len(ids) - 1 for ids, _ in part]) for part in encoded]
+        limit = position_limit(setup, setup.network(tokenizer.vocab_size))
+        room = make_room(setup, start, list(zip(parts, lengths, strict=True)), limit, self.too_long)
+        context, cuts = room.setup.data.context, self.too_long == "cut"
+        kept = (
+            [cut_exchange(each, context) for each in part if cuts or len(each.ids) - 1 <= context]
+            for part in encoded
+        )
+        batches, valid = (response_batches(part, setup.batch_size, setup.seed) for part in kept)
+        task = _task(room.setup, tokenizer, carry=False, packed=False)
+        return room.applied(Plan(task, batches, valid, len(batches), tokenizer)), room.setup
+
 
 def contents(model: TextModel) -> Contents:
     text_field, label_field = model.pair_fields or (model.text_field, "")
@@ -173,7 +194,7 @@ def contents(model: TextModel) -> Contents:
         "label_field": label_field,
     }
     inner, facts = model.model, {"responses": bool(model.pair_fields)}
-    shared = Contents(LanguageModelling(), model.tokenizer, data, facts)
+    shared = Contents(LanguageModelling(join=model.joins_pairs), model.tokenizer, data, facts)
     if isinstance(inner, NGram):
         return shared._replace(fitted=inner, fitted_by=fit_ngram)
     from lm.models import NeuralLM
@@ -192,13 +213,6 @@ def _has_pairs(data: FrozenConfigDict) -> bool:
         return True
     may_tell = data.train not in ("", PYTHON_DOCS) and not data.text_field
     return may_tell and holds_responses(located(data.train))
-
-
-def _on_responses(setup: Setup, data: Splits[Pairs], tokenizer: Tokenizer) -> Plan:
-    shape = tokenizer, setup.batch_size, setup.data.context, setup.seed
-    batches, valid = (response_batches(pairs, *shape) for pairs in (data.train, data.valid))
-    task = _task(setup, tokenizer, carry=False, packed=False)
-    return Plan(task, batches, valid, len(batches), tokenizer)
 
 
 def _responses_summary(model: TextModel, valid: Pairs, limit: int) -> Summary:

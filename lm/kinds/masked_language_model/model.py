@@ -43,6 +43,7 @@ class MaskedScores(Scores):
     loss: float  # In nats for each chosen token.
     accuracy: float
     tokens: int  # Those chosen.
+    oov: int  # The unknown tokens in all the text.
     parameters: int
 
 
@@ -84,6 +85,7 @@ class MaskFiller:
         corpus = data if isinstance(data, Corpus) else Corpus(data, split or self.split, field)
         tokenizer, context = self.encoder.tokenizer, self.encoder.context
         store, rows = tokenize_corpus(corpus, tokenizer), max(BATCH_TOKENS // context, 1)
+        oov = tokenizer.count_unknown((chunk.text for chunk in corpus.chunks()), str(corpus))
         batches = MaskedBatches(store, tokenizer, rows, context, rate, seed)
         every = (batches.batch(i, 0, np.arange(batches.rows_in(i, 0))) for i in range(len(batches)))
         sums = np.concatenate([self._sums(self.params, batch) for batch in every], dtype=float)
@@ -91,7 +93,7 @@ class MaskFiller:
         require(count, f"{corpus} is so short that no token of it was chosen. Give more text.")
         sums, masks = sums[sums[:, 2] > 0], f"{tokenizer.digest} {context} {corpus.split}"
         each = functools.partial(PerExample, digest=masks, unit="passages")
-        scores = MaskedScores(nll / count, right / count, int(count), self.parameters)
+        scores = MaskedScores(nll / count, right / count, int(count), oov, self.parameters)
         return scores.with_examples(loss=each(sums[:, [0, 2]]), accuracy=each(sums[:, [1, 2]]))
 
     def _with_masks(self, parts: list[str], number: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from lm.data.batches.buckets import Padded, bucket_length, pad
 from lm.data.batches.parallel import PairFormat, bucket_by_length
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, read_pairs
-from lm.errors import require
+from lm.errors import require, require_choice
 from lm.inference.decoding.beams import beam_search
 from lm.inference.decoding.limits import roomy
 from lm.inference.decoding.search import Hypothesis
@@ -30,6 +30,7 @@ from lm.text import Tokenizer
 
 BEAMS = 5
 BATCH_TOKENS = 4096  # Source tokens times beams.
+UNFINISHED = " [...]"
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ class Translation(NamedTuple):
     score: float  # What beams are ranked by.
     ended: bool  # Otherwise it was stopped at the limit on its length.
 
+    @property
+    def marked(self) -> str:
+        """The text, with a mark at its end if it is not whole."""
+        return self.text if self.ended else self.text + UNFINISHED
+
 
 @dataclasses.dataclass(frozen=True)
 class TranslatorEvaluation(TranslationScores, Scores):
@@ -48,6 +54,9 @@ class TranslatorEvaluation(TranslationScores, Scores):
     nll: float  # Of the references, given their sources: in nats, summed.
     tokens: int
     perplexity: float
+    oov: int  # The unknown tokens in the references.
+    source_oov: int
+    unfinished: int  # The translations that were stopped at the limit on their length.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +73,7 @@ class Translator:
     parameters: int
     fields: tuple[str, str] = ("", "")  # Those of the records that it was trained on.
     name: str = "model"
+    too_long: str = "refuse"  # Or "cut": then it reads no more tokens than its context.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -75,8 +85,12 @@ class Translator:
         return dataclasses.replace(self, format=dataclasses.replace(self.format, prefix=prefix))
 
     def predict(self, sources: Pairs | Iterable[str], **settings: Any) -> list[str]:
-        """The best translation of each source. The settings are those of `translate`."""
-        return [found[0].text for found in self.translate(sources, **settings)]
+        """The best translation of each source. The settings are those of `translate`.
+
+        One that is not whole is `marked`, unless `max_tokens` asked for the cut.
+        """
+        best = (found[0] for found in self.translate(sources, **settings))
+        return [each.text if settings.get("max_tokens") else each.marked for each in best]
 
     def translate(
         self,
@@ -121,6 +135,8 @@ class Translator:
     def score(self, pairs: Pairs) -> list[Scored]:
         """Each target's tokens, with the end token, and their log-probabilities."""
         sources, targets = self._sources(pairs), list(map(self.format.target, pairs.targets))
+        if self.too_long == "cut":
+            targets = [target[: self.network.context + 1] for target in targets]
         self._require_room(pairs, [len(target) - 1 for target in targets], "target")
         longer = {i: max(len(sources[i]), len(target) - 1) for i, target in enumerate(targets)}
         results = {}
@@ -141,16 +157,21 @@ class Translator:
         text_field: str | None = None,
         label_field: str | None = None,
         prefix: str | None = None,
+        too_long: str | None = None,
         **settings: Any,
     ) -> TranslatorEvaluation:
         """Every pair counts, blank or long. The settings are those of `translate`."""
         model = self if prefix is None else self.with_prefix(prefix)
+        model = dataclasses.replace(model, too_long=too_long) if too_long else model
         pairs = self.read(data, targets, text_field, label_field)
-        return model.scores(pairs, model.predict(pairs, **settings), bleu_tokenizer)
+        model._count_unknown(pairs)  # It may refuse them, and the search is slow.
+        best = [found[0] for found in model.translate(pairs, **settings)]
+        return model.scores(pairs, best, bleu_tokenizer)
 
     def scores(
-        self, pairs: Pairs, translations: Sequence[str], bleu_tokenizer: str = "auto"
+        self, pairs: Pairs, found: Sequence[Translation], bleu_tokenizer: str = "auto"
     ) -> TranslatorEvaluation:
+        translations, (source_oov, oov) = [each.text for each in found], self._count_unknown(pairs)
         scores = score_translations(translations, pairs.targets, bleu_tokenizer)
         scored = self.score(pairs)
         nll, tokens = -sum(s.logprob for s in scored), sum(len(s.tokens) for s in scored)
@@ -161,6 +182,9 @@ class Translator:
             nll=nll,
             tokens=tokens,
             perplexity=float(np.exp(nll / tokens)),
+            oov=oov,
+            source_oov=source_oov,
+            unfinished=sum(not each.ended for each in found),
         ).with_examples(
             bleu=bleu_per_sentence(translations, pairs.targets, bleu_tokenizer, pairs.digest)
         )
@@ -215,9 +239,11 @@ class Translator:
             yield from self._search(again, most, decoding, 4 * stretch)
 
     def _sources(self, pairs: Pairs) -> list[np.ndarray]:
-        ids = list(map(self.format.source, pairs.sources))
+        require_choice("too_long", self.too_long, ("refuse", "cut"))
+        ids, context = list(map(self.format.source, pairs.sources)), self.network.context
+        if self.too_long == "cut":
+            return [cut_source(source, self.format, context) for source in ids]
         self._require_room(pairs, list(map(len, ids)), "source")
-        context = self.network.context
         _report(
             pairs.select(len(source) > context for source in ids),
             f"the source is longer than the {context} tokens that the model was trained on. It is "
@@ -225,12 +251,20 @@ class Translator:
         )
         return ids
 
+    def _count_unknown(self, pairs: Pairs) -> tuple[int, int]:
+        source, target = self.format.sides
+        return (
+            source.count_unknown(pairs.sources, f"the sources of {pairs.name}"),
+            target.count_unknown(pairs.targets, f"the targets of {pairs.name}"),
+        )
+
     def _require_room(self, pairs: Pairs, lengths: Sequence[int], side: str) -> None:
         for pair, length in zip(pairs.rows, lengths, strict=True):
             require(
                 length <= self._extended.context,
                 f"{pairs.name}, line {pair.line}: the {side} is too long. It has {length:,} "
-                f"tokens, and {self.name} reads at most {self._extended.context:,}. Split it up.",
+                f"tokens, and {self.name} reads at most {self._extended.context:,}. Split it up, "
+                "or pass --too_long=cut.",
             )
 
     @functools.cached_property
@@ -240,6 +274,12 @@ class Translator:
     @functools.cached_property
     def _decoder(self) -> Any:
         return self._extended.decoder()
+
+
+def cut_source(ids: np.ndarray, format: PairFormat, context: int) -> np.ndarray:
+    """At most `context` tokens: the text loses its end, and keeps its frame."""
+    after = len(format.sides[0].frame[1])
+    return np.delete(ids, slice(max(context - after, 0), len(ids) - after))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from lm.config import build
 from lm.data import TrainingWindows, ValidationWindows
 from lm.data.batches.parallel import PairFormat, parallel_batches
 from lm.data.batches.spans import SpanBatches, span_counts
-from lm.data.parallel import Pairs
+from lm.data.parallel import Pair, Pairs
 from lm.errors import require, require_choice
-from lm.kinds.translator.model import Translator
+from lm.kinds.translator.model import Translator, cut_source
 from lm.models import EncoderDecoder
 from lm.problem.corpora import (
     RUNNING_TEXT,
@@ -23,6 +23,7 @@ from lm.problem.corpora import (
     require_a_batch,
     tokenize,
 )
+from lm.problem.limits import make_room, position_limit
 from lm.problem.protocol import (
     Measurement,
     Plan,
@@ -37,8 +38,6 @@ from lm.text import Tokenizer
 from lm.text.imported import ImportedTokenizer
 from lm.text.sentinels import WithSentinels
 from lm.text.two_sided import TwoSided
-
-Sides = tuple[list[np.ndarray], list[np.ndarray]]  # The sources' ids, and the targets'.
 
 FEWEST_BATCHES = 12  # In an epoch, unless that would take fewer rows than `train.batch_size`.
 SUMMARY_PAIRS = 100
@@ -60,6 +59,7 @@ class Translation(Problem):
     vocabulary: str = "shared"  # Or "separate": a tokenizer and a table for each side.
     prefix: str = ""  # Put before each source, as in "summarize: ".
     shapes: int = 2  # Of the batches. More of them pad less, and take longer to compile.
+    too_long: str = "refuse"  # Or "cut" or "drop": for a pair that the context cannot hold.
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
         require_encoder_decoder(origin)
@@ -77,16 +77,20 @@ class Translation(Problem):
             f"{setup.init} has one vocabulary for both sides. Leave out problem.vocabulary.",
         )
         format = PairFormat(tokenizer, decoder_prompt(start.facts, tokenizer), self.prefix)
-        task = translation_task(setup, tokenizer)
-        context, rows = setup.data.context, setup.batch_size
-        train, dropped = _usable(data.train, format, context, "training")
-        valid, _ = _usable(data.valid, format, context, "validation")
-        tokens = min(rows * context, max(sum(map(len, side)) for side in train) // FEWEST_BATCHES)
+        parts = [_encode(_filled(pairs), format) for pairs in (data.train, data.valid)]
+        limit = position_limit(setup, setup.network(tokenizer.vocab_size))
+        room = make_room(setup, start, [(p.pairs, p.lengths) for p in parts], limit, self.too_long)
+        context, rows = room.setup.data.context, setup.batch_size
+        train, valid = (part.within(context, format, self.too_long == "cut") for part in parts)
+        usual = rows * room.usual
+        tokens = min(usual, max(sum(map(len, side)) for side in train) // FEWEST_BATCHES)
         batches = parallel_batches(*train, rows, tokens, setup.seed, self.shapes)
-        checks = parallel_batches(*valid, rows, rows * context, shapes=min(self.shapes, 2))
+        checks = parallel_batches(*valid, rows, usual, shapes=min(self.shapes, 2))
+        filled = len(parts[0].pairs)
+        dropped = {"empty": len(data.train) - filled, "too_long": filled - len(train[0])}
         facts = start.facts | {"decoder_prompt": format.decoder_prompt, "dropped": dropped}
-        params = start.origin and start.origin.params
-        return Plan(task, batches, checks, len(batches), tokenizer, facts, params)
+        task, params = translation_task(room.setup, tokenizer), start.origin and start.origin.params
+        return room.applied(Plan(task, batches, checks, len(batches), tokenizer, facts, params))
 
     def load(self, stored: Stored) -> Translator:
         tokenizer, data = stored.tokenizer, stored.config["data"]
@@ -98,20 +102,22 @@ class Translation(Problem):
             stored.parameters,
             (data.get("text_field", ""), data.get("label_field", "")),
             stored.name,
+            "cut" if self.too_long == "cut" else "refuse",
         )
 
     def summary(self, model: Translator, data: Splits[Pairs]) -> Summary:
         count = max(min(SUMMARY_PAIRS, int(SUMMARY_WORK / model.parameters)), 1)
-        faults = _encode(data.valid, model.format, model.network.context)[2]
-        pairs = data.valid.select((faults == "") & (np.cumsum(faults == "") <= count))
-        translations = model.predict(pairs, beams=1)
-        scores = model.scores(pairs, translations)
+        valid = _encode(data.valid.select(map(_is_filled, data.valid.rows)), model.format)
+        fits = (valid.lengths <= model.network.context) | (self.too_long == "cut")
+        pairs = valid.pairs.select(fits & (np.cumsum(fits) <= count))
+        found = [best for best, *_ in model.translate(pairs, beams=1)]
+        scores = model.scores(pairs, found)
         shown = ("parameters", "examples", "perplexity", "bleu", "chrf", "bleu_signature")
         return Summary(
             f"translating the first {len(pairs):,} validation pairs greedily",
             {name: getattr(scores, name) for name in shown},
             "predict --input=FILE",
-            f"{pairs.sources[0]}\n{translations[0]}",
+            f"{pairs.sources[0]}\n{found[0].marked}",
         )
 
     def measure(self, model: Translator, data: Splits[Pairs], valid_bytes: int) -> Measurement:
@@ -126,6 +132,7 @@ class Translation(Problem):
 
 def contents(model: Translator) -> Contents:
     problem, (text_field, label_field) = Translation(prefix=model.format.prefix), model.fields
+    problem = dataclasses.replace(problem, too_long=model.too_long)
     data = {"text_field": text_field, "label_field": label_field, "context": model.network.context}
     facts = {"decoder_prompt": list(model.format.decoder_prompt)}
     return Contents(
@@ -157,32 +164,38 @@ def translation_task(setup: Setup, tokenizer: Tokenizer) -> Any:
     return build(setup.task, model=for_tokenizer(network, tokenizer))
 
 
-def _encode(pairs: Pairs, format: PairFormat, context: int) -> tuple[Any, Any, np.ndarray]:
-    """Both sides' ids, and what is wrong with each pair: "", "empty" or "too_long"."""
-    sources, targets = map(format.source, pairs.sources), map(format.target, pairs.targets)
-    sides = list(sources), list(targets)
-    empty = [not (pair.source.strip() and pair.target.strip()) for pair in pairs.rows]
-    too_long = [max(len(s), len(t) - 1) > context for s, t in zip(*sides, strict=True)]
-    return *sides, np.select([empty, too_long], ["empty", "too_long"], "")
+class _Encoded(NamedTuple):
+    pairs: Pairs
+    sources: list[np.ndarray]
+    targets: list[np.ndarray]
+    lengths: np.ndarray  # Of each pair's longer side.
+
+    def within(
+        self, context: int, format: PairFormat, cut: bool
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The sources and the targets, with the longer pairs `cut` or else left out."""
+        kept = np.flatnonzero((self.lengths <= context) | cut)
+        sources = [cut_source(self.sources[index], format, context) for index in kept]
+        return sources, [self.targets[index][: context + 1] for index in kept]
 
 
-def _usable(
-    pairs: Pairs, format: PairFormat, context: int, part: str
-) -> tuple[Sides, dict[str, int]]:
-    """The sources and the targets that can be learned from, and a count of the others."""
-    sources, targets, faults = _encode(pairs, format, context)
-    dropped = {fault: int(np.sum(faults == fault)) for fault in ("empty", "too_long")}
-    kept = np.flatnonzero(faults == "")
-    if len(kept) < len(pairs):
-        message = (
-            f"Dropped {len(pairs) - len(kept):,} of the {len(pairs):,} {part} pairs: "
-            f"{dropped['empty']:,} empty on a side, and {dropped['too_long']:,} too long for a "
-            f"data.context of {context} tokens. The first is in {pairs.name}, line "
-            f"{pairs.select(faults != '').rows[0].line}."
-        )
-        require(len(kept), f"{message} None is left: raise data.context, or check the data.")
-        _log.warning("%s", message)
-    return ([sources[i] for i in kept], [targets[i] for i in kept]), dropped
+def _encode(pairs: Pairs, format: PairFormat) -> _Encoded:
+    sides = list(map(format.source, pairs.sources)), list(map(format.target, pairs.targets))
+    lengths = [max(len(source), len(target) - 1) for source, target in zip(*sides, strict=True)]
+    return _Encoded(pairs, *sides, np.array(lengths))
+
+
+def _is_filled(pair: Pair) -> bool:
+    return bool(pair.source.strip() and pair.target.strip())
+
+
+def _filled(pairs: Pairs) -> Pairs:
+    """Less those that are empty on a side, which teach nothing."""
+    if empty := [pair.line for pair in pairs.rows if not _is_filled(pair)]:
+        finding = f"{pairs.name}, line {empty[0]}: {len(empty):,} of {len(pairs):,} pairs are empty"
+        require(len(empty) < len(pairs), f"{finding} on a side. None is left: check the data.")
+        _log.warning("%s on a side, and this is the first. They are left out.", finding)
+    return pairs.select(map(_is_filled, pairs.rows))
 
 
 @dataclasses.dataclass(frozen=True)

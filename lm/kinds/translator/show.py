@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
+from lm.data.formats.files import shown
 from lm.data.parallel import Pairs, read_sources
 from lm.errors import require
 from lm.inference import complete
@@ -17,16 +18,17 @@ from lm.problem.panels import Inspected, attention_panels
 from lm.readable import excerpt
 from lm.ui.decoding_flags import decoding_from, define_decoding
 from lm.ui.flags import define_label_field, text_field
-from lm.ui.output import print_json, print_table, print_text
+from lm.ui.output import arriving_batches, print_json, print_table, print_text
 from lm.ui.panels import Listing, Panel
 from lm.ui.texts import print_results, print_scored
 
 if TYPE_CHECKING:
-    from lm.kinds.translator.model import Translator
+    from lm.kinds.translator.model import Translation, Translator
 
 FLAG_GROUP = "For a translator"
 LOSS_PER_TOKEN = True
 _EXAMPLES = 6
+_SOURCES_AT_ONCE = 4096
 
 SEARCH = ("beams", "length_penalty", "max_tokens", "min_tokens", "no_repeat_ngram_size")
 
@@ -40,7 +42,7 @@ def define_eval(flags: FlagValues) -> None:
 
 def run_eval(model: "Translator", flags: FlagValues) -> None:
     pairs = model.read(flags.data, flags.targets, flags.text_field, flags.label_field)
-    scores = prefixed(model, flags).evaluate(pairs, None, flags.bleu_tokenizer, **search(flags))
+    scores = as_flagged(model, flags).evaluate(pairs, None, flags.bleu_tokenizer, **search(flags))
     if flags.json:
         print_json(vars(scores))
     else:
@@ -59,39 +61,50 @@ def compare(
 
 
 def define_predict(flags: FlagValues) -> None:
-    define_prefix(flags)
+    define_reading(flags)
     define_search(flags)
     text = "Give this many of the best translations, each with its input's number and its score."
     absl_flags.DEFINE_integer("n_best", 1, text, lower_bound=1, flag_values=flags)
 
 
 def run_predict(model: "Translator", flags: FlagValues) -> None:
-    field = text_field(flags, model.fields[0])
-    sources, settings = read_sources(flags.input, field), search(flags)
+    model, settings, number = as_flagged(model, flags), search(flags), 0
     if not flags["beams"].present:
         settings["beams"] = max(flags.beams, flags.n_best)
-    results = prefixed(model, flags).translate(sources, n=flags.n_best, **settings)
-    for number, found in enumerate(results, 1):
-        if flags.json:
-            others = {"n_best": [each._asdict() for each in found]} if flags.n_best > 1 else {}
-            print_json(found[0]._asdict() | others)
-        elif flags.n_best > 1:
-            for each in found:
-                print_text(f"{number}\t{each.score:.4f}\t{_one_line(each.text)}")
-        else:
-            print_text(_one_line(found[0].text))
+
+    def line(found: "Translation") -> str:
+        """A line break would shift the later translations. JSON keeps it."""
+        return " ".join((found.text if flags.max_tokens else found.marked).splitlines())
+
+    for sources in _arriving_sources(model, flags):
+        for found in model.translate(sources, n=flags.n_best, **settings):
+            number += 1
+            if flags.json:
+                others = {"n_best": [each._asdict() for each in found]} if flags.n_best > 1 else {}
+                print_json(found[0]._asdict() | others)
+            elif flags.n_best > 1:
+                for each in found:
+                    print_text(f"{number}\t{each.score:.4f}\t{line(each)}")
+            else:
+                print_text(line(found[0]))
+
+
+def _arriving_sources(model: "Translator", flags: FlagValues) -> Iterator[Pairs]:
+    rows = read_sources(flags.input, text_field(flags, model.fields[0])).rows
+    for batch in arriving_batches(rows, flags.input, _SOURCES_AT_ONCE):
+        yield Pairs(batch, shown(flags.input))
 
 
 def define_score(flags: FlagValues) -> None:
     text = "A file with the target of each line, unless the data's records hold them."
     absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
     define_label_field(flags)
-    define_prefix(flags)
+    define_reading(flags)
 
 
 def run_score(model: "Translator", flags: FlagValues) -> None:
     pairs = model.read(flags.input, flags.targets, flags.text_field, flags.label_field)
-    scored = prefixed(model, flags).score(pairs)
+    scored = as_flagged(model, flags).score(pairs)
     print_scored(zip(scored, pairs.targets, strict=True), model.tokenizer, flags)
 
 
@@ -102,16 +115,19 @@ def define_generate(flags: FlagValues) -> None:
 def run_generate(model: "Translator", flags: FlagValues) -> None:
     """The prompt is a source, and each text is a target for it."""
     require(flags.prompt or flags.input, f"{model.name} needs a source. Add --prompt=TEXT.")
-    field, decoding = text_field(flags, model.fields[0]), decoding_from(flags)
-    for source in [flags.prompt] if flags.prompt else read_sources(flags.input, field).sources:
+    decoding = decoding_from(flags)
+    given = (source for batch in _arriving_sources(model, flags) for source in batch.sources)
+    for source in [flags.prompt] if flags.prompt else given:
         bound, start = model.given(source)
         [results] = complete(bound, [start], decoding)
         print_results("", results, decoding.n, flags.json)
 
 
-def define_prefix(flags: FlagValues) -> None:
+def define_reading(flags: FlagValues) -> None:
     text = 'Put before each source, as in "translate English to German: ". Default: as in training.'
     absl_flags.DEFINE_string("prefix", None, text, flag_values=flags)
+    text = "cut: read no more of a text than the model's context. Default: as in training."
+    absl_flags.DEFINE_enum("too_long", None, ["refuse", "cut"], text, flag_values=flags)
 
 
 def define_search(flags: FlagValues) -> None:
@@ -125,13 +141,9 @@ def search(flags: FlagValues) -> dict[str, Any]:
     return {name: flags[name].value for name in SEARCH}
 
 
-def prefixed(model: "Translator", flags: FlagValues) -> "Translator":
+def as_flagged(model: "Translator", flags: FlagValues) -> "Translator":
+    model = dataclasses.replace(model, too_long=flags.too_long) if flags.too_long else model
     return model if flags.prefix is None else model.with_prefix(flags.prefix)
-
-
-def _one_line(text: str) -> str:
-    """A line break would shift the later translations. JSON keeps it."""
-    return " ".join(text.splitlines())
 
 
 def translations(run: Inspected) -> Iterator[Panel]:

@@ -1,58 +1,59 @@
-"""Names for callables that outlast a process: `lm.layers.LSTM`, or `my_mixer.py:MyMixer`."""
+"""Names for callables that outlast a process: `lm.layers.LSTM`, or `my_mixer.py:MyMixer`.
 
+A user's files are imported apart from all others, folder by folder, so that one process can hold
+two versions of `helper.py`: a run's copy, and the one that has been edited since.
+"""
+
+import builtins
 import functools
-import hashlib
 import importlib
+import importlib.util
+import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from etils import epath
+
 from lm import storage
+from lm.config.code import Needed, file_of, notebook_source
 from lm.config.moved import offer_moved_names
 from lm.config.trust import StoredName
 from lm.errors import UserError, did_you_mean, require
 
-_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-_folders: set[str] = set()  # Those that this module has put on the path.
+_MAIN = "__main__.py"
+_numbers = itertools.count()
+
+
+class _Name(str):
+    module: str  # Its key in `sys.modules`, since several files may have one name.
 
 
 def name_of(target: Callable[..., Any]) -> str:
-    """The shortest import path, or the file's name for code that is not installed."""
-    name, module = target.__qualname__, target.__module__
-    require("<" not in name, f"A config cannot name {name}. Define it at the top of a module.")
-    file = getattr(sys.modules[module], "__file__", None)
-    loose = file and "." not in module and not file.endswith("__init__.py")
-    if file and loose and not file.startswith(_INSTALLED):
-        return f"{Path(file).name}:{name}"
-    parts = module.split(".")
-    packages = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-    public = (p for p in packages if getattr(sys.modules[p], name, None) is target)
-    return f"{next(public, module)}.{name}"
+    """The shortest import path, or the file's name for a module of the user's in no package."""
+    attribute, module = target.__qualname__, sys.modules[target.__module__]
+    require(
+        "<" not in attribute, f"A config cannot name {attribute}. Define it at the top of a module."
+    )
+    parts, file = module.__name__.split("."), getattr(module, "__file__", None)
+    start = int(isinstance(module.__loader__, _Folder))  # Which has a prefix of its own.
+    if len(parts) == start + 1 and _is_users(file) and not str(file).endswith("__init__.py"):
+        name = _Name(f"{Path(str(file)).name}:{attribute}")
+    else:
+        packages = (sys.modules[".".join(parts[: end + 1])] for end in range(start, len(parts)))
+        module = next((p for p in packages if getattr(p, attribute, None) is target), module)
+        name = _Name(".".join([*module.__name__.split(".")[start:], attribute]))
+    name.module = module.__name__
+    return str(name) if parts[0] == "lm" else name
 
 
 def resolve(name: str) -> Any:
-    """What `name` stands for. A file is a stored model's own, or else one that was imported."""
-    if isinstance(name, StoredName):
-        name.require_allowed()
-    if ":" in name:
-        file, _, attribute = name.rpartition(":")
-        if isinstance(name, StoredName):
-            offer_moved_names()
-            module = import_file(name.code / file)
-        else:
-            module = loaded_module(file) or import_file(file)
-    else:
-        package, _, attribute = name.rpartition(".")
-        try:
-            module = importlib.import_module(package)
-        except (ImportError, ValueError) as error:
-            raise UserError(
-                f"Cannot import {name}: {error}. Install it, or mend the name."
-            ) from error
+    """What `name` stands for. A stored model's own code is its copy of it."""
+    module, attribute = _module_of(name), _attribute(name)
     try:
         return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -61,60 +62,207 @@ def resolve(name: str) -> Any:
 
 
 def import_file(path: storage.PathLike) -> ModuleType:
-    """Runs a Python file, once for each content. It can import the files beside it."""
+    """Runs a Python file, and again only after an edit. It can import the files beside it."""
     file = storage.as_path(path)
     require(file.exists(), f"{file} does not exist. Check the path.")
-    source, script = file.read_bytes(), getattr(sys.modules["__main__"], "__file__", "")
-    if os.path.basename(script) == file.name and Path(script).read_bytes() == source:
+    if os.path.abspath(getattr(sys.modules["__main__"], "__file__", "")) == str(file):
         return sys.modules["__main__"]
-    name = f"lm_file_{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:12]}"
-    if name in sys.modules:
-        sys.modules[name] = sys.modules.pop(name)  # Now the latest, for `loaded_module`.
+    return _Folder.at(file.parent).run(file.name)
+
+
+def code_of(names: Iterable[str]) -> dict[str, bytes]:
+    """The user's files that these names need, by their paths in a run's `code/`."""
+    files: dict[str, bytes] = {}
+    for needed in _needed(names):
+        for file, content in needed.files().items():
+            require(
+                files.setdefault(file, content) == content,
+                f"This model needs two different files named {file}. Rename one.",
+            )
+    return files
+
+
+def edited_since(names: Sequence[str], copies: epath.Path) -> list[str]:
+    """The files in which what `names` need differs from its copy. Files with no copy pass."""
+    pairs = zip(_needed(names), _needed(names, copies), strict=True)
+    meanings = [(now.meaning(), then.meaning()) for now, then in pairs]
+    return sorted({file for now, then in meanings for file in now if now[file] != then.get(file)})
+
+
+class _Folder:
+    """The user's modules under one root, as they were when each was first read."""
+
+    _latest: dict[epath.Path, "_Folder"] = {}  # noqa: RUF012
+
+    def __init__(self, root: epath.Path):
+        self.root, self._prefix = root, f"lm_file_{next(_numbers)}"
+        self._sources: dict[str, bytes | None] = {}
+        self._builtins = vars(builtins) | {"__import__": self._import}
+
+    @classmethod
+    def at(cls, root: epath.Path) -> "_Folder":
+        known = cls._latest.get(root)
+        if not known or any(_read(root / f) != old for f, old in known._sources.items()):
+            cls._latest[root] = cls(root)
+        return cls._latest[root]
+
+    def read(self, file: str) -> bytes | None:
+        if file not in self._sources:
+            self._sources[file] = _read(self.root / file)
+        return self._sources[file]
+
+    def own(self, file: str) -> bytes | None:
+        """`read` for an import, in which an installed package goes before a file of its name."""
+        return None if _roots(file) is None else self.read(file)
+
+    def run(self, file: str) -> ModuleType:
+        """The module of a file, which is taken for an empty one if it is absent."""
+        *packages, stem = file.removesuffix(".py").split("/")
+        path = packages if stem == "__init__" else [*packages, stem.replace(".", "_")]
+        parent = self.run("/".join([*path[:-1], "__init__.py"])) if path else None
+        name = ".".join([self._prefix, *path])
+        if name not in sys.modules:
+            module = sys.modules[name] = ModuleType(name)
+            vars(module).update(
+                __file__=str(self.root / file),
+                __package__=".".join(packages),
+                __loader__=self,
+                __builtins__=self._builtins,
+            )
+            if str(self.root) not in sys.path:  # For `importlib.import_module`.
+                sys.path.append(str(self.root))
+            try:
+                source = (parent and self.read(file)) or b""
+                exec(compile(source, str(self.root / file), "exec"), vars(module))
+            except BaseException:
+                del sys.modules[name]
+                raise
+            if parent:
+                setattr(parent, path[-1], module)
         return sys.modules[name]
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(file)
-    _prefer_siblings(Path(file.parent))
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        if level:
+            name = importlib.util.resolve_name("." * level + name, globals["__package__"])
+        file = file_of(name, self.own)
+        inner = {each: file_of(f"{name}.{each}", self.own) for each in fromlist or ()}
+        if not file and not any(inner.values()):
+            return builtins.__import__(name, globals, locals, fromlist)
+        module = self.run(file or f"{name.replace('.', '/')}/__init__.py")
+        for each, submodule in inner.items():
+            if submodule and not hasattr(module, each):
+                self.run(submodule)
+        return module if fromlist else sys.modules[f"{self._prefix}.{name.partition('.')[0]}"]
+
+
+def _module_of(name: str) -> ModuleType:
+    if isinstance(name, StoredName):
+        name.require_allowed()
+    if isinstance(name, _Name) and name.module in sys.modules:
+        return sys.modules[name.module]
+    if ":" in name:
+        file = name.rpartition(":")[0]
+        if isinstance(name, StoredName):
+            offer_moved_names()
+            require((name.code / file).exists(), f"{name.code / file} is missing. Restore it.")
+            return _Folder.at(name.code).run(file)
+        loaded = (m for m in reversed(list(sys.modules.values())) if _file_name(m) == file)
+        return (not storage.as_path(file).exists() and next(loaded, None)) or import_file(file)
+    package = name.rpartition(".")[0]
+    if isinstance(name, StoredName) and not name.startswith("lm."):
+        copies = _Folder.at(name.code)
+        # A package that is as it was goes before its copy, which lacks its data files.
+        if (copy := file_of(package, copies.read)) and not _is_unchanged(name, copy, copies):
+            return copies.run(copy)
     try:
-        exec(compile(source, str(file), "exec"), vars(module))
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
+        return importlib.import_module(package)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot import {name}: {error}. Install it, or mend the name.") from error
 
 
-def loaded_module(file_name: str) -> ModuleType | None:
-    """The latest of the user's modules that came from a file of this name."""
-    found = [module for module, file in _loose_modules() if file.name == file_name]
-    return found[-1] if found else None
+def _is_unchanged(name: str, file: str, copies: _Folder) -> bool:
+    wanted = {file: [_attribute(name)]}
+    return Needed(wanted, _importable).meaning() == Needed(wanted, copies.read).meaning()
 
 
-def source_files(name: str) -> list[Path]:
-    """The user's files that `name` needs: its own, and those imported from beside it."""
-    module = loaded_module(name.rpartition(":")[0])
-    if module is None:
-        return []
-    folder = Path(str(module.__file__)).parent
-    return [file for _, file in _loose_modules() if file.parent == folder]
+def _needed(names: Iterable[str], copies: epath.Path | None = None) -> list[Needed]:
+    """For each folder that they come from. Given `copies`, its files stand in for the user's."""
+    main = sys.modules["__main__"]
+    wanted: dict[_Folder | None, dict[str, set[str]]] = {}
+    for name in (name for name in names if not name.startswith("lm.")):
+        module = _module_of(name)
+        if module is main or _file_name(module):
+            package = "" if ":" in name else (module.__package__ or "").replace(".", "/")
+            file = f"{package}/{_file_name(module) or _MAIN}".lstrip("/")
+            folder = module.__loader__ if isinstance(module.__loader__, _Folder) else None
+            wanted.setdefault(folder, {}).setdefault(file, set()).add(_attribute(name))
+
+    def needed(folder: _Folder | None, entries: dict[str, set[str]]) -> Needed:
+        script = "" if folder else _file_name(main)
+
+        @functools.cache
+        def read(file: str) -> bytes | None:
+            if copies and (copy := _read(copies / file)) is not None:
+                return copy
+            if folder:
+                own = folder.read(file) if file in entries else folder.own(file)
+                return _importable(file) if own is None else own
+            if file == _MAIN and not script:
+                return notebook_source(entries.get(_MAIN, ()))
+            return _as_imported(main) if file == script else _importable(file)
+
+        outermost = {f: {name.partition(".")[0] for name in each} for f, each in entries.items()}
+        return Needed(outermost, read, script)
+
+    return [needed(folder, entries) for folder, entries in wanted.items()]
 
 
-def _prefer_siblings(folder: Path) -> None:
-    """Two runs may each have a `helper.py`, and the second must not be given the first's."""
-    for module, file in _loose_modules():
-        twin = folder / file.name
-        stale = module.__name__ == file.stem and twin.exists() and twin != file
-        if stale and not (file.exists() and file.read_bytes() == twin.read_bytes()):
-            del sys.modules[module.__name__]
-    # After what is installed, but before the folders of earlier files.
-    place = min((i for i, entry in enumerate(sys.path) if entry in _folders), default=len(sys.path))
-    sys.path.insert(place, str(folder))
-    _folders.add(str(folder))
+def _importable(file: str) -> bytes | None:
+    """A file of the user's that Python's own `import` would take, or took."""
+    module = sys.modules.get(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+    if (roots := _roots(file)) and str(getattr(module, "__file__", "")).endswith(file):
+        return _as_imported(module)
+    return next((x for root in roots or () if (x := _read(root / file)) is not None), None)
 
 
-def _loose_modules() -> list[tuple[ModuleType, Path]]:
-    return [
-        (module, Path(file))
-        for name, module in list(sys.modules.items())
-        if "." not in name
-        and (file := getattr(module, "__dict__", {}).get("__file__") or "").endswith(".py")
-        and not file.startswith(_INSTALLED)
-    ]
+def _as_imported(module: Any) -> bytes | None:
+    """An edit does not reach a module until it is reloaded, which gives it a new `__spec__`."""
+    spec, source = vars(module).get("__lm_source__", (module, None))
+    if spec is not module.__spec__:
+        source = _read(Path(module.__file__))
+        module.__lm_source__ = module.__spec__, source
+    return source  # type: ignore[no-any-return]
+
+
+def _roots(file: str) -> list[Path] | None:
+    """The folders in which Python finds its package. None if that is Python's or a library's."""
+    package = file.removesuffix(".py").partition("/")[0]
+    if package == "lm" or package in sys.stdlib_module_names or not package.isidentifier():
+        return None
+    module = sys.modules.get(package)
+    spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
+    places = list(spec.submodule_search_locations or [spec.origin or "<"]) if spec else []
+    return [Path(place).parent for place in places] if all(map(_is_users, places)) else None
+
+
+def _is_users(path: str | None) -> bool:
+    return (
+        path is not None
+        and not {"site-packages", "dist-packages"} & set(Path(path).parts)
+        and not path.startswith((sysconfig.get_path("stdlib"), "<"))
+    )
+
+
+def _file_name(module: ModuleType) -> str:
+    path = getattr(module, "__dict__", {}).get("__file__")
+    return Path(path).name if isinstance(path, str) and _is_users(path) else ""
+
+
+def _attribute(name: str) -> str:
+    return name.rpartition(":" if ":" in name else ".")[2]
+
+
+def _read(path: Path | epath.Path) -> bytes | None:
+    return path.read_bytes() if path.exists() and not path.is_dir() else None

@@ -16,7 +16,7 @@ from lm.errors import require
 from lm.experiment.configs import base_config
 from lm.inference import TextModel, WordVectors
 from lm.kinds import contents_of
-from lm.saved.directory import RunDirectory
+from lm.saved.directory import RunDirectory, write_code
 from lm.saved.loading import is_stored, load, open_stored
 from lm.saved.stored import Contents, Stored
 from lm.saved.vectors import embedding_table, load_word_vectors
@@ -50,7 +50,7 @@ def save(model: Any, directory: storage.PathLike) -> None:
         parts.fitted.save(run.fitted)
     else:
         storage.write_bytes(run.weights, content)
-    run.copy_code(config, replace=True)
+    write_code(config, run.code)
     run.write(config, parts.facts, {}, parts.tokenizer, [], **more)
 
 

@@ -1,6 +1,7 @@
 """A run directory: what it holds, and whether a config may go on in it."""
 
 import datetime
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -16,7 +17,7 @@ from etils import epath
 
 import lm
 from lm import storage
-from lm.config.names import source_files
+from lm.config.names import code_of, edited_since
 from lm.config.specs import called, completed, flatten
 from lm.config.trust import stored_config
 from lm.errors import UserError, require
@@ -51,6 +52,8 @@ _PARTS = {
     "unlabelled": "unlabelled text (data.unlabelled)",
     "teacher": "teacher (distil.teacher)",
 }
+
+_ORIGINS = ("init", "vectors", "distil.teacher")  # The keys that name another model.
 
 _log = logging.getLogger(__name__)
 
@@ -91,6 +94,13 @@ class RunDirectory:
     def is_trainers(self) -> bool:
         """Whether `lm.training.train` alone wrote here: checkpoints and metrics, but no config."""
         return not self.has_begun and (self.path / "metrics.jsonl").exists()
+
+    @property
+    def has_weights(self) -> bool:
+        folder = self.fitted.parent
+        names = [child.name for child in storage.children(folder)] if folder.exists() else []
+        whole = (n for n in names if n.isdecimal() and f"{n}.pending" not in names)
+        return self.fitted.name in names or any(whole)
 
     def commits(self) -> dict[str, str]:
         """That of each model on the Hub that the run has used."""
@@ -138,6 +148,8 @@ class RunDirectory:
         A key that is newer than the run counts as its default, which may be in `base`.
         """
         self._check_writable()
+        if not self.has_weights:
+            code_of(called(config))  # Refuses code that cannot be stored.
         if not self.has_begun or b'"format"' not in self._record.read_bytes():
             others = stray_files(self.path)
             require(
@@ -168,6 +180,25 @@ class RunDirectory:
                 f"changed since the run in {self.path} began. Restore it, or choose another "
                 "--workdir. To go on from these weights with new data, set --config.init.",
             )
+        self.require_same_sources(config)
+
+    def require_same_sources(self, config: Any) -> None:
+        """Refuses a config whose own code, or a model that it names, is not what the run had."""
+        edited = self.has_weights and self.code.exists() and edited_since(called(config), self.code)
+        require(
+            not edited,
+            f"The code in {', '.join(edited or ())} has changed since it trained {self.path}. "
+            f"Choose another --workdir, or restore it from {self.code}. With --trust_code, the run "
+            "still loads with its own.",
+        )
+        then = self.read().get("origins", {})
+        for key, digest in (_origins(config) if then else {}).items():
+            require(
+                then.get(key, digest) == digest,
+                f"{flatten(config)[key]} ({key}) is not the model that {self.path} began with. "
+                "Choose another --workdir. To go on with this run, restore that model"
+                + (", or move the new one away." if key == "init" else "."),
+            )
 
     def write(
         self,
@@ -181,14 +212,14 @@ class RunDirectory:
         """`more` may be the `builtin` config, the Hub's `commits`, or the hash of `weights`."""
         digest = tokenizer and tokenizer.digest
         record = {"format": FORMAT, "config": config, "data": data, "tokenizer": digest, **more}
+        first = {"first_steps": config["train"]["steps"]}
+        first = self.read() if self.has_begun else first | {"origins": _origins(config)}
         require(
-            not self.has_begun or self.read()["tokenizer"] == digest,
+            first.get("tokenizer", digest) == digest,
             f"The tokenizer of {self.path} is missing. Restore it from a copy.",
         )
-        first_steps = self.read()["first_steps"] if self.has_begun else config["train"]["steps"]
-        storage.write_json(
-            self._record, record | {"first_steps": first_steps, "facts": dict(facts)}
-        )
+        record |= {key: first[key] for key in ("first_steps", "origins") if key in first}
+        storage.write_json(self._record, record | {"facts": dict(facts)})
         if tokenizer and self.saved_tokenizer() is None:
             tokenizer.save(self._tokenizer)
         start = {
@@ -201,23 +232,10 @@ class RunDirectory:
         earlier = self._provenance.read_bytes() if self._provenance.exists() else b""
         storage.write_bytes(self._provenance, earlier + json.dumps(start).encode() + b"\n")
 
-    def copy_code(self, config: dict[str, Any], replace: bool) -> None:
-        """Keeps the user's files that `config` names, so that the run loads anywhere."""
-        for source in {file for name in called(config) for file in source_files(name)}:
-            copy, content = self.code / source.name, source.read_bytes()
-            old = copy.read_bytes() if copy.exists() else None
-            if old not in (None, content):
-                _log.warning("%s has changed since this run last used it.", source)
-            if old is None or (replace and old != content):
-                if old is not None:
-                    version = hashlib.sha256(old).hexdigest()[:8]
-                    copy.with_name(f"{copy.name}.{version}").write_bytes(old)
-                storage.write_bytes(copy, content)
-
-    def has_code_of(self, name: str) -> bool:
-        """Whether the run's copies of the user's files behind `name` equal those files."""
-        copies = {file: self.code / file.name for file in source_files(name)}
-        return all(c.read_bytes() == file.read_bytes() for file, c in copies.items() if c.exists())
+    def copy_code(self, config: dict[str, Any], replace: bool = True) -> None:
+        """Keeps the user's code that `config` needs, so that the run loads anywhere."""
+        if not self.has_weights:
+            write_code(config, self.code)
 
     def _check_writable(self) -> None:
         if storage.is_remote(self.path):
@@ -226,6 +244,54 @@ class RunDirectory:
         require(nearest.is_dir(), f"{nearest} is a file. Choose a directory as --workdir.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"{nearest} is read-only. Choose a --workdir that you can write to.")
+
+
+def write_code(config: Any, folder: epath.Path) -> None:
+    if files := code_of(called(config)):
+        _log.info("The model keeps a copy of your code, in code/: %s.", ", ".join(sorted(files)))
+    for name, content in files.items():
+        storage.write_bytes(folder / name, content)
+
+
+def _origins(config: Any) -> dict[str, str]:
+    """A hash of each model that `config` names and that is there. The Hub's have commits."""
+    leaves = flatten(config)
+    paths = {key: storage.as_path(leaves[key]) for key in _ORIGINS if leaves.get(key)}
+    return {key: _model_hash(path) for key, path in paths.items() if path.exists()}
+
+
+def _model_hash(path: epath.Path) -> str:
+    """A run's manifests have the checksums of its weights. Other models must be read."""
+    run = RunDirectory(path)
+    if not path.is_dir():
+        files = [path] * (storage.is_remote(path) or os.path.isfile(path))  # Not a pipe.
+    elif run.fitted.exists():
+        files = list(storage.files_under(run.fitted))
+    elif run.has_weights and not run.weights.exists():
+        from lm.training import Checkpoints  # Imports jax.
+
+        saved, count = Checkpoints(path), run.read()["config"]["train"].get("average", 1)
+        steps, manifests = (
+            saved.steps()[-count:] if count > 1 else saved.ranked()[:1],
+            saved.manifests(),
+        )
+        arrays = (manifests.get(step, {}).get("arrays", {}).items() for step in steps)
+        sums = [sorted(row for row in rows if row[0].startswith("params/")) for rows in arrays]
+        return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
+    else:
+        files = [c for c in storage.children(path) if c.suffix == ".safetensors"]
+        files += [c for name in ("config.json", "tokenizer.json") if (c := path / name).exists()]
+    stamp = {f: f.stat().mtime if storage.is_remote(f) else os.stat(f).st_ctime_ns for f in files}
+    return hashlib.sha256(b"".join(_file_hash(f, stamp[f]) for f in sorted(files))).hexdigest()
+
+
+@functools.cache
+def _file_hash(file: epath.Path, changed_at: int) -> bytes:
+    digest = hashlib.sha256()
+    with file.open("rb") as reader:
+        while block := reader.read(1 << 24):
+            digest.update(block)
+    return digest.digest()
 
 
 def stray_files(folder: epath.Path) -> list[str]:

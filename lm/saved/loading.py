@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from lm import storage
 from lm.classical import read_arpa
+from lm.config.names import edited_since
 from lm.config.specs import called
 from lm.config.trust import StoredName
 from lm.data.formats.vector_files import holds_vectors, read_vectors
@@ -53,7 +54,8 @@ def load_trained(workdir: storage.PathLike, config: ConfigDict, trust_code: bool
     The directory may yet be a stranger's. So the user's files are run, and only if they equal its.
     """
     stored = open_stored(workdir, trust_code)
-    own = {name: name for name in called(config) if RunDirectory(workdir).has_code_of(name)}
+    code = RunDirectory(workdir).code
+    own = {name: name for name in called(config) if not edited_since([name], code)}
 
     def vouched(value: Any) -> Any:
         if isinstance(value, dict):

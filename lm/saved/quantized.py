@@ -10,6 +10,7 @@ from lm.config.names import resolve
 from lm.config.specs import called
 from lm.config.trust import stored_config
 from lm.errors import require
+from lm.saved.directory import write_code
 from lm.saved.stored import Stored, Tree
 from lm.text import load_tokenizer
 
@@ -31,10 +32,7 @@ def write_quantized(origin: Stored, params: Tree, bits: int, folder: epath.Path)
     content = safetensors.numpy.save(named(params))
     storage.write_bytes(folder / WEIGHTS, content)
     origin.tokenizer.save(folder / "tokenizer")
-    if origin.code and origin.code.exists():
-        for source in storage.children(origin.code):
-            if not source.is_dir():
-                storage.write_bytes(folder / "code" / source.name, source.read_bytes())
+    write_code([origin.config[key] for key in ("problem", "model", "head")], folder / "code")
     leaves = traverse_util.flatten_dict(params, sep="/")
     description = {
         "format": FORMAT,

@@ -94,6 +94,18 @@ def design_sweep(
     return Design(metric, better, plan.seeds, plan.valid_bytes, entries)
 
 
+def require_same_sources(
+    recipe: Recipe, design: Design, directory: SweepDirectory, settings: Settings
+) -> None:
+    """The runs of one row must share the user's code, and any model that they start from."""
+    first = next(entry.seed for entry in design.entries if settings in entry.variant.choices)
+    for seed in (first + TUNING_SEED, *range(first, first + design.seeds)):
+        run = RunDirectory(directory.outcome(settings, seed).workdir)
+        if run.has_weights:
+            run.require_same_sources(recipe.load(settings))
+            break
+
+
 def check_runs(recipe: Recipe, design: Design, directory: SweepDirectory, launched: bool) -> None:
     """Prepares one run of each setting that has none yet, which finds any other bad value."""
     for entry in design.entries:
@@ -101,6 +113,7 @@ def check_runs(recipe: Recipe, design: Design, directory: SweepDirectory, launch
         for settings in entry.variant.choices:
             first = directory.outcome(settings, seed)
             if first.status != "waiting" or first.job:
+                require_same_sources(recipe, design, directory, settings)
                 continue
             try:
                 with _naming_variant(settings):

@@ -29,7 +29,7 @@ def bare_steps(steps: int) -> Work:
     from lm.experiment.assembly import stepper_for
     from lm.experiment.run import read_data
     from lm.problem import Setup, Start
-    from lm.training.feed import batch_shapes
+    from lm.training.loop import batch_shapes
 
     config = load_as_the_command(RECIPE)
     config, data = read_data(config)

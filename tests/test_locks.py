@@ -17,8 +17,8 @@ from lm.data import Corpus, tokenize_corpus
 from lm.errors import Unavailable, UserError
 from lm.text import ByteTokenizer
 from lm.training import Checkpoints
-from lm.training.journal import Journal
-from lm.training.lock import run_lock
+from lm.training.logs import RunLog
+from lm.training.processes import run_lock
 
 BEAT = 0.3
 OWNER = f"""
@@ -95,11 +95,11 @@ def test_an_owner_that_stalled_learns_of_its_loss(tmp_path, start_owner):
 
 def test_a_run_that_has_lost_its_lock_logs_and_saves_no_more(tmp_path):
     with run_lock(tmp_path):
-        journal = Journal(tmp_path)
-        journal.rewind(0)
+        log = RunLog(tmp_path)
+        log.rewind(0)
         (tmp_path / ".lock").write_text("somebody 1")
         with pytest.raises(UserError, match="taken over"):
-            journal.write({"step": 1})
+            log.write({"step": 1})
         checkpoints = Checkpoints(tmp_path)
         checkpoints.save(1, {"x": jnp.ones(1)}, lambda: None)  # As if begun before the loss.
         with pytest.raises(UserError, match="taken over"):

@@ -50,7 +50,9 @@ class Points:
         return {"x": x[rows] * np.float32(self.poison.get(cursor, 1)), "y": y[rows]}
 
 
-def fit(workdir, steps=40, data=None, stop_at=None, optimizer=None, hooks=(), **options):
+def fit(
+    workdir, steps=40, data=None, stop_at=None, optimizer=None, hooks=(), trainable=None, **options
+):
     """Trains the toy. With `stop_at`, this process gets a SIGTERM at that step."""
 
     def stop(row):
@@ -65,6 +67,7 @@ def fit(workdir, steps=40, data=None, stop_at=None, optimizer=None, hooks=(), **
         training.Options(steps, **settings),
         workdir=workdir,
         valid=Points(seed=2),
+        trainable=trainable,
         hooks=[stop, *hooks],
     )
 

@@ -61,7 +61,7 @@ def run_train(flags: FlagValues, arguments: list[str]) -> int:
 
     from lm.saved.directory import RunDirectory
     from lm.training import MeshShape, cpu, processes
-    from lm.training.profiling import profile
+    from lm.training.logs import profile
 
     alone = flags.cluster is None and (flags.num_processes or 1) == 1
     cpu.set_up(MeshShape(**config.mesh) if alone else None)

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from lm import xla
 from lm.config.sections import builtin_of
-from lm.training.journal import Row
+from lm.training.logs import Metrics
 
 IDLE_SHARE = 0.05  # Of the peak rate. A step that suits its device reaches 0.3 or more.
 JUDGED_ROWS = 3  # Their median counts, so that one slow start does not.
@@ -18,11 +18,11 @@ _LARGER = {"text:small": 15e6, "text:medium": 70e6, "text:large": 250e6}
 _log = logging.getLogger(__name__)
 
 
-def warn_if_idle(config: ConfigDict) -> Callable[[Row], None]:
+def warn_if_idle(config: ConfigDict) -> Callable[[Metrics], None]:
     """Gives a hook for `train`, which warns at most once."""
     shares: list[float] = []
 
-    def watch(row: Row) -> None:
+    def watch(row: Metrics) -> None:
         if xla.platform() == "cpu" or len(shares) == JUDGED_ROWS:
             return
         shares.append(row["share_of_peak"])
@@ -35,7 +35,7 @@ def warn_if_idle(config: ConfigDict) -> Callable[[Row], None]:
     return watch
 
 
-def _remedy(config: ConfigDict, row: Row) -> str:
+def _remedy(config: ConfigDict, row: Metrics) -> str:
     if builtin_of(config).partition(":")[0] in ("text", "demo") and not config.init:
         tokens = row["step"] * config.train.batch_size * config.data.context
         parameters = row["flops"] / tokens / 6

@@ -1,27 +1,5 @@
 """The trainer. It knows no task and no model."""
 
-from lm.storage import read_rows
-from lm.training.checkpoints import Checkpoints
-from lm.training.loop import Outcome, train
-from lm.training.optimizers import Optimizer, make_optimizer
-from lm.training.options import Options
-from lm.training.protocols import Batches, FiniteBatches, Task
-from lm.training.recovery import RecoveryPolicy
-from lm.training.sharding import MeshShape
-from lm.training.step import TrainState
+import lazy_loader
 
-__all__ = [
-    "Batches",
-    "Checkpoints",
-    "FiniteBatches",
-    "MeshShape",
-    "Optimizer",
-    "Options",
-    "Outcome",
-    "RecoveryPolicy",
-    "Task",
-    "TrainState",
-    "make_optimizer",
-    "read_rows",
-    "train",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,35 +1,37 @@
-"""The one training loop."""
+"""The one training loop, and the reading of batches ahead of it."""
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import logging
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from lm import storage, xla
-from lm.errors import require_choice
+from lm.errors import require, require_choice
 from lm.metrics.mean import Mean
 from lm.training import processes
-from lm.training.feed import batch_shapes, feed
-from lm.training.history import History, require_within
-from lm.training.journal import Journal, Row
-from lm.training.lock import run_lock
+from lm.training.logs import Metrics, RunLog
 from lm.training.optimizers import Optimizer
 from lm.training.options import Options
-from lm.training.progress import Progress
-from lm.training.protocols import Batches, FiniteBatches, Task, Tree
-from lm.training.sharding import make_mesh
-from lm.training.signals import StopRequest
+from lm.training.processes import StopRequest
+from lm.training.protocols import Batches, FiniteBatches, Rollout, Task, Tree, better_of, metric_of
+from lm.training.recovery import CheckpointManager, Progress, require_within
+from lm.training.sharding import by_rows, make_mesh
 from lm.training.speed import total_peak_flops
 from lm.training.step import Report, Stepper, TrainState
+from lm.training.trees import named
 
 LAG = 2  # The host reads a report this many steps late, so the device never waits for it.
+# Batches are made in bursts, because each waking of the reader holds up a CPU's step.
+FEWEST_AHEAD, BURST = 2, 16
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ def train(
     valid: FiniteBatches | None = None,
     params: Tree = None,
     trainable: Callable[[str], bool] | None = None,
-    hooks: Sequence[Callable[[Row], None]] = (),
+    rollout: Rollout | None = None,
+    hooks: Sequence[Callable[[Metrics], None]] = (),
 ) -> Outcome:
     """Trains to `options.steps`, going on from the newest good checkpoint in `workdir`.
 
@@ -62,57 +65,78 @@ def train(
       workdir: For checkpoints and metrics.
       valid: Batches for `valid_loss`, by which the best checkpoint is chosen.
       params: Any part of the parameters to start from. A leaf needs only `shape` and slicing.
-      trainable: Says by its name whether a parameter learns. By default all do.
+      trainable: Says by its name whether a parameter learns. By default all do. The others are
+        stored once, and not in each checkpoint.
+      rollout: Makes the batch of each step, and of validation. `data` and `valid` then hold its
+        prompts, which are also what the task's `init` is given.
       hooks: Each is called with every row of metrics, in process 0.
     """
     if options.deterministic:
         xla.order_collectives()
     mesh = make_mesh(options.mesh, data.batch_size, options.microbatches)
     stepper = Stepper(task, optimizer, options, mesh, batch_shapes(data), trainable)
-    journal = Journal(workdir, processes.is_leader())
-    history = History(workdir, options, journal)
-    sinks = [journal.write, *hooks] if processes.is_leader() else []
+    with jax.set_mesh(mesh):
+        leads, shapes = processes.is_leader(), stepper.abstract_state
+        if valid is not None:
+            check_best_by(stepper, None if rollout else batch_shapes(valid))
+    require(not rollout or shapes.carry is None, "A task that has a rollout can have no carry.")
+    log, best_by = RunLog(workdir, leads), metric_of(task, options.best_by)
+    frozen = [
+        f"params/{name}" for name in named(shapes.params) if trainable and not trainable(name)
+    ]
+    manager = CheckpointManager(workdir, options, log, best_by, frozen)
+    sinks = [log.write, *hooks] if leads else []
     total_peak_flops()  # Measured now, while the device is idle.
-    with run_lock(workdir), jax.set_mesh(mesh), StopRequest() as stop:
+    with processes.run_lock(workdir), jax.set_mesh(mesh), StopRequest() as stop:
         try:
             while True:
-                state, progress = history.resume(stepper.abstract_state)
+                state, progress = manager.resume(shapes)
                 require_within(progress.step, options.steps, workdir)
                 if state is None:
                     state = stepper.init(params)
                 else:
                     _log.info("Resuming from step %d of %d.", progress.step, options.steps)
-                attempt = _Attempt(stepper, data, valid, history, journal, sinks, stop, progress)
+                attempt = _Attempt(
+                    stepper, data, valid, rollout, manager, log, sinks, stop, progress
+                )
                 if outcome := attempt.run(state):
-                    history.checkpoints.wait()
-                    processes.exchange(None)  # The checkpoint is whole for all, or none returns.
+                    manager.finish(progress)
                     return outcome
                 del state
-                history.roll_back(progress)
+                manager.roll_back(progress)
         except Exception:
             if jax.process_count() == 1:  # Otherwise the save may be waiting for a dead peer.
                 with contextlib.suppress(Exception):
-                    history.checkpoints.wait()
+                    manager.checkpoints.wait()
             raise
 
 
+def check_best_by(stepper: Stepper, batch: Tree) -> None:
+    """Refuses a metric that validation will not give. `batch` is None if a rollout makes it."""
+    name = metric_of(stepper.task, stepper.options.best_by).name
+    known = {"loss", *better_of(stepper.task)}
+    if name not in known and batch is not None:
+        state = stepper.abstract_state
+        known.update(jax.eval_shape(stepper.validate, state.params, state.carry, batch)[0])
+    require_choice("train.best_by", name, sorted(known))
+
+
+@dataclasses.dataclass
 class _Attempt:
     """Training from one resume until the end, a signal or a sustained spike."""
 
-    def __init__(
-        self,
-        stepper: Stepper,
-        data: Batches,
-        valid: FiniteBatches | None,
-        history: History,
-        journal: Journal,
-        sinks: Sequence[Callable[[Row], None]],
-        stop: StopRequest,
-        progress: Progress,
-    ):
-        self.stepper, self.options, self.data, self.valid = stepper, stepper.options, data, valid
-        self.history, self.journal, self.sinks = history, journal, sinks
-        self.stop, self.progress = stop, progress
+    stepper: Stepper
+    data: Batches
+    valid: FiniteBatches | None
+    rollout: Rollout | None
+    manager: CheckpointManager
+    log: RunLog
+    sinks: Sequence[Callable[[Metrics], None]]
+    stop: StopRequest
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.options, self.watched = self.stepper.options, metric_of(self.stepper.task)
         self.signal = 0  # As shared by the step, so that all processes stop at the same one.
         self.tokens = self.flops = self.seconds = 0.0
 
@@ -120,21 +144,20 @@ class _Attempt:
         """Returns None if the run must roll back."""
         options, progress = self.options, self.progress
         cursors = map(progress.cursor, range(progress.step, options.steps))
-        batches = feed(self.data, cursors, progress.recovery.shuffle, self.stepper.mesh)
+        batches = self._feed(self.data, cursors, progress.recovery.shuffle)
         while progress.step < options.steps and not self.signal:
             intervals = (options.eval_every, options.checkpoint_every)
             pause = min(options.steps, *((progress.step // n + 1) * n for n in intervals))
             state, report = self._advance(state, batches, pause)
             if self._diverged:
                 return None
-            valid_loss = math.nan
+            scores = {}
             if self._due(options.eval_every):
                 scores = self._validate(state.params)
                 self._log_row(report, scores)
-                valid_loss = self._criterion(scores)
-            improved = valid_loss < self.history.best_loss
-            if improved or self.signal or self._due(options.checkpoint_every):
-                self.history.save(state, progress, valid_loss)
+            is_best = self.manager.is_best(progress, scores)
+            if is_best or self.signal or self._due(options.checkpoint_every):
+                self.manager.save(state, progress, scores)
         return Outcome(state, progress.step, self.signal if progress.step < options.steps else 0)
 
     def _advance(
@@ -142,55 +165,81 @@ class _Attempt:
     ) -> tuple[TrainState, Report]:
         """Runs steps up to `until`, or to a signal or a spike, and gives the last report."""
         train_step, signals = self.stepper.train, functools.cache(self.stepper.signals)
-        unread: collections.deque[tuple[Report, int]] = collections.deque()
+        unread: collections.deque[tuple[Report, dict[str, Mean], int]] = collections.deque()
+        lag = 0 if self.rollout else LAG  # A rollout waits for the step before it anyway.
         clock = time.perf_counter()
         while True:
-            while len(unread) <= LAG and not self.signal:
+            while len(unread) <= lag and not self.signal:
                 if (step := self.progress.step + len(unread)) == until:
                     break
-                batch, controls = next(batches), self.progress.controls(step)
+                controls = self.progress.controls(step)
+                place = controls.shuffle, controls.cursor
+                batch, rolled = self._roll_out(state.params, next(batches), *place)
                 before = time.perf_counter()
                 flops = self.stepper.program(batch).flops
                 clock += time.perf_counter() - before  # Compiling is no part of the speed.
                 state, report = train_step(state, batch, controls, signals(self.stop.signal))
-                unread.append((report, flops))
-            report, flops = unread.popleft()
+                unread.append((report, rolled, flops))
+            report, rolled, flops = unread.popleft()
             report = jax.tree.map(np.asarray, report)  # Quicker than `device_get`, for scalars.
             now = time.perf_counter()
             self.seconds, clock = self.seconds + now - clock, now
-            self._take_in(report, flops)
+            self._take_in(report._replace(metrics=rolled | report.metrics), flops)
             if self._diverged or (not unread and (self.signal or self.progress.step == until)):
                 return jax.block_until_ready(state), report
 
     def _take_in(self, report: Report, flops: int) -> None:
+        require_choice("metric in the task's `better`", self.watched.name, report.metrics)
         self.signal = self.signal or report.signal
         self.tokens += float(report.metrics["loss"].weight)
         self.flops += flops
-        if not self.progress.count(report, flops, self.options.recovery):
+        if not self.progress.count(report, flops, self.options.recovery, self.watched):
             step, shuffle = self.progress.step, self.progress.recovery.shuffle
             _log.info("Step %d was skipped, because its gradient was not finite.", step)
-            self.journal.event({"event": "skipped", "step": step, "shuffle": shuffle})
+            self.log.event({"event": "skipped", "step": step, "shuffle": shuffle})
         if self._due(self.options.log_every) and not self._due(self.options.eval_every):
             self._log_row(report, {})
-        self.history.checkpoints.wait(block=False)
+        self.manager.checkpoints.wait(block=False)
 
     def _validate(self, params: Tree) -> dict[str, float]:
         if self.valid is None:
             return {}
         cursors = range(len(self.valid))[: self.options.eval_batches or None]
         carry, totals = self.stepper.first_carry, dict[str, Mean]()
-        for batch in feed(self.valid, cursors, 0, self.stepper.mesh):
+        for cursor, prompts in zip(cursors, self._feed(self.valid, cursors, 0), strict=True):
+            batch, rolled = self._roll_out(params, prompts, cursor)
             metrics, carry = self.stepper.validate(params, carry, batch)
-            for name, (total, weight) in jax.device_get(metrics).items():
+            for name, (total, weight) in (rolled | jax.device_get(metrics)).items():
                 totals[name] = totals.get(name, Mean(0, 0)).plus(Mean(float(total), float(weight)))
+        if totals:
+            best_by = metric_of(self.stepper.task, self.options.best_by)
+            require_choice("train.best_by", best_by.name, totals)
         return {f"valid_{name}": mean.value for name, mean in totals.items()}
 
-    def _criterion(self, scores: dict[str, float]) -> float:
-        if not scores or not self.options.best_by:
-            return math.nan
-        metrics = (name.removeprefix("valid_") for name in scores)
-        require_choice("train.best_by", self.options.best_by, metrics)
-        return scores[f"valid_{self.options.best_by}"]
+    def _feed(self, data: Batches, cursors: Iterable[int], shuffle: int) -> Iterator[Tree]:
+        return feed(data, cursors, shuffle, None if self.rollout else self.stepper.mesh)
+
+    def _roll_out(self, params: Tree, prompts: Tree, *place: Any) -> tuple[Tree, dict[str, Mean]]:
+        """A batch on the devices, and the rollout's metrics. Its key follows from `place`."""
+        if self.rollout is None:
+            return prompts, {}
+        mesh, parts = self.stepper.mesh, self.options.microbatches
+        batch, metrics = self.rollout(params, prompts, self.stepper.rollout_key(*place))
+        multiple = mesh.shape["data"] * mesh.shape["fsdp"] * parts
+
+        def put(x: Any) -> jax.Array:
+            require(
+                len(x) % multiple == 0,
+                f"The rollout gave {len(x)} rows, which cannot be split over the devices and "
+                f"{parts} microbatch(es). Make it give a multiple of {multiple}.",
+            )
+            if isinstance(x, jax.Array):
+                return jax.device_put(x, by_rows(mesh))
+            return jax.make_array_from_callback(x.shape, by_rows(mesh), x.__getitem__)
+
+        # Decisions rest on these, so every process takes process 0's.
+        agreed = processes.exchange({name: list(map(float, x)) for name, x in metrics.items()})[0]
+        return jax.tree.map(put, batch), {name: Mean(*pair) for name, pair in agreed.items()}
 
     def _log_row(self, report: Report, scores: dict[str, float]) -> None:
         speed = {
@@ -209,3 +258,43 @@ class _Attempt:
     def _diverged(self) -> bool:
         policy = self.options.recovery
         return policy.enabled and self.progress.watch.excess >= policy.patience
+
+
+def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh | None) -> Iterator[Tree]:
+    """Batches on the devices, of which a process reads only its own rows, or else on the host."""
+    # A CPU's step takes NumPy's arrays sooner than they can be put on its one device.
+    on_host = mesh is None or (mesh.size == 1 and jax.default_backend() == "cpu")
+    sharding = by_rows(mesh) if mesh and not on_host else None
+
+    @functools.cache
+    def own_rows(count: int) -> np.ndarray:
+        if sharding is None:
+            return np.arange(count)
+        parts = sharding.addressable_devices_indices_map((count,)).values()
+        return np.unique(np.concatenate([np.arange(count)[part] for part in parts]))
+
+    def load(cursor: int) -> Tree:
+        count = data.rows_in(cursor, shuffle)
+        batch = data.batch(cursor, shuffle, own_rows(count))
+        if sharding is None:
+            return batch
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])),
+            batch,
+        )
+
+    with ThreadPoolExecutor(1) as reader:
+        ahead: collections.deque[Future[Tree]] = collections.deque()
+        for cursor in cursors:
+            ahead.append(reader.submit(load, cursor))
+            if len(ahead) == FEWEST_AHEAD + BURST:
+                yield from (ahead.popleft().result() for _ in range(BURST))
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def batch_shapes(data: Batches) -> Tree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((data.rows_in(0, 0), *x.shape[1:]), x.dtype),
+        data.batch(0, 0, np.arange(1)),
+    )

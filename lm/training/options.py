@@ -3,8 +3,26 @@
 import dataclasses
 
 from lm.errors import require
-from lm.training.recovery import RecoveryPolicy
 from lm.training.sharding import MeshShape
+
+
+@dataclasses.dataclass(frozen=True)
+class RecoveryPolicy:
+    enabled: bool = True
+    loss_rise: float = 0.5  # Over the lowest smoothed loss and its noise, for a step to be bad.
+    grad_factor: float = 10.0  # With a gradient this many times the usual, a quarter of that does.
+    patience: int = 10  # A spike is sustained once bad steps outnumber good ones by this.
+    reshuffles: int = 2  # Rollbacks in a row before the learning rate is halved at each.
+    max_rollbacks: int = 8  # In a row, before giving up.
+
+    def __post_init__(self) -> None:
+        require(self.loss_rise > 0, "recovery.loss_rise must be above 0.")
+        require(self.grad_factor > 1, "recovery.grad_factor must be above 1.")
+        require(self.patience >= 1, "recovery.patience must be at least 1.")
+        require(
+            min(self.reshuffles, self.max_rollbacks) >= 0,
+            "recovery.reshuffles and recovery.max_rollbacks must be 0 or more.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +32,9 @@ class Options:
     log_every: int = 10
     eval_every: int = 250
     eval_batches: int = 200  # The most that one validation reads. 0: all.
-    best_by: str = "loss"  # The validation metric whose lowest value is best. "": the last step.
+    best_by: str = (
+        "auto"  # The validation metric that ranks. "auto": the task's. "": the last step.
+    )
     checkpoint_every: int = 250
     keep: int = 2  # The newest checkpoints to keep, beside the best.
     average: int = 1  # With more than 1, the model is the mean of so many newest checkpoints.

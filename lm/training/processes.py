@@ -1,23 +1,27 @@
-"""Joining other processes, and agreeing with them. With one process all this is trivial."""
+"""The processes of a run: joining, agreeing, the lock on its directory, and signals to stop."""
 
+import contextlib
 import errno
 import functools
 import hashlib
 import itertools
 import json
 import os
+import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 import jax
+from etils import epath
 from jax._src import distributed  # jax has no public door to its key-value store.
 from jax._src.clusters import k8s_cluster
 from jax.experimental.compilation_cache import compilation_cache
 
-from lm import storage, xla
+from lm import locks, storage, xla
 from lm.errors import (
     EXIT_USER_ERROR,
     Unavailable,
@@ -30,7 +34,11 @@ from lm.errors import (
 # The names of jax's detectors. That of Kubernetes is read from it, as jax 0.10 leaves it empty.
 CLUSTERS = {"slurm": "slurm", "tpu": "gcetpu", "k8s": k8s_cluster.K8sCluster.name}
 _PATIENCE_MS = 7 * 24 * 3600 * 1000  # Preparing data can take days; heartbeats notice a death.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+LOCK_FILE = ".lock"
+
 _rounds = itertools.count()
+_held: set[tuple[str, int]] = set()
 
 Result = TypeVar("Result")
 
@@ -163,6 +171,95 @@ def on_all(work: Callable[[], Result]) -> Result:
 def on_leader(work: Callable[[], Result]) -> Result:
     """Runs `work` in process 0 while the others wait. All get its result, which must be JSON."""
     return exchange(on_all(lambda: work() if is_leader() else None))[0]
+
+
+class StopRequest:
+    """Turns SIGTERM and Ctrl-C into a request that the trainer answers between steps.
+
+    `signal` is the number of the one received, or 0. A second Ctrl-C interrupts at once.
+    Inside another, it gives that one, so that a signal just before or after the steps is not lost.
+    """
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self._replaced: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        outer = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if isinstance(outer, StopRequest):
+            return outer
+        if threading.current_thread() is threading.main_thread():
+            self._replaced = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._replaced.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = number
+
+
+@contextlib.contextmanager
+def run_lock(workdir: storage.PathLike) -> Iterator[None]:
+    """Makes `workdir`, and keeps a second run out of it. All enter together. It may be nested.
+
+    Process 0 holds the lock, which ends with its owner, however that dies.
+    """
+    folder = storage.as_path(workdir)
+    holder = str(folder), threading.get_ident()
+    with contextlib.ExitStack() as stack:
+
+        def acquire() -> None:
+            if holder not in _held:
+                with _explained(folder):
+                    stack.enter_context(locks.hold(folder / LOCK_FILE))
+                _held.add(holder)
+                stack.callback(_held.remove, holder)
+
+        require(
+            # gcsfs would delete whatever matches the pattern.
+            not (storage.is_remote(folder) and set("*?[#") & set(str(folder))),
+            f"{folder} would be read as a pattern or a URL. Choose a --workdir without * ? [ #.",
+        )
+        on_leader(acquire)
+        yield
+
+
+def confirm_lock(workdir: storage.PathLike) -> None:
+    """Call it before a write. A run that stalled may have been taken for dead, and must stop."""
+    folder = storage.as_path(workdir)
+    require(
+        not locks.is_lost(folder / LOCK_FILE),
+        f"Another run has taken over {folder} while this one was silent, or {LOCK_FILE} was "
+        "deleted. This one stops without saving. If no other is running, run the command again.",
+    )
+
+
+@contextlib.contextmanager
+def _explained(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except locks.Busy:
+        raise UserError(
+            f"{folder} is locked: another run is using it. Wait for it or stop it, or choose "
+            "another --workdir."
+        ) from None
+    except Exception as error:  # A bucket's refusal has no type of its own.
+        missing = isinstance(error, FileNotFoundError)
+        if storage.is_remote(folder) and (missing or storage.is_refusal(error)):
+            raise UserError(
+                f"Cannot write to the work directory {folder}. Check that the bucket exists, and "
+                "that your credentials may read, create and delete its objects."
+            ) from error
+        if isinstance(error, OSError) and error.errno in storage.LASTING:
+            raise UserError(
+                f"Cannot write to the work directory {folder}: {error.strerror}. Choose one that "
+                "is not read-only and has room, with --workdir."
+            ) from error
+        raise
 
 
 def _cached_programs() -> str | None:

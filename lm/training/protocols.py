@@ -1,18 +1,24 @@
 """What the trainer asks of a task and of its data."""
 
-from collections.abc import Sized
-from typing import Any, Protocol
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
 
+from lm.errors import require_choice
 from lm.metrics.mean import Mean
 
 Tree = Any
 
 
 class Task(Protocol):
-    """A loss. The `carry` passes from batch to batch; like a batch, its leaves have rows first."""
+    """A loss. The `carry` passes from batch to batch; like a batch, its leaves have rows first.
+
+    It may have an attribute `better`, such as `{"reward": "higher"}`, which says whether "lower"
+    or "higher" is better for a metric. The first is the one that recovery watches, and by default
+    `best_by`. Without it that is `loss`, and lower is better for all.
+    """
 
     def init(self, key: Array, batch: Tree) -> tuple[Tree, Tree]:
         """The first parameters and carry."""
@@ -36,3 +42,40 @@ class Batches(Protocol):
 
 class FiniteBatches(Batches, Sized, Protocol):
     """`len(self)` batches that hold each example once, and then padding of weight 0."""
+
+
+class Rollout(Protocol):
+    """Makes each step's batch on the host, from the weights as they are, as in policy gradients.
+
+    All processes call it together, and each gets the whole batch of `prompts`, as NumPy arrays.
+    It gives the whole batch too, with any number of rows that the mesh can split, and `Mean`s for
+    the log. A resume is exact if it depends on nothing but its arguments. The next step consumes
+    `params`, so it must not keep them.
+    """
+
+    def __call__(
+        self, params: Tree, prompts: Tree, key: Array, /
+    ) -> tuple[Tree, dict[str, Mean]]: ...
+
+
+class Metric(NamedTuple):
+    name: str
+    sign: int  # -1 if higher is better, so that the signed value is always a loss.
+
+
+LOSS = Metric("loss", 1)
+_SIGNS = {"lower": 1, "higher": -1}
+
+
+def better_of(task: Task) -> Mapping[str, str]:
+    """The task's `better`. A task that wraps another passes it on."""
+    return getattr(task, "better", None) or {"loss": "lower"}
+
+
+def metric_of(task: Task, name: str = "auto") -> Metric:
+    """The task's metric of that name, or else its first."""
+    better = better_of(task)
+    name = next(iter(better)) if name in ("auto", "") else name
+    direction = better.get(name, "lower")
+    require_choice(f"direction for {name}", direction, _SIGNS)
+    return Metric(name, _SIGNS[direction])

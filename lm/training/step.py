@@ -16,9 +16,9 @@ from lm import xla
 from lm.metrics.mean import Mean
 from lm.training.optimizers import Optimizer
 from lm.training.options import Options
+from lm.training.processes import STOP_SIGNALS
 from lm.training.protocols import Task, Tree
 from lm.training.sharding import AXES, by_rows, weight_shardings
-from lm.training.signals import STOP_SIGNALS
 from lm.training.speed import matmul_flops
 from lm.training.trees import name_of, named
 
@@ -155,6 +155,10 @@ class Stepper:
         own = np.equal([STOP_SIGNALS], signal).astype(np.float32)
         shape = (self.mesh.size, len(STOP_SIGNALS))
         return jax.make_array_from_callback(shape, self._per_device, lambda _: own)
+
+    def rollout_key(self, *place: Any) -> Array:
+        """By shuffle and cursor in training, and by cursor alone in validation."""
+        return _key(self._seed, 2, len(place), *place)
 
     def _jit(self, function: Callable[..., Any], **settings: Any) -> Any:
         """`jax.jit`, traced and compiled as `options.deterministic` asks."""

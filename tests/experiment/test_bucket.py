@@ -24,11 +24,10 @@ from lm.data import Corpus, cache
 from lm.errors import UserError
 from lm.experiment.export import export
 from lm.saved.loading import open_stored
-from lm.training import lock
-from lm.training.history import History
-from lm.training.journal import Journal
+from lm.training import processes
+from lm.training.logs import RunLog
 from lm.training.options import Options
-from lm.training.progress import Progress
+from lm.training.recovery import CheckpointManager, Progress
 from support import made_up_prose, run_lm, user_environment
 
 ROOT = f"gs://{fake.NAME}"
@@ -277,22 +276,22 @@ def test_a_file_is_replaced_whole_or_not_at_all(bucket):
 
 
 def enter(workdir, inside=lambda: None):
-    with lock.run_lock(workdir):
+    with processes.run_lock(workdir):
         inside()
 
 
 def test_a_live_owner_keeps_a_second_run_out(bucket):
-    with lock.run_lock(f"{ROOT}/live"), ThreadPoolExecutor(1) as other:
+    with processes.run_lock(f"{ROOT}/live"), ThreadPoolExecutor(1) as other:
         list(storage.as_path(f"{ROOT}/live").iterdir())  # As a run does, before it locks.
         with pytest.raises(UserError, match="another run is using it"):
             other.submit(enter, f"{ROOT}/live").result()
-        lock.confirm_lock(f"{ROOT}/live")
+        processes.confirm_lock(f"{ROOT}/live")
     assert bucket.names("live/") == []
 
 
 def test_a_dead_owners_lease_is_taken_over(bucket):
     bucket["dead/.lock"] = b"somebody 1"
-    with lock.run_lock(f"{ROOT}/dead"):
+    with processes.run_lock(f"{ROOT}/dead"):
         assert not bucket["dead/.lock"].startswith(b"somebody")
     assert bucket.names("dead/") == []
 
@@ -309,20 +308,20 @@ def test_of_two_that_start_together_one_gets_in(bucket, monkeypatch):
 
 def test_an_owner_that_was_taken_for_dead_saves_no_more(bucket):
     workdir = f"{ROOT}/lost"
-    with lock.run_lock(workdir):
+    with processes.run_lock(workdir):
         for _ in range(20):  # Again, in case a beat was on its way.
             bucket["lost/.lock"] = b"somebody 1"
             time.sleep(locks.BEAT_SECONDS / 10)
-        history = History(workdir, Options(), Journal(workdir))
+        manager = CheckpointManager(workdir, Options(), RunLog(workdir))
         with pytest.raises(UserError, match="Another run has taken over"):
-            history.save({"x": jax.numpy.ones(1)}, Progress(4))
+            manager.save({"x": jax.numpy.ones(1)}, Progress(4), {})
     assert checkpoints(bucket, "lost") == set()
     assert bucket["lost/.lock"] == b"somebody 1"
 
 
 def test_the_lease_outlasts_a_failed_request(bucket, monkeypatch):
     answer, failures = bucket.answer, [(400, {}, b"")]
-    with lock.run_lock(f"{ROOT}/shaky"):
+    with processes.run_lock(f"{ROOT}/shaky"):
         seen, deadline = set(), time.monotonic() + 20
 
         def fail_once(method, *request):

@@ -17,7 +17,7 @@ from lm import xla
 from lm.errors import UserError
 from lm.saved.loading import open_stored
 from lm.saved.placement import Placement, mesh_shape
-from lm.training import Checkpoints, MeshShape, manifest, unread
+from lm.training import Checkpoints, MeshShape, checkpoints, manifest
 from lm.training.trees import named
 from pages import Page
 from support import ROOT, call_lm, made_up_prose, run_lm, train_flags
@@ -211,7 +211,7 @@ def wide_run(folder, count):
 
 @pytest.mark.parametrize("make", [wide_folder, lambda folder: wide_run(folder, 2)])
 def test_the_host_never_holds_the_whole_model(make, tmp_path, monkeypatch):
-    monkeypatch.setattr(unread, "HOST_BYTES", 1 << 20)
+    monkeypatch.setattr(checkpoints, "HOST_BYTES", 1 << 20)
     monkeypatch.setattr(manifest, "_HASHED_BYTES", 1 << 20)
     stored = open_stored(make(tmp_path / "model"))
     lm.load("lora", mesh=MIXED)  # Imports what is needed.
@@ -230,12 +230,12 @@ def test_unread_weights_are_averaged_adapted_and_verified(tmp_path, monkeypatch)
     folder = wide_run(tmp_path / "run", 2)
     expected = named(open_stored(folder).params)
     assert all(isinstance(x, np.ndarray) for x in expected.values())
-    monkeypatch.setattr(unread, "HOST_BYTES", 1 << 22)
+    monkeypatch.setattr(checkpoints, "HOST_BYTES", 1 << 22)
     params = open_stored(folder).params
     np.testing.assert_array_equal(params["layer_3"]["kernel"][:9], expected["layer_3/kernel"][:9])
 
-    true = manifest.checksums
-    monkeypatch.setattr(manifest, "checksums", lambda x: {k: v + 1 for k, v in true(x).items()})
+    true = checkpoints.checksums
+    monkeypatch.setattr(checkpoints, "checksums", lambda x: {k: v + 1 for k, v in true(x).items()})
     with pytest.raises(UserError, match=r"changed while it was read.*checksum"):
         np.asarray(params["layer_9"]["kernel"])
     with pytest.raises(UserError, match=r"Every checkpoint.*is damaged"):
@@ -244,8 +244,8 @@ def test_unread_weights_are_averaged_adapted_and_verified(tmp_path, monkeypatch)
 
 def test_unread_weights_can_be_trained_on_and_exported(tmp_path, monkeypatch):
     expected = lm.evaluate(lm.load("lora"), "another.txt", split="lines").nll
-    monkeypatch.setattr(unread, "HOST_BYTES", 1 << 12)
-    assert isinstance(open_stored("lora").params["embedding"], unread.Unread)
+    monkeypatch.setattr(checkpoints, "HOST_BYTES", 1 << 12)
+    assert isinstance(open_stored("lora").params["embedding"], checkpoints.LazyArray)
     lm.export("lora", tmp_path / "exported")
     settings = {"init": "lora", "data.train": "book.txt", "optimizer.learning_rate": 1e-12}
     settings |= {"train.steps": 1, "train.batch_size": 4}

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import toy
 from lm.errors import UserError
 from lm.training import Checkpoints, MeshShape, manifest
-from lm.training.checksums import checksums
+from lm.training.checkpoints import checksums
 from lm.training.manifest import Damaged
 from lm.training.sharding import make_mesh
 
@@ -167,3 +167,54 @@ def test_damage_to_the_index_in_a_file_too_large_to_hash_is_caught(tmp_path, mon
         toy.flip_bit(path, 8 * (path.stat().st_size // 2))
     with pytest.raises(Damaged, match="cannot be read"):
         store.restore(1, abstract(state))
+
+
+def only_bias(name):
+    return name == "bias"
+
+
+@pytest.fixture(scope="module")
+def with_frozen(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("frozen")
+    return workdir, toy.fit(workdir, keep=3, trainable=only_bias).state
+
+
+def test_frozen_weights_are_stored_once_and_load_with_each_step(with_frozen):
+    workdir, state = with_frozen
+    kernel = np.asarray(state.params["kernel"])
+    holders = [p for p in workdir.rglob("_METADATA") if "kernel" in p.read_text()]
+    assert {path.relative_to(workdir).parts[1][:7] for path in holders} == {"frozen-"}
+    assert len(list(workdir.glob("checkpoints/frozen-*"))) == 1
+    for step in (20, 30, 40):
+        np.testing.assert_array_equal(Checkpoints(workdir).params(step)["kernel"], kernel)
+    assert toy.bits(Checkpoints(workdir).restore(40, abstract(state))) == toy.bits(state)
+
+
+@pytest.mark.parametrize("pending", [True, False])
+def test_frozen_weights_that_a_kill_left_behind_are_written_again(with_frozen, tmp_path, pending):
+    [folder] = with_frozen[0].glob("checkpoints/frozen-*")
+    left = shutil.copytree(folder, tmp_path / "checkpoints" / folder.name)
+    toy.array_file(left).write_bytes(b"")
+    if pending:
+        left.with_name(f"{left.name}.pending").touch()
+    toy.fit(tmp_path, keep=3, trainable=only_bias, stop_at=12)
+    written = (left / "manifest.json").stat().st_mtime_ns
+    assert toy.bits(toy.fit(tmp_path, keep=3, trainable=only_bias).state) == toy.bits(
+        with_frozen[1]
+    )
+    assert (left / "manifest.json").stat().st_mtime_ns == written
+
+
+def test_damage_to_frozen_weights_is_named_and_changes_nothing(with_frozen, tmp_path, caplog):
+    run = shutil.copytree(with_frozen[0], tmp_path / "run")
+    [folder] = run.glob("checkpoints/frozen-*")
+    toy.flip_bit(toy.array_file(folder), 8 * 1000)
+    before = contents(run)
+    for attempt in (lambda: toy.fit(run, trainable=only_bias), Checkpoints(run).best_params):
+        with pytest.raises(UserError, match=f"If the damage is in {folder.name}, copy"):
+            attempt()
+    assert contents(run) == before and "in its frozen weights" in caplog.text
+    shutil.rmtree(folder)
+    toy.fit(tmp_path / "new", steps=1, trainable=only_bias)
+    shutil.copytree(tmp_path / "new/checkpoints" / folder.name, folder)
+    assert Checkpoints(run).best_params()[0] == Checkpoints(with_frozen[0]).ranked()[0]

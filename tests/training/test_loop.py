@@ -4,12 +4,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from etils import epath
 
 import toy
 from lm import xla
 from lm.errors import UserError
-from lm.training import Checkpoints, MeshShape, Optimizer, make_optimizer
-from lm.training.feed import feed
+from lm.training import Checkpoints, MeshShape, Optimizer, make_optimizer, manifest
+from lm.training.loop import feed
 from lm.training.sharding import make_mesh
 
 
@@ -47,6 +48,41 @@ def test_the_best_checkpoint_is_kept_and_is_the_one_that_loads(tmp_path):
     scores = {r["step"]: r["valid_loss"] for r in toy.metrics(tmp_path) if "valid_loss" in r}
     assert min(scores, key=scores.get) == Checkpoints(tmp_path).best_params()[0] == 20
     assert Checkpoints(tmp_path).steps() == [20, 50, 60]  # 50 is old enough to roll back to.
+
+
+def test_a_metric_that_validation_lacks_is_refused_before_training(tmp_path):
+    with pytest.raises(UserError, match=r"train\.best_by.*loss"):
+        toy.fit(tmp_path / "run", best_by="valid_loss")
+    assert not (tmp_path / "run").exists()
+
+
+def test_neither_a_rerun_nor_a_longer_run_deletes_a_finished_runs_checkpoints(tmp_path):
+    toy.fit(tmp_path, keep=10)
+    toy.fit(tmp_path, keep=1)
+    assert Checkpoints(tmp_path).steps() == [10, 20, 30, 40]
+    toy.fit(tmp_path, steps=90, keep=1, stop_at=62)
+    toy.fit(tmp_path, steps=90, keep=1)
+    steps = Checkpoints(tmp_path).steps()
+    assert steps[:4] == [10, 20, 30, 40] and steps[-1] == 90 and 50 not in steps
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_with_no_best_by_a_longer_run_is_the_model_only_once_it_ends_better(tmp_path, released):
+    def fit(steps, rate, **more):
+        rule, _ = make_optimizer(steps, "sgd", b1=0)
+        toy.fit(tmp_path, steps, optimizer=Optimizer(rule, lambda _: rate), best_by="", **more)
+        return Checkpoints(tmp_path).ranked()[0]
+
+    assert fit(20, 1.0) == 20
+    mean, saved = Checkpoints(tmp_path).mean_params(2), Checkpoints(tmp_path).manifest(20)
+    if released:  # It noted no loss.
+        (tmp_path / "checkpoints/20/manifest.json").unlink()
+        manifest.write(epath.Path(tmp_path / "checkpoints/20"), saved | {"valid_loss": None})
+    assert fit(50, -0.02) == 20
+    assert toy.bits(Checkpoints(tmp_path).mean_params(2)) == toy.bits(mean)
+    assert fit(80, 1.0, stop_at=65) == 20
+    assert fit(80, 1.0) == 80
+    assert {20, 50, 80} <= set(Checkpoints(tmp_path).steps())
 
 
 def test_a_cut_line_and_rows_after_the_checkpoint_are_dropped(tmp_path):

@@ -6,13 +6,13 @@ import pytest
 import toy
 from lm.errors import Diverged
 from lm.training import Checkpoints, RecoveryPolicy, make_optimizer
-from lm.training.recovery import Watch
+from lm.training.recovery import SpikeDetector
 
 POLICY = RecoveryPolicy()
 
 
 def first_alarm(losses, norms=None):
-    watch = Watch()
+    watch = SpikeDetector()
     for step, loss in enumerate(losses, 1):
         watch = watch.after(step, loss, 1.0 if norms is None else norms[step - 1], POLICY)
         if watch.excess >= POLICY.patience:
@@ -95,10 +95,19 @@ def test_a_hopeless_run_stops_with_a_diagnosis(tmp_path):
 
 
 def test_a_lasting_fault_after_a_resume_does_not_eat_the_checkpoints(tmp_path):
-    toy.fit(tmp_path, steps=60, checkpoint_every=20, eval_every=20)
+    toy.fit(tmp_path, steps=90, checkpoint_every=20, eval_every=20, stop_at=57)
     faulty = toy.Points(poison=dict.fromkeys(range(1000), np.nan))
     with pytest.raises(Diverged):
         toy.fit(tmp_path, steps=90, data=faulty, recovery=RecoveryPolicy(max_rollbacks=3))
     assert [event["to"] for event in toy.events(tmp_path, "rollback")] == [40, 40, 40]
     assert Checkpoints(tmp_path).best_params()[0] == 40
     assert (tmp_path / "checkpoints/60.rolled-back/manifest.json").exists()
+
+
+def test_a_longer_run_never_rolls_back_past_the_end_that_it_had(tmp_path):
+    toy.fit(tmp_path, steps=20)
+    faulty = toy.Points(poison=dict.fromkeys(range(1000), np.nan))
+    with pytest.raises(Diverged):
+        toy.fit(tmp_path, steps=90, data=faulty, recovery=RecoveryPolicy(max_rollbacks=2))
+    assert [event["to"] for event in toy.events(tmp_path, "rollback")] == [20, 20]
+    assert Checkpoints(tmp_path).best_params()[0] == 20

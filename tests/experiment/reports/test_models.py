@@ -14,8 +14,7 @@ import made_up
 from lm.data import read_labelled
 from lm.experiment.attention import attention_maps
 from lm.training import Checkpoints
-from lm.training.lock import run_lock
-from lm.training.unread import UnreadCheckpoints
+from lm.training.processes import run_lock
 from pages import HOSTILE, Page, text_of
 from support import ROOT, files_of
 
@@ -148,7 +147,7 @@ def test_a_tagger_confuses_words_as_often_as_it_is_wrong(page):
 def test_a_run_that_is_going_may_prune_the_checkpoint_being_read(
     tmp_path, page, monkeypatch, caplog
 ):
-    run, read = shutil.copytree("word2vec", tmp_path / "run"), UnreadCheckpoints.params
+    run, read = shutil.copytree("word2vec", tmp_path / "run"), Checkpoints.params
     [step] = Checkpoints(run).steps()
 
     def pruned_meanwhile(self, asked):
@@ -156,7 +155,7 @@ def test_a_run_that_is_going_may_prune_the_checkpoint_being_read(
             (self.directory / str(step)).rename(self.directory / str(step + 1))
         return read(self, asked)
 
-    monkeypatch.setattr(UnreadCheckpoints, "params", pruned_meanwhile)
+    monkeypatch.setattr(Checkpoints, "params", pruned_meanwhile)
     with run_lock(run):
         monkeypatch.setattr("filelock.FileLock.acquire", None)
         shown = page(run)

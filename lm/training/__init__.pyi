@@ -1,0 +1,14 @@
+from .checkpoints import Checkpoints as Checkpoints
+from .logs import read_rows as read_rows
+from .loop import Outcome as Outcome
+from .loop import train as train
+from .optimizers import Optimizer as Optimizer
+from .optimizers import make_optimizer as make_optimizer
+from .options import Options as Options
+from .options import RecoveryPolicy as RecoveryPolicy
+from .protocols import Batches as Batches
+from .protocols import FiniteBatches as FiniteBatches
+from .protocols import Rollout as Rollout
+from .protocols import Task as Task
+from .sharding import MeshShape as MeshShape
+from .step import TrainState as TrainState

@@ -34,6 +34,7 @@ class TextModel:
     name: str = "model"
     pair_fields: Fields | None = None  # If it learned from prompts and responses: their fields.
     joins_pairs: bool = True  # Unless it learned from pairs whose halves were tokenized apart.
+    markers: str = "auto"  # How it reads `<|endoftext|>` in a corpus: see `Corpus`.
 
     evaluate = scoring.evaluate
 
@@ -103,4 +104,10 @@ def common_corpus(
     fields = {model.text_field for model in models} - {""}
     if text_field is None:
         text_field = fields.pop() if len(fields) == 1 else ""
-    return Corpus(data, split or (splits.pop() if len(splits) == 1 else "file"), text_field)
+    split = split or (splits.pop() if len(splits) == 1 else "file")
+    return Corpus(data, split, text_field, common_markers(models))
+
+
+def common_markers(models: Sequence[TextModel]) -> str:
+    markers = {model.markers for model in models}
+    return markers.pop() if len(markers) == 1 else "auto"

@@ -1,5 +1,6 @@
 """A mixture at rest: `mixture.json`, and a copy of each component."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from etils import epath
 from lm import storage
 from lm.errors import UserError, require
 from lm.inference import TextModel, mixture_of
+from lm.inference.text_model import common_markers
 
 FORMAT = 1
 MIXTURE_FILE = "mixture.json"
@@ -40,4 +42,5 @@ def load_mixture(directory: storage.PathLike, load: Callable[[epath.Path], TextM
     models = [load(place) for place in places]
     parameters = sum(model.parameters for model in models) + len(models) - 1
     mixture, name = mixture_of(models, weights), os.fspath(directory)
-    return TextModel(mixture, models[0].tokenizer, parameters, split, text_field, name)
+    loaded = TextModel(mixture, models[0].tokenizer, parameters, split, text_field, name)
+    return dataclasses.replace(loaded, markers=common_markers(models))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from lm.data.formats.compression import plain_name
+from lm.data.formats.own_outputs import is_own_output
 from lm.errors import UserError, require
 from lm.storage import PARTIAL_SUFFIX, PathLike, as_path, children, is_remote
 
@@ -60,7 +61,10 @@ def _find(name: str) -> list[epath.Path]:
     path = as_path(name)
     if path.is_dir():
         found = set(_files_under(path))
-        require(found, f"The folder {name} holds no files, or only hidden ones. Give another.")
+        require(
+            found,
+            f"The folder {name} holds no files, or only hidden ones and lm's own. Give another.",
+        )
     elif path.exists():  # Before globbing, since "notes [old].txt" is a name.
         return [path]
     elif "\n" in name or len(name) > _LONGEST_PATH:
@@ -105,7 +109,8 @@ def _files_under(path: epath.Path) -> Iterator[epath.Path]:
 
 
 def _children(folder: epath.Path) -> list[epath.Path]:
-    return [c for c in children(folder) if not _LITTER.fullmatch(c.name) and not _loops(c)]
+    named = (child for child in children(folder) if not _LITTER.fullmatch(child.name))
+    return [child for child in named if not _loops(child) and not is_own_output(child)]
 
 
 def _loops(path: epath.Path) -> bool:

@@ -127,6 +127,7 @@ class LanguageModelling(Problem):
             model = NeuralLM(stored.network(), stored.device_params(), streams=data["carry"])
             parameters = stored.parameters
         loaded = TextModel(model, stored.tokenizer, parameters, data["split"], name=stored.name)
+        loaded = dataclasses.replace(loaded, markers=data["markers"])
         if stored.facts.get("responses"):
             fields = data["text_field"], data["label_field"]
             return dataclasses.replace(loaded, pair_fields=fields, joins_pairs=self.join)
@@ -190,6 +191,7 @@ def contents(model: TextModel) -> Contents:
     text_field, label_field = model.pair_fields or (model.text_field, "")
     data: dict[str, Any] = {
         "split": model.split,
+        "markers": model.markers,
         "text_field": text_field,
         "label_field": label_field,
     }
@@ -266,8 +268,8 @@ class TwoWayModelling(LanguageModelling):
         params, data = stored.device_params(), stored.config["data"]
         forward = {**params["forward"], "embedding": params["embedding"]}
         model = NeuralLM(stored.network().direction(), forward)
-        reading = data["split"], data["text_field"]
-        return TextModel(model, stored.tokenizer, stored.parameters, *reading, stored.name)
+        reading = {key: data[key] for key in ("split", "text_field", "markers")}
+        return TextModel(model, stored.tokenizer, stored.parameters, **reading, name=stored.name)
 
 
 def check_own_mixers(model: ConfigDict) -> None:

@@ -60,6 +60,7 @@ class MaskFiller:
     split: str = "file"
     text_field: str = ""
     name: str = "model"
+    markers: str = "auto"
 
     def predict(self, texts: Iterable[str], top: int = 5) -> list[Filled]:
         """Fills each `[MASK]` or `<mask>` with one token. Each gap sees the others as gaps."""
@@ -82,7 +83,8 @@ class MaskFiller:
     ) -> MaskedScores:
         """Corrupts a text as in training, and scores the guesses at the chosen tokens."""
         field = self.text_field if text_field is None else text_field
-        corpus = data if isinstance(data, Corpus) else Corpus(data, split or self.split, field)
+        reading = split or self.split, field, self.markers
+        corpus = data if isinstance(data, Corpus) else Corpus(data, *reading)
         tokenizer, context = self.encoder.tokenizer, self.encoder.context
         store, rows = tokenize_corpus(corpus, tokenizer), max(BATCH_TOKENS // context, 1)
         oov = tokenizer.count_unknown((chunk.text for chunk in corpus.chunks()), str(corpus))

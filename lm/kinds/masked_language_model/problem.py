@@ -74,8 +74,8 @@ class MaskedLM(Problem):
         network = Headed(stored.network(), build(stored.config["head"]))
         params, data = stored.device_params(), stored.config["data"]
         encoder = sentence_encoder(stored, params["body"])
-        reading = data["split"], data["text_field"]
-        return MaskFiller(network, params, encoder, stored.parameters, *reading, stored.name)
+        reading = data["split"], data["text_field"], stored.name, data["markers"]
+        return MaskFiller(network, params, encoder, stored.parameters, *reading)
 
     def summary(self, model: MaskFiller, data: Corpora) -> Summary:
         scores = dataclasses.asdict(model.evaluate(data.valid.head(VALID_BYTES)))
@@ -88,7 +88,8 @@ class MaskedLM(Problem):
 
 
 def contents(model: MaskFiller) -> Contents:
-    data = {"split": model.split, "text_field": model.text_field, "context": model.encoder.context}
+    data = {key: getattr(model, key) for key in ("split", "text_field", "markers")}
+    data["context"] = model.encoder.context
     return Contents(MaskedLM(), model.encoder.tokenizer, data).with_head(
         model.network, model.params
     )

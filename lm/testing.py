@@ -1,4 +1,4 @@
-"""Checks a causal mixer, yours or ours, against the laws that training and decoding rely on."""
+"""Checks a causal mixer or a whole decoder against the laws that scores and samples rely on."""
 
 import functools
 import itertools
@@ -15,12 +15,65 @@ from lm.errors import require
 from lm.layers import Block, Context, Positions, Stack, State
 from lm.layers.positions import position_encoding
 
-__all__ = ["check_mixer"]
+__all__ = ["BrokenLaw", "check_decoder", "check_mixer"]
 
 _ROWS = 4
 _CHUNK = 5
 
 _Step = Callable[[np.ndarray, np.ndarray, State], tuple[Array, State]]
+
+
+class BrokenLaw(AssertionError):
+    def __init__(self, law: str, finding: str):
+        super().__init__(law, finding)
+        self.law = law
+
+    def __str__(self) -> str:
+        return 'It breaks the law "{}": {}.'.format(*self.args)
+
+
+def check_decoder(
+    decoder: nn.Module, *, packed: bool = True, tolerance: float = 1e-4, **inputs: Any
+) -> None:
+    """Raises `BrokenLaw` for the first of these that a whole network's logits break.
+
+    causal: a change to a later token changes no earlier output.
+    rows: a row's output does not depend on the rest of the batch.
+    padding: nor on the padding after it.
+    documents: nor, if rows are `packed`, on an earlier document in its row.
+
+    It reads 4 rows of `decoder.context` tokens. `inputs` go to `read`, as a `memory` does.
+    """
+    rng, length = np.random.default_rng(0), decoder.context
+    tokens, other = rng.integers(decoder.vocab_size, size=(2, _ROWS, length))
+    count, cuts = _count(tokens), _cuts(length)
+
+    def logits(decoder: nn.Module, tokens: Array, positions: Array) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return decoder.logits(decoder.read(tokens, positions, **inputs).final)
+
+    initial = jax.jit(nn.init(logits, decoder))(jax.random.key(0), tokens, count)
+    apply = jax.jit(nn.apply(logits, decoder))
+    noisy = jax.tree.map(functools.partial(_perturbed, rng), initial["params"])
+    for params in (noisy, initial["params"]):  # Noise may take a weight out of its domain.
+        run = functools.partial(apply, {"params": params})
+        if np.isfinite(reference := np.asarray(run(tokens, count))).all():
+            break
+    _hold(np.isfinite(reference).all(), "finite", "the output is not finite")
+
+    def expect(law: str, what: str, y: Array, wanted: Array, where: np.ndarray) -> None:
+        if where.any():
+            _expect(tolerance, law, what, np.asarray(y)[where], np.asarray(wanted)[where])
+
+    earlier, first = count < cuts, np.broadcast_to(np.arange(_ROWS)[:, None] % 2 == 1, count.shape)
+    y = run(np.where(earlier, tokens, other), count)
+    expect("causal", "changing later tokens", y, reference, earlier)
+    expect("rows", "another row", run(np.where(first, tokens, other), count), reference, first)
+    expect("padding", "padding", run(tokens, np.where(earlier, count, -1)), reference, earlier)
+    if packed:
+        two = np.where(earlier, count, count - cuts)
+        y = run(np.where(earlier, other, tokens), two)
+        expect("documents", "an earlier document", y, run(tokens, two), ~earlier)
 
 
 def check_mixer(
@@ -32,7 +85,7 @@ def check_mixer(
     tolerance: float = 1e-4,
     seed: int = 0,
 ) -> None:
-    """Raises an `AssertionError` that names the first law that `mixer` breaks.
+    """Raises `BrokenLaw`, an `AssertionError`, for the first law that `mixer` breaks.
 
     causal: a change to a later token changes no earlier output.
     batch first: every leaf of the state has the batch first, so beam search can gather rows.
@@ -55,8 +108,11 @@ def check_mixer(
     def empty(capacity: int) -> State:
         return stack.init_state(_ROWS, width, capacity, jnp.float32)
 
-    _check_batch_first(empty(length))
-    initial = jax.jit(stack.init)(jax.random.key(seed), x, empty(0), Context(_count(x)))
+    try:
+        initial = jax.jit(stack.init)(jax.random.key(seed), x, empty(0), Context(_count(x)))
+    except (TypeError, ValueError):
+        _check_batch_first(empty(length))  # The likely cause of shapes that do not fit.
+        raise
     variables = jax.tree.map(functools.partial(_perturbed, rng), initial)
 
     @jax.jit
@@ -77,21 +133,18 @@ def _check_laws(
 ) -> None:
     length = x.shape[1]
     count, other = _count(x), rng.standard_normal(x.shape, np.float32)
-    cuts = np.array([[1], [_CHUNK], [length // 2], [length - 1]])
+    cuts = _cuts(length)
 
     def one_pass(x: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return np.asarray(step(x, positions, empty(0))[0])  # With no capacity, as in training.
 
-    def expect(law: str, what: str, y: np.ndarray, wanted: np.ndarray) -> None:
-        error = np.abs(y - wanted).max() / max(np.abs(wanted).max(), np.finfo(np.float32).tiny)
-        _hold(error <= tolerance, law, f"{what} changed the output by {error:.2g} of its size")
-
+    expect = functools.partial(_expect, tolerance)
     reference = one_pass(x, count)
-    if not np.isfinite(reference).all():
-        raise AssertionError("The mixer's output is not finite.")
+    _hold(np.isfinite(reference).all(), "finite", "the output is not finite")
     earlier = count < cuts
     y = one_pass(np.where(earlier[..., None], x, other), count)
     expect("causal", "changing later tokens", y[earlier], reference[earlier])
+    _check_batch_first(empty(length))
 
     splits = {"token by token": (1,), "in uneven chunks": (_CHUNK, 1, _CHUNK)}
     for how, sizes in splits.items():
@@ -150,13 +203,23 @@ def _check_batch_first(state: State) -> None:
         _hold(shape[:1] == (_ROWS,), "batch first", found)
 
 
+def _expect(tolerance: float, law: str, what: str, y: np.ndarray, wanted: np.ndarray) -> None:
+    error = np.abs(y - wanted).max() / max(np.abs(wanted).max(), np.finfo(np.float32).tiny)
+    _hold(error <= tolerance, law, f"{what} changed the output by {error:.2g} of its size")
+
+
 def _hold(condition: object, law: str, finding: str) -> None:
     if not condition:  # Not `assert`, which python -O removes.
-        raise AssertionError(f'The mixer breaks the law "{law}": {finding}.')
+        raise BrokenLaw(law, finding)
 
 
 def _shapes(state: State) -> list[str]:
     return [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(state)]
+
+
+def _cuts(length: int) -> np.ndarray:
+    """For each row, where its later part begins."""
+    return np.array([[1], [_CHUNK], [length // 2], [length - 1]]).clip(1, None)
 
 
 def _count(x: np.ndarray) -> Any:
@@ -164,5 +227,5 @@ def _count(x: np.ndarray) -> Any:
 
 
 def _perturbed(rng: np.random.Generator, weights: Array) -> np.ndarray:
-    scale = 0.5 * weights.shape[0] ** -0.5 if weights.ndim > 1 else 0.1
+    scale = 0.5 * weights.shape[-2] ** -0.5 if weights.ndim > 1 else 0.1
     return np.asarray(weights) + scale * rng.standard_normal(weights.shape, np.float32)

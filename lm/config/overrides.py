@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from lm.config.names import resolve
+from lm.config.sections import is_optional_part
 from lm.config.specs import CALL, flatten, spec
 from lm.errors import UserError, did_you_mean
 
@@ -20,11 +21,14 @@ def override(config: ConfigDict, key: str, value: Any) -> None:
     """Text is read as the type of the value that it replaces.
 
     In place of a `spec` it names another callable, such as `LSTM` or `my.py:Mixer`, or is `None`.
+    The callable that is there already keeps its settings.
     """
     *path, last = key.split(".")
     parent: Any = config
     for part in path:
         parent = parent.get(part) if isinstance(parent, ConfigDict) else None
+    if isinstance(parent, ConfigDict) and last not in parent and is_optional_part(parent, last):
+        parent[last] = None
     if not isinstance(parent, ConfigDict) or last not in parent.keys():  # noqa: SIM118
         keys = list(flatten(config))
         same_ending = [known for known in keys if known.rpartition(".")[2] == last]
@@ -48,7 +52,13 @@ def _parse(key: str, text: str, old: Any) -> Any:
         raise UserError(f"{key} is a section. Set one of its keys: {', '.join(old)}.")
     if old is None or isinstance(old, ConfigDict):
         qualified = text if "." in text else f"lm.layers.{text}"
-        return None if text.lower() == "none" else spec(resolve(qualified))
+        if text.lower() == "none":
+            return None
+        new = spec(resolve(qualified))
+        if old is None or old[CALL] != new[CALL]:
+            return new
+        old[CALL] = new[CALL]  # It now counts as given, while its settings count as they did.
+        return old
     with contextlib.suppress(ValueError, KeyError, SyntaxError, TypeError):
         if isinstance(old, bool):
             return _BOOLEANS[text.lower()]

@@ -1,9 +1,14 @@
 """A config that knows which of its keys the user set, and which hold a built-in default."""
 
+import contextlib
+import inspect
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
+
+from lm.config.names import resolve
+from lm.config.trust import CALL
 
 
 class Section(ConfigDict):
@@ -13,12 +18,20 @@ class Section(ConfigDict):
     _builtin: str = ""
 
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
+        is_new_part = self.is_locked and key not in self and is_optional_part(self, key)
+        with self.unlocked() if is_new_part else contextlib.nullcontext():
+            super().__setitem__(key, value)
         self.__dict__["_at_default"] = self._at_default - {key}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # A copy is made of the fields alone.
         self.__dict__.update({key: state[key] for key in {"_at_default", "_builtin"} & set(state)})
+
+
+def is_optional_part(part: ConfigDict, name: str) -> bool:
+    """An argument whose default is None, such as a network's `block`, is a key once it is set."""
+    arguments = inspect.signature(resolve(part[CALL])).parameters if CALL in part else {}
+    return name in arguments and arguments[name].default is None
 
 
 def section(**values: Any) -> ConfigDict:

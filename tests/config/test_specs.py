@@ -8,7 +8,7 @@ from lm.config.names import import_file
 from lm.config.specs import flatten, from_plain, plain
 from lm.config.trust import is_part
 from lm.errors import UserError
-from lm.layers import LSTM, Bidirectional, LocalAttention, Rotary
+from lm.layers import LSTM, Bidirectional, Block, LocalAttention, Rotary
 from lm.models import Encoder
 
 
@@ -117,3 +117,19 @@ def test_a_broken_config_file_names_its_line(tmp_path, body, message):
 def test_an_unknown_config_suggests_the_nearest(name, message):
     with pytest.raises(UserError, match=message):
         lm.load_config(name)
+
+
+def test_naming_the_class_that_a_config_has_keeps_its_settings():
+    usual = plain(lm.load_config("text"))
+    assert usual["model"]["mixer"]["query_key_norm"]
+    for name in ("Attention", "lm.layers.attention.Attention"):
+        assert plain(lm.load_config("text", {"model.mixer": name, "model.mlp": "MLP"})) == usual
+
+
+def test_a_flag_can_name_a_block_whose_other_settings_stay_the_networks():
+    config = lm.load_config("text", {"model.block": "Block"})
+    assert plain(config.model.block) == {"call": "lm.layers.Block"}
+    config = lm.load_config("text")
+    config.model.block = spec(Block)  # As a config file would.
+    with pytest.raises(KeyError, match="locked"):
+        config.model.block["norm"] = "layer"

@@ -17,7 +17,8 @@ from lm.layers import (
     TopKBlockAttention,
     Window,
 )
-from lm.testing import check_mixer
+from lm.models import Decoder
+from lm.testing import BrokenLaw, check_decoder, check_mixer
 
 CASES = {
     "attention": (Attention(kv_heads=2, zero_init=True), "rotary"),
@@ -68,6 +69,32 @@ class RunningSum(nn.Module):
             case "nan":
                 y *= jnp.nan
         return y * self.param("gain", nn.initializers.zeros, x.shape[-1:]), last[rows]
+
+
+class Centred(nn.Module):
+    """An MLP that subtracts a mean, as a careless norm does."""
+
+    fault: str
+
+    @nn.compact
+    def __call__(self, x, ctx):
+        means = {
+            "causal": x.mean(1, keepdims=True),
+            "rows": x[:, :1].mean(0),
+            "padding": 0.1 * ctx.real.mean(),
+            "documents": x[:, :1],
+        }
+        return (x - means.get(self.fault, 0)) * self.param("gain", nn.initializers.zeros, (4,))
+
+
+@pytest.mark.parametrize("law", ["causal", "rows", "padding", "documents"])
+def test_a_law_that_any_part_of_a_decoder_breaks_is_named(law):
+    with pytest.raises(BrokenLaw, match=f'law "{law}"'):
+        check_decoder(Decoder(50, 8, 4, 1, mixer=RunningSum(), mlp=Centred(law)))
+
+
+def test_documents_do_not_matter_in_rows_that_hold_one():
+    check_decoder(Decoder(50, 8, 4, 1, mixer=RunningSum(), mlp=Centred("documents")), packed=False)
 
 
 def test_a_users_sound_mixer_passes():

@@ -213,3 +213,44 @@ def test_published_counts():
     assert [part.summary.characters for part in parts] == [1_003_854, 111_540]  # As in nanoGPT.
     assert Corpus(data_file("lambada/lambada_test.jsonl.gz")).summary.documents == 5153
     assert Corpus(data_file("stsb/stsb-en-train.csv"), text_field="2").summary.documents == 5749
+
+
+STORIES = ["Once upon a time.\nThe end", "A fox <s>ran</s>.\n\nIt hid in the den ", "中文"]
+
+
+@pytest.mark.parametrize("gap", ["\n{}\n", "{}", " {} ", "\n\n{}\n\n", "{}\n{}\n"])
+@pytest.mark.parametrize("size", [1, 5, 1000])
+def test_end_of_text_ends_a_document_wherever_a_block_ends(gap, size):
+    stories = [story.strip() for story in STORIES]
+    text = gap.replace("{}", "<|endoftext|>").join(stories) + "\n"
+    blocks = [text[start : start + size] for start in range(0, len(text), size)]
+    parts = chunking.bounded(chunking.whole_text(chunking.cut_at_markers(blocks)))
+    assert [part[0] for part in parts] == stories
+
+
+def test_stories_between_markers_are_read_as_records_are(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{story}\n<|endoftext|>\n" for story in STORIES))
+    found = Corpus(tmp_path / "a.txt")
+    assert found.summary == Corpus.from_records(STORIES).summary
+    assert Corpus(tmp_path / "a.txt", found.split, markers=found.markers).summary == found.summary
+    assert documents(Corpus(tmp_path / "a.txt", "file")) == STORIES
+    unmarked = Corpus.from_text("\n".join(STORIES), "lines")
+    assert Corpus(tmp_path / "a.txt", "lines").summary == unmarked.summary
+    as_text = Corpus(tmp_path / "a.txt", markers="text")
+    assert (as_text.split, documents(as_text)) == ("file", [(tmp_path / "a.txt").read_text()])
+
+
+@pytest.mark.parametrize("form", ["<s> {} </s>\n", "<s>{}</s>\n", "{} </s>\n", "<s> {} </s> \n"])
+def test_the_bounds_round_each_line_are_not_text(form):
+    lines = ["the cat sat", "a tag <s> in a line", "on the mat"]
+    marked, plain = "".join(map(form.format, lines)), "\n".join(lines) + "\n"
+    for split, same in [("auto", "lines"), ("lines", "lines"), ("file", "file")]:
+        assert Corpus.from_text(marked, split).summary == Corpus.from_text(plain, same).summary
+
+
+def test_markers_stay_text_in_a_field_and_so_does_html(tmp_path):
+    text = "<s> one <|endoftext|> two </s>"
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
+    assert documents(Corpus(tmp_path / "a.jsonl")) == [text]
+    page = "<p>Prices</p>\n<s>20 euros</s>\n10 euros\n"
+    assert documents(Corpus.from_text(page, "auto")) == [page]

@@ -103,7 +103,7 @@ def test_long_documents_and_few_distinct_ones():
 @pytest.mark.parametrize("gap", ["\n", " "])
 def test_running_text_leaves_repeated_passages_out_of_validation_alone(gap):
     old, new = sentences(1000), sentences(40, seed=1)
-    again = [line.replace(" ", "  ").title() for line in old[100:130]]
+    again = [line.replace(" ", "  ").replace("e", "E").replace("é", "É") for line in old[100:130]]
     text = gap.join(old + new[:20] + again + new[20:])
     train, valid = Corpus.from_text(text).hold_out()
     assert texts(train) == [text[: int(0.9 * len(text))]]

@@ -1,6 +1,6 @@
-"""Refuses a run that would fail on the devices that it asks for, before it waits for them.
+"""Refuses bad options, and a run that would fail on its devices, before it waits for them.
 
-This imports jax to read a config, but starts no device.
+Reading a config imports jax, but starts no device.
 """
 
 import dataclasses
@@ -8,17 +8,18 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import lm
 from lm import storage
-from lm.errors import UserError
+from lm.errors import UserError, require
 from lm.launch.train import flag_value, is_set, workdir
 from lm.ui.flags import config_overrides
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
+
 
 _log = logging.getLogger(__name__)
 
@@ -46,10 +47,8 @@ def check_run(train_flags: Sequence[str], devices: Devices, own_files: bool = Fa
     """
     from lm.experiment.configs import split_name
 
-    name, overrides = (
-        flag_value(train_flags, "config") or "demo",
-        config_overrides(None, train_flags),
-    )
+    name = flag_value(train_flags, "config") or "demo"
+    overrides = config_overrides(None, train_flags)
     source = split_name(name)[0]
     if own_files and source.endswith(".py") and not _is_here(source):
         _log.warning("%s is not on this machine, so the config cannot be checked.", source)
@@ -115,3 +114,30 @@ def _batch_size_if_imported(config: "ConfigDict") -> int | None:
     """The one that `if_pretrained` would put in place of the config's, if any."""
     now = "train.batch_size", config.train.batch_size
     return next((value for key, usual, value in config.if_pretrained if (key, usual) == now), None)
+
+
+def require_at_least(least: int, **options: int) -> None:
+    for name, value in options.items():
+        require(value >= least, f"--{name} is {value}. Make it {least} or more.")
+
+
+def require_dns_label(name: str, longest: int) -> None:
+    require(
+        re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name) and len(name) <= longest,
+        f"--name={name!r} cannot be part of a host name. Use up to {longest} lower-case letters, "
+        "digits and hyphens, starting with a letter and not ending with a hyphen.",
+    )
+
+
+def parse_pairs(option: str, pairs: Iterable[str], key: str = r"[^=\s]+") -> dict[str, str]:
+    """Reads the `KEY=VALUE` texts of a repeated flag. `key` is the pattern of a valid key."""
+    parsed = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        require(equals and re.fullmatch(key, name), f"Write --{option}={pair!r} as NAME=VALUE.")
+        parsed[name] = value
+    return parsed
+
+
+def parse_environment(pairs: Iterable[str]) -> dict[str, str]:
+    return parse_pairs("env", pairs, key=r"[A-Za-z_][A-Za-z0-9_]*")

@@ -7,8 +7,15 @@ from typing import Any
 
 from lm.errors import require
 from lm.launch import shell
-from lm.launch.checks import Devices, check_run, cpu_devices
-from lm.launch.options import parse_environment, parse_pairs, require_at_least, require_dns_label
+from lm.launch.checks import (
+    Devices,
+    check_run,
+    cpu_devices,
+    parse_environment,
+    parse_pairs,
+    require_at_least,
+    require_dns_label,
+)
 from lm.launch.train import FINAL_STATUSES, patience_flags, peer_flags, train_command, workdir
 from lm.storage import is_remote
 

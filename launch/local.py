@@ -16,14 +16,15 @@ import time
 from collections.abc import Iterator, Sequence
 
 from lm.errors import EXIT_INTERRUPTED, EXIT_RESTART, UserError, require
-from lm.launch import shell, tether
-from lm.launch.checks import Devices, check_run, cpu_devices
-from lm.launch.options import require_at_least
-from lm.launch.restarts import MAX_FAILURES, NO_PROGRESS, saved_step
+from lm.launch import die_with_parent, shell
+from lm.launch.checks import Devices, check_run, cpu_devices, require_at_least
 from lm.launch.train import (
     FINAL_STATUSES,
+    MAX_FAILURES,
+    NO_PROGRESS,
     peer_flags,
     run_status,
+    saved_step,
     shell_status,
     train_command,
     workdir,
@@ -157,13 +158,13 @@ def _plan(
 
 def _attempt(workers: Sequence[_Worker], signals: list[int], stdout: int | None) -> list[int]:
     """Runs the workers once, and returns their statuses."""
-    tethered = [sys.executable, "-I", "-S", tether.__file__, str(os.getpid())]
+    wrapper = [sys.executable, "-I", "-S", die_with_parent.__file__, str(os.getpid())]
     children: list[subprocess.Popen[bytes]] = []
     try:
         for worker in workers:
             # In a session of its own, a child hears a terminal's Ctrl-C only once: from us.
             child = subprocess.Popen(
-                tethered + worker.command,
+                wrapper + worker.command,
                 env=os.environ | worker.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,

@@ -14,8 +14,16 @@ from collections.abc import Sequence
 
 from lm import storage
 from lm.errors import EXIT_RESTART, EXIT_USER_ERROR
-from lm.launch.restarts import MAX_FAILURES, NO_PROGRESS, NOTES, saved_step
-from lm.launch.train import FINAL_STATUSES, flag_value, shell_status, workdir
+from lm.launch.train import (
+    FINAL_STATUSES,
+    MAX_FAILURES,
+    NO_PROGRESS,
+    NOTES,
+    flag_value,
+    saved_step,
+    shell_status,
+    workdir,
+)
 
 
 def main(command: Sequence[str]) -> int:

@@ -9,10 +9,15 @@ from collections.abc import Sequence
 
 from lm.errors import EXIT_RESTART, UserError, require
 from lm.launch import shell
-from lm.launch.checks import Devices, check_run, cpu_devices
-from lm.launch.options import require_at_least
-from lm.launch.restarts import NO_PROGRESS, bash_is_stuck
-from lm.launch.train import EXIT_CRASHED, FINAL_STATUSES, train_command, workdir
+from lm.launch.checks import Devices, check_run, cpu_devices, require_at_least
+from lm.launch.train import (
+    EXIT_CRASHED,
+    FINAL_STATUSES,
+    NO_PROGRESS,
+    bash_is_stuck,
+    train_command,
+    workdir,
+)
 
 _SIGNAL_JITTER = 60  # Slurm may send its warning this many seconds early.
 

@@ -19,8 +19,13 @@ from typing import Any
 from lm.accelerators import tpu_devices
 from lm.errors import EXIT_RESTART, UserError, require
 from lm.launch import shell, tpu_host
-from lm.launch.checks import Devices, check_run
-from lm.launch.options import parse_environment, require_at_least, require_dns_label
+from lm.launch.checks import (
+    Devices,
+    check_run,
+    parse_environment,
+    require_at_least,
+    require_dns_label,
+)
 from lm.launch.train import EXIT_CRASHED, run_status, workdir
 
 _log = logging.getLogger(__name__)

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from lm.errors import UserError, require
 from lm.launch import shell
-from lm.launch.restarts import NO_PROGRESS, NOTES, bash_is_stuck
 from lm.launch.train import (
     EXIT_CRASHED,
     FINAL_STATUSES,
     HEARTBEAT_SECONDS,
+    NO_PROGRESS,
+    NOTES,
+    bash_is_stuck,
     flag_value,
     patience_flags,
     train_command,

@@ -1,14 +1,35 @@
-"""What a launcher knows of `lm train`: its command line and its exit statuses."""
+"""What a launcher knows of `lm train`: its command line, its statuses, and when to restart it."""
 
 from collections.abc import Collection, Sequence
 
+from lm import storage
 from lm.errors import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_RESTART, EXIT_USER_ERROR, require
+from lm.launch import shell
 
 FINAL_STATUSES = (EXIT_USER_ERROR, EXIT_DIVERGED, EXIT_INTERRUPTED)  # A restart cures none.
 EXIT_CRASHED = 1
 HEARTBEAT_SECONDS = 100  # The default of --heartbeat_timeout.
 
 _SET_BY_LAUNCHERS = ("cluster", "coordinator", "num_processes", "process_id")
+# An exit status cannot tell a lost host from a fault that will recur: both end in 1, or in an
+# abort. So a run is given up when it has failed so many times from the same checkpoint.
+MAX_FAILURES = 3
+NO_PROGRESS = f"Giving up: the run has failed {MAX_FAILURES} times in a row with no new checkpoint."
+
+# The launchers' own folder in a work directory. The suffix lets a run begin beside it.
+NOTES = f"launcher{storage.PARTIAL_SUFFIX}"
+
+_PRINT_STEP = "import sys, lm.launch.restarts as r; print(r.saved_step(sys.argv[1]))"
+_COUNT_FAILURE = """\
+# Counts a failure, and succeeds if too many in a row have left the same newest checkpoint.
+is_stuck() {{
+  local step
+  step=$({print_step} 2>/dev/null)
+  [[ $step == "$failed_at" ]] || failures=0
+  failed_at=$step
+  ((++failures >= {most}))
+}}
+failures=0 failed_at=''"""
 
 
 def train_command(python: str, train_flags: Sequence[str]) -> list[str]:
@@ -74,3 +95,18 @@ def flag_value(flags: Sequence[str], name: str) -> str | None:
         if key in (f"--{name}", f"-{name}"):
             found = value if equals else following
     return found
+
+
+def saved_step(workdir: str) -> int:
+    """That of the newest whole checkpoint, or -1. Unlike `Checkpoints`, this imports no jax."""
+    try:
+        names = {child.name for child in storage.children(storage.as_path(workdir) / "checkpoints")}
+    except Exception:  # Whatever a bucket's client raises, it is for `lm train` to explain.
+        return -1
+    return max((int(n) for n in names if n.isdecimal() and f"{n}.pending" not in names), default=-1)
+
+
+def bash_is_stuck(python: str, workdir: str) -> str:
+    """Defines the bash function `is_stuck`, and its variables `failures` and `failed_at`."""
+    print_step = shell.join([python, "-c", _PRINT_STEP, workdir])
+    return _COUNT_FAILURE.format(print_step=print_step, most=MAX_FAILURES)

@@ -17,7 +17,7 @@ from lm.cli.sweep import _split
 from lm.errors import UserError
 from lm.experiment import builtin_configs
 from lm.experiment.configs import config_module
-from lm.experiment.sweeps import attempts, read_sweep
+from lm.experiment.sweeps import read_sweep, runner
 from lm.experiment.sweeps.checks import Recipe
 from lm.experiment.sweeps.plan import list_variants
 from lm.training.lock import LOCK_FILE
@@ -62,7 +62,7 @@ def trained(monkeypatch):
             raise MemoryError("Cannot allocate 1 TB")
         return lm.train(config, workdir)
 
-    monkeypatch.setattr(attempts, "train", train)
+    monkeypatch.setattr(runner, "train", train)
     return runs
 
 
@@ -210,7 +210,7 @@ def test_a_signal_at_the_end_of_a_run_still_stops_the_sweep(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return run
 
-    monkeypatch.setattr(attempts, "train", train)
+    monkeypatch.setattr(runner, "train", train)
     assert "Stopped" in counted("--vary=model.order=1,2", status=130).stderr
     assert {run.status for v in read_sweep("sweep").variants for run in v.runs} == {"waiting"}
 

@@ -9,7 +9,7 @@ from lm.config import build
 from lm.config.specs import completed, from_plain, plain
 from lm.experiment import base_config
 from lm.experiment.run import read_data
-from lm.experiment.sweeps.attempts import measure
+from lm.experiment.sweeps.runner import measure
 from lm.saved.record import read_record
 from support import ROOT
 

@@ -17,7 +17,7 @@ from lm.experiment.sweeps.directory import Design, Entry, SweepDirectory
 from lm.experiment.sweeps.formats import to_csv, to_latex
 from lm.experiment.sweeps.plan import Variant, list_variants
 from lm.experiment.sweeps.plot import plot_sweep
-from lm.experiment.sweeps.verdicts import judge
+from lm.experiment.sweeps.table import judge
 
 HOSTILE = ["=1+1", " @cmd", "[a]_{%}^~\\input#&", "$x^$ <b>\x1b[2J\nnext", '-1,"two"']
 

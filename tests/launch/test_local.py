@@ -11,7 +11,7 @@ from jax._src import hardware_utils, xla_bridge
 
 from lm.errors import UserError
 from lm.launch import LocalOptions, describe_local, launch_local, local
-from lm.launch.restarts import saved_step
+from lm.launch.train import saved_step
 from lm.training import Checkpoints
 from support import LM
 

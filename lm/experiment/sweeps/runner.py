@@ -1,28 +1,54 @@
-"""Runs a sweep, or goes on with one."""
+"""Runs a sweep, or goes on with one. If a run fails, that is only its outcome."""
 
 import dataclasses
+import hashlib
+import json
 import logging
+import math
+import numbers
 import signal
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
+from ml_collections import ConfigDict
 
-from lm import storage
+from lm import errors, storage
+from lm.config import build
+from lm.config.moved import first_name
+from lm.config.specs import flatten
 from lm.errors import require
 from lm.experiment.configs import config_module
-from lm.experiment.sweeps.attempts import Attempts, Launcher, Stopped
+from lm.experiment.run import read_data, train
 from lm.experiment.sweeps.checks import Recipe, Target, check_runs, design_sweep
-from lm.experiment.sweeps.directory import TUNING_SEED, Design, SweepDirectory
+from lm.experiment.sweeps.directory import TUNING_SEED, Design, Outcome, SweepDirectory
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
+from lm.problem.protocol import VALID_LOSS, Measurement, Problem
+from lm.saved.directory import DATA_PATHS, RunDirectory
+from lm.saved.loading import load, load_trained
+from lm.saved.record import Record, read_record
+from lm.training import Checkpoints
 from lm.training.lock import run_lock
+from lm.training.signals import StopRequest
+
+# With the data and the problem, these define a validation loss.
+_LOSS_KEYS = ("model.method", "model.negatives", "train.batch_size", "train.eval_batches")
+_COUNTED = ("accuracy", "f1", "recall_at_1")
+_SIGNALS = {errors.EXIT_RESTART: signal.SIGTERM, errors.EXIT_INTERRUPTED: signal.SIGINT}
 
 _log = logging.getLogger(__name__)
 
 
-class CheckingLauncher(Launcher, Target, Protocol):
+class Launcher(Target, Protocol):
     """`lm.launch.Jobs` is one."""
+
+    def start(self, job: str, train_flags: Sequence[str]) -> int | None:
+        """Gives the exit status of `lm train`, or None if the job has only been queued."""
+
+    def is_queued(self, job: str) -> bool:
+        """Whether it is waiting or running."""
 
 
 def sweep(
@@ -36,7 +62,7 @@ def sweep(
     tune: Mapping[str, Sequence[Any]] | None = None,
     metric: str | None = None,
     valid_bytes: int | None = None,
-    launcher: CheckingLauncher | None = None,
+    launcher: Launcher | None = None,
     trust_code: bool = False,
     dry_run: bool = False,
 ) -> Table:
@@ -92,7 +118,7 @@ def _carried(recipe: Recipe) -> Sweep:
     return plan
 
 
-def _carry_out(attempts: Attempts, design: Design, directory: SweepDirectory) -> None:
+def _carry_out(attempts: "Attempts", design: Design, directory: SweepDirectory) -> None:
     with run_lock(directory.path):
         directory.check(design)  # Again, now that no other sweep can change it.
         directory.write(design)
@@ -123,3 +149,148 @@ def _runs(design: Design, directory: SweepDirectory) -> Iterator[tuple[str, Sett
         for entry in design.entries:
             if (settings := directory.chosen(entry, design)) is not None:
                 yield entry.variant.name, settings, entry.seed + index
+
+
+class Stopped(BaseException):
+    """A signal has asked the sweep to stop, and the run has had its chance to save."""
+
+    def __init__(self, number: int):
+        self.number = number
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempts:
+    recipe: Recipe
+    plan: Sweep
+    launcher: Launcher | None
+
+    def attempt(self, settings: Settings, before: Outcome) -> Outcome:
+        """Takes a run as far as it will go now."""
+        outcome = Outcome(before.seed, before.workdir, job=before.job)
+        if self.launcher:  # If the launcher itself fails, so would every run: that does end them.
+            outcome = self._launch(self.launcher, settings, before)
+            if outcome.status != "finished":
+                return outcome
+        try:
+            config = self.recipe.load(settings | {"seed": str(before.seed)})
+            if self.launcher or not self.plan.trains:
+                return self._measure(config, read_data(config)[1], outcome)
+            return self._measure(config, _train(config, before.workdir), outcome)
+        except errors.Diverged as error:
+            return _ended(outcome, "diverged", str(error))
+        except errors.UserError as error:
+            return _ended(outcome, "failed", str(error))
+        except Exception as error:  # Such as too little memory, or a fault in a user's own layer.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+            return _ended(outcome, "failed", cause)
+
+    def _launch(self, launcher: Launcher, settings: Settings, before: Outcome) -> Outcome:
+        """Here, "finished" means that the run is trained."""
+        outcome, status = Outcome(before.seed, before.workdir, job=before.job), None
+        if before.job and launcher.is_queued(before.job):
+            return outcome
+        handed_over = before.job and before.status == "waiting"
+        if not handed_over and not _is_trained(before.workdir):
+            # A name that a kill does not change, and that each new attempt does.
+            job = hashlib.sha256(f"{before.workdir} {before.job}".encode()).hexdigest()[:8]
+            outcome = dataclasses.replace(outcome, job=job)
+            flags = self.recipe.flags(settings, before.seed, before.workdir)
+            if launcher.is_queued(job) or (status := launcher.start(job, flags)) is None:
+                return outcome
+            if status in _SIGNALS:
+                raise Stopped(_SIGNALS[status])
+        if _is_trained(before.workdir):
+            return dataclasses.replace(outcome, status="finished")
+        begun = RunDirectory(before.workdir).has_begun
+        if begun and read_record(before.workdir).status == "diverged":
+            return _ended(outcome, "diverged", "Training diverged, and rolling back was no cure.")
+        how = "before the run did" if status is None else f"with status {status}"
+        return _ended(outcome, "failed", f"Job {outcome.job} ended {how}. See its log.")
+
+    def _measure(self, config: ConfigDict, data: Any, outcome: Outcome) -> Outcome:
+        valid, figures = data.digests.get("valid", ""), dict[str, Any]()
+        if not self.plan.trains:
+            model = load(config.trained, self.recipe.trust_code)
+        else:
+            record = read_record(outcome.workdir)
+            if record.status == "diverged":
+                raise errors.Diverged("The loss was not finite at the end of training.")
+            model = load_trained(outcome.workdir, config, self.recipe.trust_code)
+            read = measure(
+                build(config.problem), model, data, outcome.workdir, self.plan.valid_bytes
+            )
+            figures = dict(read.figures)
+            outcome = dataclasses.replace(
+                outcome,
+                yardsticks=dict.fromkeys(figures, f"{valid} {read.conditions}".strip()),
+                grains={name: 1 / max(read.answers, 1) for name in figures if name in _COUNTED},
+            )
+            figures |= record.spent._asdict() if record.spent else {}
+            figures["rollbacks"] = len(record.events_of("rollback"))
+        figures["parameters"] = model.parameters
+        figures |= self.plan.measure(model, data, config) if self.plan.measure else {}
+        for name in self.plan.better:
+            errors.require(name in figures, f"The sweep's `measure` gave no {name}.")
+        scalars = {k: float(x) for k, x in figures.items() if _is_scalar(x)}
+        for name, value in scalars.items():
+            why = ": some token had probability zero" if value == math.inf else ""
+            errors.require(math.isfinite(value), f"Its {name} is {value}{why}.")
+        curves = {
+            name: [[float(x), float(y)] for x, y in points]
+            for name, points in figures.items()
+            if name not in scalars
+        }
+        return dataclasses.replace(outcome, status="finished", figures=scalars, curves=curves)
+
+
+def _train(config: ConfigDict, workdir: str) -> Any:
+    """Gives the run's data. A signal ends the sweep, even if it is too late to stop the run."""
+    with StopRequest() as stop:
+        try:
+            return train(config, workdir).data
+        finally:
+            if stop.signal:
+                raise Stopped(stop.signal)
+
+
+def measure(problem: Problem, model: Any, data: Any, workdir: str, valid_bytes: int) -> Measurement:
+    """The loss that training logs serves only where there is nothing better. It depends on the
+    tokenizer, the context, label smoothing and a teacher, and a sweep may vary any of them.
+    """
+    if (metrics := problem.sweep_metrics(data)) == VALID_LOSS:
+        return _best_loss(read_record(workdir), workdir)
+    found = problem.measure(model, data, valid_bytes)
+    return found._replace(figures={name: found.figures[name] for name in metrics})
+
+
+def _best_loss(record: Record, workdir: str) -> Measurement:
+    """For a model with no better measure. It serves only between runs that define it alike."""
+    best = next(iter(Checkpoints(workdir).ranked()), 0)
+    row = {row["step"]: row for row in record.rows}.get(best, {})
+    sections = ("data", "problem") if "valid_nll" in row else ("data", "problem", "task")
+    keys = {
+        key: first_name(value)
+        for key, value in flatten(record.config).items()
+        if key in _LOSS_KEYS or (key.partition(".")[0] in sections and key not in DATA_PATHS)
+    }
+    defined_by = json.dumps([keys, record.tokenizer], sort_keys=True)
+    loss = row.get("valid_nll", row.get("valid_loss"))  # The first is without label smoothing.
+    figures = {"valid_loss": math.nan if loss is None else loss}
+    return Measurement(figures, hashlib.sha256(defined_by.encode()).hexdigest())
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+
+
+def _is_trained(workdir: str) -> bool:
+    if not RunDirectory(workdir).has_begun:
+        return False
+    record = read_record(workdir)
+    saved = record.fitted or record.step in Checkpoints(workdir).steps()
+    return record.status == "finished" and saved
+
+
+def _ended(outcome: Outcome, status: Any, error: str) -> Outcome:
+    return dataclasses.replace(outcome, status=status, error=" ".join(error.split()))

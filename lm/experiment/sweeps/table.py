@@ -1,18 +1,22 @@
-"""A sweep's table, from its directory alone: finished or not, and without jax."""
+"""A sweep's table, its verdicts and their caveats, from its directory alone, and without jax."""
 
 import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from lm import storage
-from lm.experiment.sweeps.caveats import caveats
 from lm.experiment.sweeps.directory import Design, Entry, Outcome, SweepDirectory
 from lm.experiment.sweeps.plan import Settings, describe
-from lm.experiment.sweeps.verdicts import confidence, judge, mean_interval
-from lm.metrics import Interval
+from lm.metrics import Interval, paired_interval
 from lm.readable import short
 
 BUDGETS = ("parameters", "tokens", "flops", "seconds")
+ERROR_RATE = 0.05  # The chance of any false verdict in a whole table.
+ROUNDING = 1e-6  # Relative. A difference this small comes from the order of a float32 sum.
+BUDGET_RATIO = 1.1  # Budgets that are further apart than this are not alike.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +78,8 @@ def read_sweep(workdir: storage.PathLike) -> Table:
 def tabulate(design: Design, directory: SweepDirectory) -> Table:
     variants: list[VariantResult] = []
     for entry in design.entries:
-        standing = _standing(entry, design, directory)
-        variants.append(_against(variants[0], standing, design) if variants else standing)
+        result = _result(entry, design, directory)
+        variants.append(_against(variants[0], result, design) if variants else result)
     runs = [run for v in variants for run in (*v.runs, *v.trials.values())]
     return Table(
         str(directory.path),
@@ -89,7 +93,7 @@ def tabulate(design: Design, directory: SweepDirectory) -> Table:
     )
 
 
-def _standing(entry: Entry, design: Design, directory: SweepDirectory) -> VariantResult:
+def _result(entry: Entry, design: Design, directory: SweepDirectory) -> VariantResult:
     variant, trials = entry.variant, directory.trials(entry)
     chosen = directory.chosen(entry, design)
     settings = variant.settings if chosen is None else chosen
@@ -167,3 +171,123 @@ def _figure(value: float | None, sign: str = "") -> str:
 
 def _span(interval: Interval | None, sign: str = "") -> str:
     return "-" if interval is None else " to ".join(_figure(end, sign) for end in interval)
+
+
+class Judgement(NamedTuple):
+    verdict: str  # "better", "worse" or "cannot tell".
+    difference: float | None = None
+    interval: Interval | None = None
+
+
+def confidence(comparisons: int) -> float:
+    """Bonferroni's level. Unlike Holm's steps it gives intervals that agree with the verdicts."""
+    return 1 - ERROR_RATE / max(comparisons, 1)
+
+
+def judge(
+    baseline: Sequence[float],
+    other: Sequence[float],
+    comparisons: int = 1,
+    higher_is_better: bool = False,
+    grain: float = 0.0,
+) -> Judgement:
+    """Student's paired test, of figures that are paired by seed.
+
+    A figure that moves in steps of `grain`, as an accuracy does, can differ by the same amount at
+    every seed by mere chance. So the differences are never taken to vary by less than one step.
+    """
+    if not len(baseline):
+        return Judgement("cannot tell")
+    difference = float(np.mean(np.subtract(other, baseline)))
+    if len(baseline) < 2:
+        return Judgement("cannot tell", difference)
+    least = max(grain, ROUNDING * float(np.abs(baseline).mean()))
+    interval = paired_interval(baseline, other, confidence(comparisons), least)
+    if interval.low <= 0 <= interval.high:
+        return Judgement("cannot tell", difference, interval)
+    verdict = "better" if (difference > 0) == higher_is_better else "worse"
+    return Judgement(verdict, difference, interval)
+
+
+def mean_interval(values: Sequence[float]) -> Interval | None:
+    """Student's 95% interval of one variant's mean. Verdicts do not use it."""
+    return paired_interval([0.0] * len(values), values) if len(values) > 1 else None
+
+
+def caveats(variants: Sequence[VariantResult], design: Design) -> Iterator[str]:
+    baseline, *others = variants
+    runs = [run for variant in variants for run in variant.runs]
+    if waiting := sum(run.status == "waiting" for run in runs):
+        yield (
+            f"{waiting} of the {len(runs)} runs have not finished, so the verdicts may change. The "
+            "same command goes on with them."
+        )
+    yield from _failures(variants)
+    if others and design.seeds == 1:
+        yield "One seed cannot tell a difference from luck. Add more, as with --seeds=3."
+    if strangers := [variant.name for variant in others if not variant.comparable]:
+        yield (
+            f"The baseline's {design.metric} cannot be compared with that of {', '.join(strangers)}"
+            ": a tokenizer leaves out part of the text, or the data or the loss is not the same."
+        )
+    if fixed := [variant.name for variant in variants if _ignores_seed(variant, design.metric)]:
+        yield (
+            f"Every seed gave the same figure for {', '.join(fixed)}. That is exact for this "
+            "validation data; lm compare tells how much it owes to the choice of data."
+        )
+    if twins := [variant.name for variant in others if variant.settings == baseline.settings]:
+        yield f"{', '.join(twins)}: the baseline's own runs. For others, use --vary=seed=0,100."
+    yield from _budgets(baseline, others)
+    for variant in variants:
+        yield from _tuning(variant, design.metric)
+
+
+def _failures(variants: Sequence[VariantResult]) -> Iterator[str]:
+    for variant in variants:
+        seeds: dict[str, list[str]] = {}
+        for run in variant.runs:
+            if run.error:
+                seeds.setdefault(f"{run.status}: {run.error}", []).append(str(run.seed))
+        for how, numbers in seeds.items():
+            yield f"{variant.name}, seed {', '.join(numbers)}, {how}"
+        if count := sum(run.figures.get("rollbacks", 0) for run in variant.runs):
+            yield (
+                f"{variant.name} finished only after {count:.0f} rollback(s), which may have "
+                "lowered its learning rate. Set recovery.max_rollbacks=0 to count that as diverged."
+            )
+    if variants[1:] and variants[0].verdict == "failed":
+        yield "The others are compared with the baseline only at the seeds where it finished."
+
+
+def _ignores_seed(variant: VariantResult, metric: str) -> bool:
+    values = [run.figures[metric] for run in variant.runs if metric in run.figures]
+    return len(values) > 1 and len(set(values)) == 1
+
+
+def _budgets(baseline: VariantResult, others: Sequence[VariantResult]) -> Iterator[str]:
+    for variant in others:
+        ratios = [
+            f"{own / usual:.3g} times the {title}"
+            for title in ("parameters", "tokens", "FLOPs")
+            if (own := getattr(variant, title.lower()))
+            and (usual := getattr(baseline, title.lower()))
+            and max(own / usual, usual / own) > BUDGET_RATIO
+        ]
+        if ratios:
+            yield f"Budgets differ: {variant.name} has {' and '.join(ratios)} of the baseline."
+
+
+def _tuning(variant: VariantResult, metric: str) -> Iterator[str]:
+    key, trials = variant.tuned, variant.trials
+    for value, trial in trials.items():
+        if trial.error:
+            yield f"{variant.name}, trying {key}={value}, {trial.status}: {trial.error}"
+    if len({trial.yardsticks.get(metric) for trial in trials.values() if trial.figures}) > 1:
+        yield f"{variant.name}: its values of {key} have no common yardstick, so none is the best."
+    if key in variant.settings:
+        try:
+            numbers, best = list(map(float, trials)), float(variant.settings[key])
+        except ValueError:  # Names have no order, and so no edge.
+            return
+        if best in (min(numbers), max(numbers)):
+            yield f"{variant.name}: its best {key} is at the edge of those tried. Add one beyond."

@@ -1,4 +1,4 @@
-"""`python tether.py PARENT_PID COMMAND...` becomes the command, which dies when its parent does.
+"""Given `PARENT_PID COMMAND...`, it becomes the command, which dies when its parent does.
 
 A script rather than a `preexec_fn`, which can deadlock in a parent that has threads.
 """

@@ -56,7 +56,7 @@ def quantize(
     require(is_stored(model), f"{model} is not a neural network, and only those can be quantized.")
     require(not is_quantized(model), f"{model} is quantized already. Give its original.")
     stored = open_placed(model, trust_code, Placement.of(dtype, mesh))
-    params = quantized(stored.params, bits)
+    params = quantized(stored.params, bits, stored.facts.get("roles"))
 
     # Through a copy, so that its weights leave the devices with it.
     original = dataclasses.replace(stored, read_params=lambda: stored.params).load()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 
 from lm.errors import require, require_choice
-from lm.roles import role_of
+from lm.roles import Role, Roles, role_of
 
 if TYPE_CHECKING:
     from lm.training import MeshShape
@@ -30,7 +30,7 @@ class Placement:
         require_choice("dtype", dtype, DTYPES)
         return cls(dtype, mesh_shape(mesh))
 
-    def put(self, params: Tree) -> Tree:
+    def put(self, params: Tree, roles: Roles | None = None) -> Tree:
         """`Stored.params` on the devices. The host holds one shard of one array at a time."""
         import jax
 
@@ -40,7 +40,7 @@ class Placement:
         def put(path: jax.tree_util.KeyPath, x: Any, sharding: Any) -> Any:
             if isinstance(x, Weight):
                 return jax.device_put(x, sharding)
-            dtype = self._held_as(name_of(path), x)
+            dtype = self._held_as(role_of(name_of(path), x.shape, roles), x)
 
             def read(index: Any) -> np.ndarray:
                 return np.asarray(x[index], dtype)
@@ -51,25 +51,25 @@ class Placement:
                 placed = jax.make_array_from_callback(x.shape, sharding, read)
             return placed.block_until_ready()  # Or blocks would queue up on the host.
 
-        shardings = self._shardings(params)
+        shardings = self._shardings(params, roles)
         return jax.tree.map_with_path(
             put, params, shardings, is_leaf=lambda x: isinstance(x, Weight)
         )
 
-    def _held_as(self, name: str, x: Any) -> Any:
+    def _held_as(self, role: Role, x: Any) -> Any:
         """Only matrices are ever narrow. A layer converts each to its own precision."""
         import jax.numpy as jnp
 
         from lm import xla
 
-        if not role_of(name, x.shape).is_linear_map:
+        if not role.is_linear_map:
             return x.dtype
         if self.dtype != "auto":
             return jnp.dtype(self.dtype)
         # Widening them gains nothing but speed on a CPU.
         return x.dtype if xla.platform() == "cpu" else getattr(x, "narrowest", x.dtype)
 
-    def _shardings(self, params: Tree) -> Tree:
+    def _shardings(self, params: Tree, roles: Roles | None) -> Tree:
         """As in training. The codes of a quantized matrix are split by its outputs."""
         import jax
         from jax.sharding import NamedSharding, PartitionSpec
@@ -91,7 +91,7 @@ class Placement:
         return jax.tree.map(
             lambda x, usual: jax.tree.map(by_outputs, x) if is_weight(x) else usual,
             params,
-            weight_shardings(params, mesh),
+            weight_shardings(params, mesh, roles),
             is_leaf=is_weight,
         )
 

@@ -119,7 +119,7 @@ class Stored:
 
     @functools.cached_property
     def _placed(self) -> Tree:
-        return self.placement.put(self.params)
+        return self.placement.put(self.params, self.facts.get("roles"))
 
     def network(self) -> Any:
         """Its `dtype` is the placement's, whatever it was trained in."""

@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from lm import storage, xla
 from lm.errors import require, require_choice
 from lm.metrics.mean import Mean
+from lm.roles import Roles
 from lm.training import processes
 from lm.training.logs import Metrics, RunLog
 from lm.training.optimizers import Optimizer
@@ -52,6 +53,7 @@ def train(
     valid: FiniteBatches | None = None,
     params: Tree = None,
     trainable: Callable[[str], bool] | None = None,
+    roles: Roles | None = None,
     rollout: Rollout | None = None,
     hooks: Sequence[Callable[[Metrics], None]] = (),
 ) -> Outcome:
@@ -67,6 +69,7 @@ def train(
       params: Any part of the parameters to start from. A leaf needs only `shape` and slicing.
       trainable: Says by its name whether a parameter learns. By default all do. The others are
         stored once, and not in each checkpoint.
+      roles: By a parameter's name, a role in place of the one that its layer declares.
       rollout: Makes the batch of each step, and of validation. `data` and `valid` then hold its
         prompts, which are also what the task's `init` is given.
       hooks: Each is called with every row of metrics, in process 0.
@@ -74,7 +77,7 @@ def train(
     if options.deterministic:
         xla.order_collectives()
     mesh = make_mesh(options.mesh, data.batch_size, options.microbatches)
-    stepper = Stepper(task, optimizer, options, mesh, batch_shapes(data), trainable)
+    stepper = Stepper(task, optimizer, options, mesh, batch_shapes(data), trainable, roles)
     with jax.set_mesh(mesh):
         leads, shapes = processes.is_leader(), stepper.abstract_state
         if valid is not None:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lm import xla
 from lm.metrics.mean import Mean
+from lm.roles import Role, Roles, declarations
 from lm.training.optimizers import Optimizer
 from lm.training.options import Options
 from lm.training.processes import STOP_SIGNALS
@@ -82,6 +83,8 @@ class Stepper:
     mesh: Mesh
     batch: Tree  # A `jax.ShapeDtypeStruct` for each array of a global batch.
     trainable: Callable[[str], bool] | None = None
+    roles: Roles | None = None  # In place of those that the layers declare.
+    all_roles: dict[str, Role] = dataclasses.field(default_factory=dict, init=False)  # By `_init`.
     _programs: dict[Any, Program] = dataclasses.field(default_factory=dict, init=False)
 
     def init(self, params: Tree = None) -> TrainState:
@@ -173,7 +176,9 @@ class Stepper:
 
     def _init(self, given: dict[str, Array], seed: Any) -> TrainState:
         batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.batch)
-        params, carry = self.task.init(_key(seed, 0), batch)
+        with declarations() as declared:
+            params, carry = self.task.init(_key(seed, 0), batch)
+        self.all_roles.update({**declared, **(self.roles or {})})
         params = jax.tree.map_with_path(
             lambda path, x: jnp.asarray(given.get(name_of(path), x), x.dtype), params
         )
@@ -261,7 +266,7 @@ class Stepper:
     @property
     def _rule(self) -> optax.GradientTransformation:
         # A masked-out leaf gets its gradient as its update, and that is zero.
-        rule = self.optimizer.rule
+        rule = self.optimizer.rule_for(self.all_roles)
         return rule if self.trainable is None else optax.masked(rule, self._learns)
 
     @functools.cached_property
@@ -271,7 +276,7 @@ class Stepper:
     @functools.cached_property
     def _shardings(self) -> TrainState:
         carry = jax.tree.map(lambda _: by_rows(self.mesh), self._shapes.carry)
-        return weight_shardings(self._shapes, self.mesh)._replace(carry=carry)
+        return weight_shardings(self._shapes, self.mesh, self.all_roles)._replace(carry=carry)
 
     @property
     def _whole(self) -> NamedSharding:

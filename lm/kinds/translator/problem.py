@@ -23,6 +23,7 @@ from lm.problem.corpora import (
     require_a_batch,
     tokenize,
 )
+from lm.problem.laws import require_lawful
 from lm.problem.limits import make_room, position_limit
 from lm.problem.protocol import (
     Measurement,
@@ -161,6 +162,8 @@ def for_tokenizer(network: EncoderDecoder, tokenizer: Tokenizer) -> EncoderDecod
 
 def translation_task(setup: Setup, tokenizer: Tokenizer) -> Any:
     network = setup.whole_row_network(tokenizer.vocab_size)
+    if isinstance(network, EncoderDecoder):
+        require_lawful(setup.model, network.decoder(), packed=False, memory=True)
     return build(setup.task, model=for_tokenizer(network, tokenizer))
 
 

@@ -15,13 +15,10 @@ Steps = Callable[[int], float]  # Trains for that many steps, and gives the last
 
 def load_as_the_command(name: str, overrides: dict[str, Any] | None = None) -> Any:
     """A config, with this process set up for it as `lm train` would be."""
-    import lm
-    from lm.training import MeshShape, cpu
+    from lm.cli.train import set_up_process
 
     gc.set_threshold(50_000)
-    config = lm.load_config(name, overrides)
-    cpu.set_up(MeshShape(**config.mesh))
-    return config
+    return set_up_process(name, overrides)
 
 
 def random_batch(rows: int, length: int, vocab_size: int) -> Any:

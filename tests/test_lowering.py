@@ -27,7 +27,7 @@ from lm.saved.stored import is_neural
 from lm.tasks import Distil, NextToken
 from lm.tasks.lora import LoRA
 from lm.training import MeshShape, Options, make_optimizer
-from lm.training.feed import batch_shapes
+from lm.training.loop import batch_shapes
 from lm.training.sharding import make_mesh
 from lm.training.step import Stepper
 from support import resolved

@@ -1,8 +1,6 @@
 """The commands that set runs side by side."""
 
 import logging
-import os
-import signal
 from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
@@ -11,6 +9,7 @@ from absl.flags import FlagValues
 import lm
 from lm import errors
 from lm.cli import launch
+from lm.cli.train import set_up_process
 from lm.launch import Jobs
 from lm.ui import output
 from lm.ui.flags import config_overrides, define_config, define_json, define_trust, positional
@@ -67,9 +66,8 @@ def run_sweep(flags: FlagValues, arguments: list[str]) -> int:
     options = launch.options_for(flags.launcher, flags)
     if flags.plot:
         check_plot(flags.plot)
-    # A run that is training saves first. At any other time there is nothing to save.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(errors.EXIT_RESTART))
-    _set_up_devices(flags, overrides)
+    mesh = {key: value for key, value in overrides.items() if key.startswith("mesh.")}
+    set_up_process(flags.config, mesh | {"init": ""}, alone=not flags.launcher)
     table = lm.sweep(
         flags.config,
         flags.workdir,
@@ -122,14 +120,6 @@ def _split(text: str) -> list[str]:
     errors.require(not awaited, f"{text} lacks a closing {''.join(awaited[-1:])}.")
     stripped = map(str.strip, values)
     return [value[1:-1] if value[:1] == value[-1:] == '"' else value for value in stripped]
-
-
-def _set_up_devices(flags: FlagValues, overrides: dict[str, str]) -> None:
-    from lm.training import MeshShape, cpu
-
-    if not flags.launcher:
-        keys = {key: value for key, value in overrides.items() if key.startswith("mesh.")}
-        cpu.set_up(MeshShape(**lm.load_config(flags.config, keys | {"init": ""}).mesh))
 
 
 def _print(table: "Table", format: str) -> None:

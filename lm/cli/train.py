@@ -51,20 +51,17 @@ def define_train(flags: FlagValues) -> None:
 def run_train(flags: FlagValues, arguments: list[str]) -> int:
     """Trains a model. The same command again resumes it. With no flags, it runs the demo."""
     overrides = config_overrides(flags, arguments)
-    # Outside the training loop, which has its own handler, there is nothing to save.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(errors.EXIT_RESTART))
     workdir = flags.workdir or _default_workdir(flags.config, overrides.get("data.train", ""))
-    config = lm.load_config(flags.config, overrides, workdir, flags.trust_code)
+    alone = flags.cluster is None and (flags.num_processes or 1) == 1
+    config = set_up_process(flags.config, overrides, workdir, flags.trust_code, alone)
     if flags.dry_run:
         return _dry_run(config, flags)
     _refuse_dry_run_flags(flags)
 
     from lm.saved.directory import RunDirectory
-    from lm.training import MeshShape, cpu, processes
+    from lm.training import processes
     from lm.training.logs import profile
 
-    alone = flags.cluster is None and (flags.num_processes or 1) == 1
-    cpu.set_up(MeshShape(**config.mesh) if alone else None)
     peers = flags.coordinator, flags.num_processes, flags.process_id, flags.cluster
     timeouts = flags.heartbeat_timeout, flags.connect_timeout
     processes.join(*peers, *timeouts, has_begun=lambda: RunDirectory(workdir).has_begun)
@@ -86,6 +83,26 @@ def run_train(flags: FlagValues, arguments: list[str]) -> int:
     return 0
 
 
+def set_up_process(
+    name: str,
+    overrides: dict[str, Any] | None = None,
+    workdir: str | None = None,
+    trust_code: bool = False,
+    alone: bool = True,
+) -> "ConfigDict":
+    """Loads a config, and readies this process to train it: SIGTERM, the allocator and devices.
+
+    Unless it is `alone`, its devices are its launcher's to choose.
+    """
+    # Outside the training loop, which has its own handler, there is nothing to save.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(errors.EXIT_RESTART))
+    from lm.training import MeshShape, cpu
+
+    config = lm.load_config(name, overrides, workdir, trust_code)
+    cpu.set_up(MeshShape(**config.mesh) if alone else None)
+    return config
+
+
 def _default_workdir(config: str, data: str) -> str:
     parts = [Path(config).name.replace(".py", ""), Path(data).name.partition(".")[0]]
     return os.path.join("runs", re.sub(r"\W+", "-", " ".join(parts)).strip("-"))
@@ -98,19 +115,14 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     from lm.config.specs import foreign_calls
     from lm.problem.protocol import Summary
     from lm.saved.loading import load_trained
-    from lm.training import Checkpoints, read_rows
+    from lm.saved.record import read_record
 
-    best_step = next(iter(Checkpoints(run.workdir).ranked()), 0)  # A fitted model's is step 0.
-    losses = {
-        row["step"]: row.get("valid_loss")
-        for row in read_rows(f"{run.workdir}/metrics.jsonl")
-        if "valid_loss" in row
-    }
+    best = read_record(run.workdir).best_row
     figures = {
         "workdir": workdir,
         "step": run.step,
-        "best_step": best_step,
-        "valid_loss": losses.get(best_step),
+        "best_step": best["step"],
+        "valid_loss": best.get("valid_loss"),
     }
     summary = Summary("in validation", {}, "eval --data=FILE")
     # A model that is split over several processes may not fit in this one.

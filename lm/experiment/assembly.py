@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ from lm.saved.stored import Tree
 from lm.tasks.distil import Distil, without_teacher
 from lm.tasks.lora import ADAPTERS, LoRA
 from lm.training import Task
+from lm.training.loop import check_best_by
+from lm.training.protocols import better_of
 from lm.training.sharding import make_mesh
 from lm.training.step import Stepper
 from lm.training.trees import named
@@ -98,7 +100,9 @@ def abstract_stepper(
     """Before any data is read, for a problem that allows it."""
     check_sizes(config)
     task, batch = build(config.problem).task_without_data(Setup.of(config), vocab_size)
-    return stepper_for(config, task, batch, steps, mesh=mesh)
+    stepper = stepper_for(config, task, batch, steps, mesh=mesh)
+    check_best_by(stepper, batch)
+    return stepper
 
 
 @accepts_weights
@@ -107,6 +111,10 @@ class _TracedOnce:
     """A task whose `init` is traced once, however many ask for its shapes or its values."""
 
     task: training.Task
+
+    @property
+    def better(self) -> Mapping[str, str]:
+        return better_of(self.task)
 
     def init(self, key: jax.Array, batch: Any) -> Any:
         with declarations() as declared:

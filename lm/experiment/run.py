@@ -13,7 +13,7 @@ from lm.config.overrides import with_settings
 from lm.config.sections import builtin_of
 from lm.config.specs import plain
 from lm.data.cache import RunTokens
-from lm.errors import require
+from lm.errors import UserError, require
 from lm.experiment.assembly import (
     abstract_stepper,
     check_adaptation,
@@ -29,14 +29,13 @@ from lm.layers.weights import unpacked
 from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences
-from lm.saved.loading import open_origin, pinned
+from lm.saved.loading import load_trained, open_origin, pinned
 from lm.training import processes
-from lm.training.display import show_progress
-from lm.training.feed import batch_shapes
-from lm.training.history import require_within
-from lm.training.journal import Journal, Row
-from lm.training.lock import run_lock
+from lm.training.logs import Metrics, RunLog, show_progress
+from lm.training.loop import batch_shapes, check_best_by
 from lm.training.manifest import require_same_layout
+from lm.training.processes import run_lock
+from lm.training.recovery import require_within
 from lm.training.trees import count, named
 
 _log = logging.getLogger(__name__)
@@ -55,7 +54,7 @@ class Resolved(NamedTuple):
 
 
 def train(
-    config: ConfigDict, workdir: storage.PathLike, hooks: Sequence[Callable[[Row], None]] = ()
+    config: ConfigDict, workdir: storage.PathLike, hooks: Sequence[Callable[[Metrics], None]] = ()
 ) -> Run:
     """What `lm train` does. Nothing is written until the config and the data have been checked."""
     directory, leads = RunDirectory(workdir), processes.is_leader()
@@ -74,7 +73,7 @@ def train(
             commits |= processes.on_leader(lambda: commits)
             final, plan = processes.on_all(lambda: own or _follow(config, data, directory))
             if isinstance(plan, Fitted):
-                processes.on_leader(lambda: _store(plan, directory))
+                processes.on_leader(lambda: _store(final, plan, directory))
                 return Run(str(directory.path), 0, 0, data)
             outcome = _optimize(final, plan, directory, hooks)
     return Run(str(directory.path), outcome.step, outcome.signal, data)
@@ -104,6 +103,8 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
 
     config = with_settings(config, plan.settings)
     stepper = stepper_for(config, plan.task, batch_shapes(plan.batches), 1, plan.trainable)
+    if plan.valid is not None:
+        check_best_by(stepper, None if plan.rollout else batch_shapes(plan.valid))
     params = stepper.abstract_state.params
     config = with_settings(config, {"train.epochs": config.train.epochs or plan.epochs})
     counted = with_settings(config, {"data.context": plan.row_tokens or config.data.context})
@@ -160,7 +161,7 @@ def _optimize(
     config: ConfigDict,
     plan: Plan,
     directory: RunDirectory,
-    hooks: Sequence[Callable[[Row], None]],
+    hooks: Sequence[Callable[[Metrics], None]],
 ) -> training.Outcome:
     steps = config.train.steps
     _log.info(
@@ -178,16 +179,25 @@ def _optimize(
             valid=plan.valid,
             params=plan.params,
             trainable=plan.trainable,
+            rollout=plan.rollout,
             hooks=[show, warn_if_idle(config), *hooks],
         )
 
 
-def _store(fit: Fitted, directory: RunDirectory) -> None:
+def _store(config: ConfigDict, fit: Fitted, directory: RunDirectory) -> None:
+    """A model that is there stays: the user may have edited it, or built an index on it."""
+    log = RunLog(directory.path)
+    if log.row(0) and directory.fitted.exists():
+        try:
+            load_trained(directory.path, config, trust_code=False)
+            return
+        except UserError as error:
+            _log.warning("%s", error)
+            training.Checkpoints(directory.path).set_aside(directory.fitted.name, "damaged")
     fit.model.save(directory.fitted)
-    journal = Journal(directory.path)
-    journal.rewind(-1)
-    journal.write({"step": 0, **fit.figures})
-    journal.sync()
+    log.rewind(-1)
+    log.write({"step": 0, **fit.figures})
+    log.sync()
 
 
 def _start(config: ConfigDict, directory: RunDirectory, has_weights: bool) -> Start:

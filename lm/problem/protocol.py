@@ -18,7 +18,7 @@ from lm.text import Tokenizer
 
 if TYPE_CHECKING:  # A model that is not a network loads without jax.
     from lm.inference.embedding.similarity import Embedder
-    from lm.training import Batches, FiniteBatches, Task
+    from lm.training import Batches, FiniteBatches, Rollout, Task
 
 VALID_LOSS = {"valid_loss": "lower"}  # The metrics of a problem that has none but its own loss.
 
@@ -138,6 +138,7 @@ class Plan(NamedTuple):
     epochs: float = 0.0  # For a config whose `train.epochs` is 0.
     settings: Mapping[str, Any] = {}  # As those of `Splits`, if it took the tokens to settle them.
     row_tokens: int = 0  # What `train.max_flops` counts for a row, if not `data.context`.
+    rollout: "Rollout | None" = None  # Makes each batch. `batches` and `valid` then hold prompts.
 
 
 class Savable(Protocol):
@@ -145,7 +146,7 @@ class Savable(Protocol):
 
 
 class Fitted(NamedTuple):
-    """A model that needs no trainer. Fitting is quick, so a resume simply repeats it."""
+    """A model that needs no trainer. Fitting is quick, so a stopped run simply repeats it."""
 
     model: Savable
     figures: dict[str, float]  # Its row of metrics, such as `valid_loss`.

@@ -164,11 +164,11 @@ def _read_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
     from lm.layers.weights import unpacked
     from lm.tasks.distil import without_teacher
     from lm.tasks.lora import ADAPTERS, attached
-    from lm.training.unread import UnreadCheckpoints
+    from lm.training.checkpoints import Checkpoints
 
     if "weights" in record:
         return directory.read_weights()
-    config, saved = record["config"], UnreadCheckpoints(directory.path)
+    config, saved = record["config"], Checkpoints(directory.path, lazy=True)
     count = config["train"].get("average", 1)
     params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
     if ADAPTERS in params:

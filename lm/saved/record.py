@@ -8,6 +8,7 @@ import numpy as np
 
 from lm import storage
 from lm.saved.directory import RunDirectory
+from lm.training.manifest import CheckpointFiles
 
 
 class Spent(NamedTuple):
@@ -26,6 +27,7 @@ class Record:
     rows: list[dict[str, Any]]  # Of `metrics.jsonl`.
     events: list[dict[str, Any]]  # Each `event` is rollback, skipped, damaged or diverged.
     fitted: bool  # Counted or solved, and so without steps.
+    workdir: storage.PathLike | None = None
 
     @property
     def step(self) -> int:
@@ -53,6 +55,14 @@ class Record:
         if not self.rows or "tokens" not in self.rows[-1]:
             return None
         return Spent(*(float(self.column(name)[-1]) for name in Spent._fields))
+
+    @functools.cached_property
+    def best_row(self) -> dict[str, Any]:
+        """That of the checkpoint that loads, or with no checkpoint, of the lowest `valid_loss`."""
+        if self.workdir and (step := CheckpointFiles(self.workdir).best()) is not None:
+            return next((row for row in self.rows if row["step"] == step), {"step": step})
+        losses = self.column("valid_loss")
+        return self.rows[np.nanargmin(losses)] if np.isfinite(losses).any() else {"step": 0}
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -87,8 +97,9 @@ def read_record(workdir: storage.PathLike) -> Record:
     rows, events = (storage.read_rows(directory.path / f"{n}.jsonl") for n in ("metrics", "events"))
     rows = [row for row in rows if isinstance(row.get("step"), int)]
     if directory.is_trainers:
-        return Record({}, {}, None, rows, events, fitted=False)
+        return Record({}, {}, None, rows, events, fitted=False, workdir=workdir)
     saved = directory.read()
     identity = saved["config"], saved["data"], saved["tokenizer"]
     has_no_steps = directory.fitted.exists() or ("weights" in saved and not rows)
-    return Record(*identity, rows or [{"step": 0}] * ("weights" in saved), events, has_no_steps)
+    rows = rows or [{"step": 0}] * ("weights" in saved)
+    return Record(*identity, rows, events, has_no_steps, workdir)

@@ -1,7 +1,7 @@
 """Predicting the label of a text."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +20,7 @@ class Classify:
     """Cross-entropy per row, and the share of rows that are labelled wrongly."""
 
     model: Headed
+    better: ClassVar = {"loss": "lower", "error": "lower"}
 
     def init(self, key: Array, batch: LabelBatch) -> tuple[Any, None]:
         return self.model.init(key, batch.tokens, batch.positions)["params"], None

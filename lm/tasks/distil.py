@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,7 +14,7 @@ from lm.layers.losses import layer_losses, with_layer_losses
 from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models.likelihood import Predictions
-from lm.training.protocols import Task, Tree
+from lm.training.protocols import Task, Tree, better_of
 
 TEACHER = "teacher"
 
@@ -28,7 +29,7 @@ class Distillable(Task, Protocol):
     ) -> tuple[Predictions, Tree]: ...
 
 
-class Taught(NamedTuple):
+class WithLogits(NamedTuple):
     """A batch, with the logits that a teacher gave for it beforehand."""
 
     batch: Tree
@@ -44,7 +45,7 @@ class Distil:
     own, so that its figures are those of a student with no teacher.
 
     The `teacher` reads the student's batches, with the parameters `params["teacher"]`, which the
-    trainer should hold still. With no `teacher`, each training batch is a `Taught`.
+    trainer should hold still. With no `teacher`, each training batch is a `WithLogits`.
     """
 
     student: Distillable
@@ -58,6 +59,11 @@ class Distil:
             f"distil.temperature must be above 0, not {self.temperature}.",
         )
         require(0 <= self.weight <= 1, f"distil.weight must be from 0 to 1, not {self.weight}.")
+
+    @property
+    def better(self) -> Mapping[str, str]:
+        """Training gives none of the student's other metrics, so recovery watches the loss."""
+        return {"loss": "lower", **better_of(self.student)}
 
     def init(self, key: Array, batch: Tree) -> tuple[Tree, Tree]:
         if self.teacher is None:

@@ -1,7 +1,7 @@
 """Low-rank adaptation of any task (Hu et al., 2022)."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 from lm.layers.weights import LowRank, takes_weights, unpacked
 from lm.metrics.mean import Mean
 from lm.roles import Role, role_of
-from lm.training.protocols import Task, Tree
+from lm.training.protocols import Task, Tree, better_of
 
 ADAPTERS = "lora"
 
@@ -28,6 +28,10 @@ class LoRA:
     targets: Collection[str]
     rank: int
     scale: float
+
+    @property
+    def better(self) -> Mapping[str, str]:
+        return better_of(self.task)
 
     def init(self, key: Array, batch: Tree) -> tuple[Tree, Tree]:
         params, carry = self.task.init(key, batch)

@@ -1,7 +1,7 @@
 """Giving each word a tag."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,7 @@ class Tag:
     """Negative log-likelihood per word, under a softmax or, with a `CRFHead`, a CRF."""
 
     model: Headed
+    better: ClassVar = {"loss": "lower", "error": "lower"}
 
     def init(self, key: Array, batch: TagBatch) -> tuple[Any, None]:
         scores, variables = self.model.init_with_output(key, batch.tokens, batch.positions)

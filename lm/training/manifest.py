@@ -69,6 +69,11 @@ class CheckpointFiles:
 
         return sorted(self.steps(), key=rank)
 
+    def best(self) -> int | None:
+        """The first of `ranked` whose manifest can be read."""
+        readable = self.manifests()
+        return next((step for step in self.ranked() if step in readable), None)
+
     def to_average(self) -> list[int]:
         """The steps, newest first. In a lengthened run, those up to the best of its ends."""
         manifests, steps = self.manifests(), self.steps()[::-1]

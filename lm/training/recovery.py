@@ -272,10 +272,8 @@ class CheckpointManager:
         self.checkpoints.wait()
         processes.exchange(None)
         lengthened = progress.ends and progress.step == progress.steps and processes.is_leader()
-        if lengthened and (best := self.checkpoints.ranked()[0]) <= progress.last_end:
-            _log.info(
-                "The added steps validated no better than step %d, which stays the best.", best
-            )
+        if lengthened and (best := self.checkpoints.best()) and best <= progress.last_end:
+            _log.info("Step %d stays the best: the added steps did no better in validation.", best)
 
     def roll_back(self, progress: Progress) -> None:
         """Records the decision. `resume` carries it out."""
@@ -350,19 +348,15 @@ class CheckpointManager:
             self._run_log.event(event)
         if progress.step < progress.steps:  # To run a finished command again changes nothing.
             self._prune(progress)
-        manifests = self.checkpoints.manifests()
-        best = self._best(manifests)
-        return manifests[best]["valid_loss"] if best else None
+        best = self.checkpoints.best()
+        return None if best is None else self.checkpoints.manifest(best)["valid_loss"]
 
     def _prune(self, progress: Progress) -> None:
         options, steps = self._options, sorted(self.checkpoints.manifests())
-        kept = {*steps[-max(options.keep, options.average) :], self._best(steps)}
+        kept = {*steps[-max(options.keep, options.average) :], self.checkpoints.best()}
         if options.recovery.enabled:
             kept.add(_newest(steps, progress.watch.safe_step(progress.step, options.recovery)))
         self.checkpoints.delete(s for s in steps if s > progress.last_end and s not in kept)
-
-    def _best(self, readable: Collection[int]) -> int:
-        return next((step for step in self.checkpoints.ranked() if step in readable), 0)
 
 
 def require_within(step: int, steps: int, workdir: storage.PathLike) -> None:

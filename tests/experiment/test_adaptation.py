@@ -66,6 +66,13 @@ def test_lora_changes_only_its_targets_and_by_its_rank(home, lora):
         assert np.linalg.matrix_rank(change, 1e-5) == (2 if is_target else 0), name
 
 
+def test_a_lora_checkpoint_holds_the_factors_and_shares_the_base(lora):
+    for saved in Checkpoints(lora).manifests().values():
+        own = {name for name in saved["arrays"] if name not in saved["frozen"]["arrays"]}
+        assert all("/lora/" in name or not saved["arrays"][name][0] for name in own)
+        assert (lora / "checkpoints" / saved["frozen"]["folder"]).is_dir()
+
+
 def test_eval_scores_the_responses_alone_and_training_improves_them(home, lora):
     for side, name in enumerate(("prompts", "responses")):
         (home / name).write_text("".join(pair[side] + "\n" for pair in PAIRS))

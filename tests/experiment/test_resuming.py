@@ -73,6 +73,20 @@ def test_a_key_that_a_script_sets_is_given():
         lm.train(config, "run")
 
 
+def test_a_rerun_keeps_a_fitted_model_and_replaces_only_a_damaged_one(tmp_path):
+    first, fitted = train("text:ngram"), tmp_path / "run/checkpoints/fitted/ngram.npz"
+    written = fitted.stat().st_mtime_ns
+    assert train("text:ngram").stdout == first.stdout and fitted.stat().st_mtime_ns == written
+    fitted.write_bytes(b"cut")
+    assert train("text:ngram").stdout == first.stdout
+    assert (tmp_path / "run/checkpoints/fitted.damaged/ngram.npz").read_bytes() == b"cut"
+
+
+def test_a_metric_that_validation_lacks_is_refused_before_anything_is_written(tmp_path):
+    assert "train.best_by" in train("text", "--config.train.best_by=acc", status=2).stderr
+    assert not (tmp_path / "run").exists()
+
+
 def test_another_built_in_config_is_another_run():
     train("text:ngram")
     assert "holds a different run" in train("text:lstm", status=2).stderr

@@ -6,7 +6,7 @@ from scipy import special
 from lm.errors import UserError
 from lm.models.likelihood import Predictions
 from lm.tasks import Distil
-from lm.tasks.distil import Taught, divergence
+from lm.tasks.distil import WithLogits, divergence
 
 
 class Table:
@@ -28,7 +28,7 @@ PARAMS = {"logits": STUDENT, "teacher": {"logits": TEACHER}}
 @pytest.mark.parametrize("stored", [False, True])
 def test_the_loss_and_its_gradient_are_hintons(stored):
     task = Distil(Table(), None if stored else Table(), temperature=3.0, weight=0.7)
-    batch = Taught(BATCH, TEACHER) if stored else BATCH
+    batch = WithLogits(BATCH, TEACHER) if stored else BATCH
 
     def loss(params):
         metrics, carry = task.loss(params, (0, 10), batch, jax.random.key(0))

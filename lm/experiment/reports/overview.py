@@ -186,8 +186,8 @@ def _state(run: Run) -> str:
 
 
 def _best_loss(run: Run) -> float | None:
-    losses = run.record.column("valid_loss")
-    return float(np.nanmin(losses)) if np.isfinite(losses).any() else None
+    loss = run.record.best_row.get("valid_loss")
+    return loss if isinstance(loss, int | float) and np.isfinite(loss) else None
 
 
 def _incomparable(runs: Sequence[Run]) -> str:

@@ -25,7 +25,7 @@ from lm.problem.protocol import (
 )
 from lm.problem.teachers import distilled, soft_labels
 from lm.saved.stored import Stored
-from lm.tasks.distil import Taught
+from lm.tasks.distil import WithLogits
 from lm.text import Tokenizer
 
 FEWEST_EPOCHS, MOST_EPOCHS = 2, 30
@@ -120,7 +120,7 @@ def _batches(
     if soft is None:
         return batches
 
-    def collate(indices: np.ndarray, length: int) -> Taught:
-        return Taught(batches.collate(indices, length), soft[passages.owners[indices]])
+    def collate(indices: np.ndarray, length: int) -> WithLogits:
+        return WithLogits(batches.collate(indices, length), soft[passages.owners[indices]])
 
     return dataclasses.replace(batches, collate=collate)

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from lm.training.logs import show_progress
-
-__all__ = ["show_progress"]

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from lm.training import logs
-
-Journal, Row = logs.RunLog, logs.Metrics

@@ -1,4 +1,6 @@
 import collections
+import gzip
+import json
 import random
 
 import numpy as np
@@ -16,6 +18,7 @@ from lm.kinds.classifier.model import Classifier
 from lm.metrics.calibration import temper
 from lm.text import fit_tokenizer
 from lm.text.terms import split_terms
+from support import data_file
 
 
 def examples(size, seed=0, noise=0.2, shares=(1, 1, 1)):
@@ -209,3 +212,73 @@ def test_each_newton_step_comes_nearer_to_the_converged_model():
     assert one > two > 0
     with pytest.raises(UserError, match="max_steps must be at least 1"):
         classifiers.fit_linear(examples(60), cost=1.0, max_steps=0)
+
+
+def many_labels(count, seed, each=2):
+    """A label has three words of its own. A text has two of them, and three that all labels use."""
+    rng = random.Random(seed)
+    labels = [f"{i:04}" for i in range(count)] * each
+    own = (rng.sample([f"{c}{y}{c}" for c in "xyz"], 2) for y in labels)
+    shared = [f"w{i}" for i in range(20)]
+    return Labelled([" ".join(words + rng.sample(shared, 3)) for words in own], labels)
+
+
+@pytest.mark.parametrize("loss", newton.LOSSES)
+def test_many_labels_have_weights_only_for_their_own_ngrams(tmp_path, loss):
+    train, test = many_labels(120, 0), many_labels(120, 1)
+    fitted = classifiers.fit_linear(train, cost=1.0, loss=loss)
+    x, targets = dense(fitted.features.matrix(train.texts)[0]), train.targets(fitted.labels)
+    together = np.eye(120)[targets].T @ x > 0
+    assert fitted.parameters == together.sum() + 120
+    assert not fitted.weights[:-1].toarray().T[~together].any()
+    fitted.save(epath.Path(tmp_path))
+    assert (tmp_path / "linear.npz").stat().st_size < 4 * together.size / 5
+    model = classifiers.Linear.load(epath.Path(tmp_path))
+    np.testing.assert_array_equal(model.logits(test.texts), fitted.logits(test.texts))
+    assert Classifier(model).evaluate(test).accuracy > 0.97
+    texts = [test.texts[0], ""]
+    margins = (model.logits(texts) - model.weights[-1:].toarray())[:, :2] @ [1, -1]
+    evidence = model.evidence(texts, np.array([[0, 1], [0, 1]]))
+    assert [sum(own.values()) for own in evidence] == pytest.approx(margins, abs=1e-5)
+    assert Classifier(model).predict("")[0].words == {}
+
+
+@pytest.mark.usefixtures("precise")
+def test_with_every_label_as_a_rival_it_is_the_svm_on_those_weights():
+    from scipy import optimize
+
+    data = examples(30, noise=0.7)
+    model = classifiers.fit_linear(data, words=1, characters=0, cost=1.0, balance=0, rivals=9)
+    x = np.hstack([dense(model.features.matrix(data.texts)[0]), np.ones((30, 1))])
+    truth = np.eye(3)[data.targets("abc")]
+    allowed = x.T @ truth > 0
+
+    def scores(flat):
+        return x @ (flat[1:].reshape(-1, 3) * allowed) + flat[0]
+
+    def objective(flat):
+        return flat @ flat / 2 + ((1 - (2 * truth - 1) * scores(flat)).clip(0) ** 2).sum()
+
+    best = optimize.minimize(objective, np.zeros(allowed.size + 1), method="L-BFGS-B").x
+    np.testing.assert_allclose(model.logits(data.texts), scores(best), atol=5e-3)
+
+
+@pytest.mark.peer
+@pytest.mark.data
+def test_with_many_labels_it_is_level_with_the_svm_of_scikit_learn():
+    """Which of 150 paragraphs a question of SQuAD is about, from two questions about each."""
+    text = pytest.importorskip("sklearn.feature_extraction.text")
+    svm, pipeline = pytest.importorskip("sklearn.svm"), pytest.importorskip("sklearn.pipeline")
+    articles = json.loads(gzip.decompress(data_file("squad/dev-v1.1.json.gz").read_bytes()))["data"]
+    paragraphs = [p["qas"] for article in articles for p in article["paragraphs"]][-150:]
+    train, test = (
+        Labelled(*zip(*rows, strict=True))
+        for part in (slice(2), slice(2, None))
+        for rows in [[(q["question"], str(y)) for y, qs in enumerate(paragraphs) for q in qs[part]]]
+    )
+    words = text.TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    characters = text.TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+    peer = pipeline.make_pipeline(pipeline.make_union(words, characters), svm.LinearSVC())
+    theirs = peer.fit(train.texts, train.labels).score(test.texts, test.labels)
+    ours = Classifier(classifiers.fit_linear(train, cost=0.64)).evaluate(test).accuracy
+    assert ours >= theirs - 0.005

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -23,6 +23,8 @@ SHORTEST_CHARACTERS = 2
 _BASE = 1 << 32  # Above any word's id or code point.
 _AS_IS = "surrogatepass"  # A script may give half a surrogate pair.
 _BLOCK_ROWS = 2000  # Read, or multiplied out into characters, at a time, to bound memory.
+
+Weights: TypeAlias = np.ndarray | sparse.csr_array
 
 
 class Ragged(NamedTuple):
@@ -64,7 +66,9 @@ class Matrix:
         return self.ngrams.shape[0], self.ngrams.shape[1] + self.spellings.shape[1]
 
     def __getitem__(self, rows: np.ndarray) -> "Matrix":
-        return Matrix(self.ngrams[rows], self.words[rows], self.spellings)
+        words = self.words[rows]
+        used = np.unique(words.indices)
+        return Matrix(self.ngrams[rows], words[:, used], self.spellings[used])
 
     def presence(self) -> "Matrix":
         """1 in place of each entry. It shares the indices."""
@@ -72,9 +76,13 @@ class Matrix:
         ones = ((np.ones_like(part.data), part.indices, part.indptr) for part in parts)
         return Matrix(*map(sparse.csr_array, ones, (part.shape for part in parts)))
 
-    def times(self, weights: np.ndarray) -> np.ndarray:
+    def parts_of(self, weights: Weights) -> tuple[Weights, Weights]:
+        """The rows of `[F, K]` for word n-grams, and those for characters. More are ignored."""
+        return weights[: self.ngrams.shape[1]], weights[self.ngrams.shape[1] : self.shape[1]]
+
+    def times(self, weights: Weights) -> np.ndarray:
         """`[F, K]` -> `[N, K]`."""
-        of_words, of_characters = np.split(weights, [self.ngrams.shape[1]])
+        of_words, of_characters = self.parts_of(weights)
         of_spellings = _product(self.spellings, of_characters)
         return _product(self.ngrams, of_words) + _product(self.words, of_spellings)
 
@@ -84,12 +92,17 @@ class Matrix:
         return np.concatenate([_product(self.ngrams.T, values), of_characters])
 
 
-def _product(matrix: sparse.sparray, dense: np.ndarray) -> np.ndarray:
-    """`matrix @ dense`. SciPy takes a few columns sooner one by one, and then in threads too."""
-    if dense.shape[1] > _FEW_COLUMNS or matrix.nnz < _MANY_ENTRIES:
-        return matrix @ dense
+def dense(weights: Weights) -> np.ndarray:
+    return weights if isinstance(weights, np.ndarray) else weights.toarray()
+
+
+def _product(matrix: sparse.sparray, other: Weights) -> np.ndarray:
+    """`matrix @ other`. SciPy takes a few columns sooner one by one, and then in threads too."""
+    is_few = isinstance(other, np.ndarray) and 1 < other.shape[1] <= _FEW_COLUMNS
+    if not is_few or matrix.nnz < _MANY_ENTRIES:
+        return dense(matrix @ other)
     with ThreadPoolExecutor(_FEW_COLUMNS) as pool:
-        return np.stack(list(pool.map(matrix.dot, dense.T)), axis=1)
+        return np.stack(list(pool.map(matrix.dot, other.T)), axis=1)
 
 
 def _bounds(lengths: np.ndarray) -> np.ndarray:

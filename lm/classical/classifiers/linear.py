@@ -4,25 +4,42 @@ import collections
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from etils import epath
+from scipy import sparse
 
 from lm.classical.archive import load_arrays, save_arrays
-from lm.classical.classifiers.features import Features, Matrix, NGramIndex, fit_features
-from lm.classical.classifiers.newton import LOSSES, minimise, scores_of
+from lm.classical.classifiers.features import (
+    Features,
+    Matrix,
+    NGramIndex,
+    Weights,
+    dense,
+    fit_features,
+)
+from lm.classical.classifiers.newton import (
+    LOSSES,
+    LossFunction,
+    binary_logistic,
+    minimise,
+    scores_of,
+)
+from lm.classical.classifiers.rivals import RivalsFitter
 from lm.data import Labelled
 from lm.errors import UserError, require, require_choice
 from lm.metrics.calibration import calibrated
 
-FORMAT = 1
+FORMAT = 2  # It added sparse weights. Dense ones are still written as 1.
 ARRAYS_FILE = "linear.npz"
 MAX_WEIGHTS = 1 << 23  # For each kind of n-gram. Fitting holds about ten arrays of their size.
 
 COSTS = 0.04 * 2.0 ** np.arange(10)
 MIN_IMPROVEMENT = 0.003  # The share by which the held-out loss must fall when the cost doubles.
 PSEUDOCOUNT = 3
+RIVALS = 24
+_SPARSE_PARTS = ("data", "indices", "indptr")
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +48,7 @@ _log = logging.getLogger(__name__)
 class Linear:
     labels: Sequence[str]
     features: Features
-    weights: np.ndarray  # float32 [F + 1, K]. The last row is the bias.
+    weights: Weights  # float32 [F + 1, K]. The last row is the bias.
     chosen: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
@@ -47,15 +64,17 @@ class Linear:
         With the difference of the two biases, they add up to that of the two logits.
         """
         x, words = self.features.matrix(texts)
-        of_ngrams, of_characters = np.split(self.weights[:-1], [x.ngrams.shape[1]])
+        of_ngrams, of_characters = x.parts_of(self.weights)
         used, vocabulary = np.unique(x.ngrams.indices), self.features.vocabulary
         spelt = (" ".join(vocabulary[i] for i in ids) for ids in self.features.words.symbols(used))
         phrases = dict(zip(used.tolist(), spelt, strict=True))
         found: list[dict[str, float]] = [collections.defaultdict(float) for _ in texts]
         for counts, weights, name in (
             (x.ngrams.tocoo(), of_ngrams, phrases.__getitem__),
-            (x.words.tocoo(), x.spellings @ of_characters, words.__getitem__),
+            (x.words.tocoo(), dense(x.spellings @ of_characters), words.__getitem__),
         ):
+            if not counts.nnz:
+                continue
             first, second = (weights[counts.col, side[counts.row]] for side in pairs.T)
             parts = counts.row, counts.col, counts.data * (first - second)
             for row, column, share in zip(*(part.tolist() for part in parts), strict=True):
@@ -65,11 +84,15 @@ class Linear:
     def save(self, directory: epath.Path) -> None:
         features = self.features
         vocabulary = np.frombuffer("\n".join(features.vocabulary).encode(), np.uint8)
-        arrays = {"weights": self.weights, "vocabulary": vocabulary}
+        arrays = {"vocabulary": vocabulary}
+        if is_sparse := sparse.issparse(self.weights):
+            arrays |= {part: getattr(self.weights, part) for part in _SPARSE_PARTS}
+        else:
+            arrays["weights"] = self.weights
         for kind, index in {"words": features.words, "characters": features.characters}.items():
             arrays[f"rarity_{kind}"] = index.idf  # The key is part of the format.
             arrays |= {f"{kind}_{n}": keys for n, keys in enumerate(index.keys, 1)}
-        description = {"format": FORMAT, "labels": self.labels, "tfidf": features.tfidf}
+        description = {"format": 1 + is_sparse, "labels": self.labels, "tfidf": features.tfidf}
         save_arrays(directory / ARRAYS_FILE, arrays, description)
 
     @classmethod
@@ -82,7 +105,11 @@ class Linear:
 
         vocabulary = arrays["vocabulary"].tobytes().decode().split("\n")
         features = Features(vocabulary, index("words"), index("characters"), description["tfidf"])
-        return cls(description["labels"], features, arrays["weights"])
+        labels, weights = description["labels"], arrays.get("weights")
+        if weights is None:
+            parts = tuple(arrays[part] for part in _SPARSE_PARTS)
+            weights = sparse.csr_array(parts, (len(arrays["indptr"]) - 1, len(labels)))
+        return cls(labels, features, weights)
 
 
 def fit_perceptron(
@@ -123,9 +150,10 @@ def fit_linear(
     characters: int = 5,
     loss: str = "squared_hinge",
     cost: float = 0.0,
-    bayes: float = 3.0,
+    bayes: float = -1.0,
     balance: float = 0.5,
     max_steps: int = 100,
+    rivals: int = -1,
 ) -> Linear:
     """A linear model of TF-IDF vectors.
 
@@ -137,68 +165,94 @@ def fit_linear(
       loss: "hinge", "squared_hinge" or "logistic".
       cost: The weight of the loss against the L2 penalty, scikit-learn's C. 0: tune it.
       bayes: How much more loosely an n-gram is penalised, the more it tells naive Bayes of the
-        label (after Wang and Manning, 2012). 0: all alike.
+        label (after Wang and Manning, 2012). 0: all alike. -1: 3 for up to ten labels, and
+        fading out beyond.
       balance: From 0, where all examples count alike, to 1, where a rare class counts in all as
         much as half an average one.
       max_steps: Of Newton's method, which usually converges in ten. Fewer are quicker.
+      rivals: How many other labels each example is set against. A label then has weights only for
+        the n-grams of its own examples. 0: all. -1: 24 if the labels are many, or else all.
     """
     require_choice("loss", loss, LOSSES)
-    for name, value in {"cost": cost, "bayes": bayes}.items():
-        require(0 <= value < math.inf, f"model.{name} must be 0 or more, not {value}.")
+    require(0 <= cost < math.inf, f"model.cost must be 0 or more, not {cost}.")
+    require(0 <= bayes < math.inf or bayes == -1, f"model.bayes must be 0 or more, not {bayes}.")
     require(0 <= balance <= 1, f"model.balance must be from 0 to 1, not {balance}.")
     require(max_steps >= 1, f"model.max_steps must be at least 1, not {max_steps}.")
-    settings = words, characters, loss, bayes, balance, max_steps
-    whole = _Fitter(train, *settings)
+    require(rivals in (-1, 0) or rivals >= 3, f"model.rivals must be 0, or 3 or more: {rivals}.")
+    labels, chosen = train.classes, dict[str, float]()
+    if rivals < 0:
+        # For up to 160 labels with enough rows, all weights are affordable, and a little better.
+        is_many = len(labels) > min(max(math.sqrt(8 * len(train)), 50), 160)
+        chosen["rivals"] = rivals = RIVALS if is_many else 0
+    require(
+        not (rivals and bayes > 0),
+        f"model.bayes needs a weight for each n-gram and each of the {len(labels):,} labels, which "
+        "is slow with so many. Leave it out, or set model.rivals=0.",
+    )
+    bayes = bayes if bayes >= 0 else 3 * min(10 / len(labels), 1) ** 2
+
+    def fitter(data: Labelled) -> Callable[[float], Linear]:
+        limit = MAX_WEIGHTS // (2 if rivals else len(labels))
+        features, x = fit_features(data.texts, words, characters, True, limit)
+        targets = data.targets(labels)
+        sizes = np.bincount(targets).astype(np.float32)
+        counted = np.maximum(sizes.mean() / 2 / sizes, 1)[targets, None] ** balance
+        solver: _Fitter | RivalsFitter
+        if rivals:
+            binary = binary_logistic if loss == "logistic" else LOSSES[loss]
+            solver = RivalsFitter(x, targets, counted, binary, max_steps, rivals)
+        else:
+            solver = _Fitter(x, targets, counted, LOSSES[loss], max_steps, bayes)
+        return lambda cost: Linear(labels, features, solver.fit(cost), chosen)
+
+    fit = fitter(train)
     if cost:
-        return whole.fit(cost)
+        return fit(cost)
     if valid is None:
         raise UserError("Tuning needs held-out examples. Give some, or set model.cost.")
-    trials = [(whole if a is train else _Fitter(a, *settings), b) for a, b in train.trials(valid)]
+    trials = [(fit if part is train else fitter(part), held) for part, held in train.trials(valid)]
     # With few examples a low cost leaves all to the bias, and too few are held out to show that.
-    cost = _best_cost(trials, train.classes, COSTS[min(100 / len(train), 0.5) <= COSTS].tolist())
+    chosen["cost"] = cost = _best_cost(trials, COSTS[min(100 / len(train), 0.5) <= COSTS].tolist())
     _log.info("The held-out rows choose model.cost=%g.", cost)
-    return dataclasses.replace(whole.fit(cost), chosen={"cost": cost})
+    return fit(cost)
 
 
 class _Fitter:
-    """Fits one set of examples at any cost, starting from the last solution."""
+    """Fits a weight for every n-gram and label at any cost, starting from the last solution."""
 
     def __init__(
         self,
-        data: Labelled,
-        words: int,
-        characters: int,
-        loss: str,
-        bayes: float,
-        balance: float,
+        x: Matrix,
+        targets: np.ndarray,
+        example_weights: np.ndarray,
+        loss: LossFunction,
         max_steps: int,
+        bayes: float,
     ):
-        self._labels, self._loss, self._max_steps = data.classes, LOSSES[loss], max_steps
-        limit = MAX_WEIGHTS // len(data.classes)
-        self.features, self._x = fit_features(data.texts, words, characters, True, limit)
-        targets = data.targets(data.classes)
-        self._truth = np.eye(len(data.classes), dtype=np.float32)[targets]
-        sizes = self._truth.sum(0)
-        self._example_weights = np.maximum(sizes.mean() / 2 / sizes, 1)[targets, None] ** balance
-        self._variances = _variances(self._x, self._truth, bayes)
+        truth = np.eye(targets.max() + 1, dtype=np.float32)[targets]
+        self._problem, self._example_weights = (x, truth, loss), example_weights
+        self._variances, self._max_steps = _variances(x, truth, bayes), max_steps
         self._weights = np.zeros_like(self._variances)
 
-    def fit(self, cost: float) -> Linear:
-        problem = self._x, self._truth, self._loss, cost * self._example_weights, self._variances
+    def fit(self, cost: float) -> np.ndarray:
+        problem = *self._problem, cost * self._example_weights, self._variances
         self._weights = minimise(*problem, self._weights, self._max_steps)
-        return Linear(self._labels, self.features, self._weights)
+        return self._weights
 
 
 def _best_cost(
-    trials: Sequence[tuple[_Fitter, Labelled]], labels: Sequence[str], costs: Sequence[float]
+    trials: Sequence[tuple[Callable[[float], Linear], Labelled]], costs: Sequence[float]
 ) -> float:
     """By the loss after calibration, which is far less noisy than the accuracy."""
-    vectors = [fitter.features.matrix(held.texts)[0] for fitter, held in trials]
-    targets = np.concatenate([held.targets(labels) for _, held in trials])
-    best, least = costs[0], math.inf
+    best, least, vectors = costs[0], math.inf, list[Matrix]()
     for cost in costs:
-        weights = (fitter.fit(cost).weights for fitter, _ in trials)
-        loss = calibrated(np.concatenate(list(map(scores_of, vectors, weights))), targets).loss
+        models = [(fit(cost), held) for fit, held in trials]
+        vectors = vectors or [model.features.matrix(held.texts)[0] for model, held in models]
+        scores = [
+            scores_of(x, model.weights) for x, (model, _) in zip(vectors, models, strict=True)
+        ]
+        targets = [held.targets(model.labels) for model, held in models]
+        loss = calibrated(np.concatenate(scores), np.concatenate(targets)).loss
         if loss > (1 - MIN_IMPROVEMENT) * least:
             break
         best, least = cost, loss

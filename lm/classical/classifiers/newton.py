@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm.classical.classifiers.features import Matrix
+from lm.classical.classifiers.features import Matrix, Weights, dense
 from lm.metrics.calibration import temper
 
 ROUNDED = 0.5  # The span of margins over which the hinge's corner is a parabola.
@@ -46,20 +46,27 @@ def squared_hinge(scores: np.ndarray, truth: np.ndarray) -> Loss:
     return Loss(short**2, -2 * signs * short, lambda d: bends * d)
 
 
+def binary_logistic(scores: np.ndarray, truth: np.ndarray) -> Loss:
+    """Each class against the rest."""
+    p = (1 + np.tanh(scores / 2)) / 2
+    return Loss(np.logaddexp(0, scores) - truth * scores, p - truth, lambda d: p * (1 - p) * d)
+
+
+LossFunction = Callable[[np.ndarray, np.ndarray], Loss]
 LOSSES = {"hinge": hinge, "squared_hinge": squared_hinge, "logistic": logistic}
 
 
-def scores_of(x: Matrix, weights: np.ndarray) -> np.ndarray:
+def scores_of(x: Matrix, weights: Weights) -> np.ndarray:
     """`[F + 1, K]` -> `[N, K]`. The last row is the bias."""
-    return x.times(weights[:-1]) + weights[-1]
+    return x.times(weights) + dense(weights[-1:])
 
 
 def minimise(
     x: Matrix,
     truth: np.ndarray,
-    loss: Callable[[np.ndarray, np.ndarray], Loss],
+    loss: LossFunction,
     costs: np.ndarray,
-    variances: np.ndarray,
+    variances: np.ndarray | np.float32,
     weights: np.ndarray,
     steps: int,
 ) -> np.ndarray:

@@ -17,7 +17,7 @@ from lm.metrics.classification import ClassificationScores
 from lm.metrics.scores import PerExample, Scores
 from lm.readable import brief
 
-_GROUP_TEXTS = 4096  # Scored at a time, to bound memory.
+_GROUP_TEXTS, _GROUP_SCORES = 4096, 1 << 20  # The most at a time, to bound memory.
 
 _log = logging.getLogger(__name__)
 
@@ -72,12 +72,12 @@ class Classifier:
 
     def logprobs(self, texts: Sequence[str]) -> np.ndarray:
         """`[N, K]`, in the order of `labels`."""
-        logits = [np.zeros((0, len(self.labels))), *map(self.model.logits, _groups(texts))]
+        logits = [np.zeros((0, len(self.labels))), *map(self.model.logits, self._groups(texts))]
         return temper(np.concatenate(logits), self.temperature)
 
     def predict(self, texts: str | Sequence[str], words: int = 5) -> list[Prediction]:
         """For each text. A linear model or a list also names up to `words` that decided."""
-        groups = _groups([texts] if isinstance(texts, str) else texts)
+        groups = self._groups([texts] if isinstance(texts, str) else texts)
         return [prediction for group in groups for prediction in self._predict(group, words)]
 
     def read(
@@ -134,7 +134,7 @@ class Classifier:
             chances = dict(zip(labels, probabilities[row].tolist(), strict=True))
             yield Prediction(labels[first], chances, deciding)
 
-
-def _groups(texts: Sequence[str]) -> Iterator[list[str]]:
-    for first in range(0, len(texts), _GROUP_TEXTS):
-        yield list(map(clean, texts[first : first + _GROUP_TEXTS]))
+    def _groups(self, texts: Sequence[str]) -> Iterator[list[str]]:
+        size = min(_GROUP_TEXTS, 1 + _GROUP_SCORES // len(self.labels))
+        for first in range(0, len(texts), size):
+            yield list(map(clean, texts[first : first + size]))

@@ -44,7 +44,9 @@ def define_predict(flags: FlagValues) -> None:
 
 def run_eval(model: Classifier, flags: FlagValues) -> None:
     scores = model.evaluate(flags.data, flags.targets, flags.text_field, flags.label_field)
-    figures = dataclasses.asdict(scores)
+    # With thousands of labels, a deep copy of the matrix would take longer than all the rest.
+    figures = dataclasses.asdict(dataclasses.replace(scores, confusion=[]))
+    figures["confusion"] = scores.confusion
     if flags.json:
         print_json(figures)
         return
@@ -93,8 +95,8 @@ def _print_confusion(scores: ClassificationScores) -> None:
     if len(labels) <= WIDEST_MATRIX:
         print_table(((true, *counts) for true, counts in rows), ("true \\ predicted", *labels))
         return
-    cells = ((true, *pair) for true, row in rows for pair in zip(labels, row, strict=True))
-    mistakes = sorted((c for c in cells if c[2] and c[0] != c[1]), key=lambda cell: -cell[2])
+    cells = ((true, labels[i], row[i]) for true, row in rows for i in np.flatnonzero(row))
+    mistakes = sorted((c for c in cells if c[0] != c[1]), key=lambda cell: -cell[2])
     print("The commonest mistakes (--json gives the whole matrix):")
     print_table(mistakes[:WIDEST_MATRIX], ("true", "predicted", "examples"))
 

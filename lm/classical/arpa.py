@@ -2,7 +2,8 @@
 
 ARPA knows only words between spaces. Read as words, a model of characters or subwords would find
 most of a text unknown, and give wrong figures with no sign of it. So such a model's tokenizer is
-carried in comments at the top of the file, which other tools skip.
+carried in comments at the top of the file, which other tools skip. It also knows only sentences, so
+a comment says if the model reads running text, or a field of records.
 """
 
 import base64
@@ -16,7 +17,8 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlencode
 
 import numpy as np
 
@@ -38,6 +40,8 @@ _KENLM_MAGIC = b"mmap lm "
 _REMEDY = "Restore the file from a copy, or write it again."
 _TOKENIZER_MARK = "# lm-tokenizer "
 _TOKENIZER_LINE = re.compile(_TOKENIZER_MARK + r"(tokenizer\.\w+) (\S+)")
+_READING_MARK = "# lm-reading "
+_USUAL_READING = {"split": "lines", "text_field": "", "markers": "auto"}
 
 _log = logging.getLogger(__name__)
 
@@ -51,11 +55,22 @@ class _Section(NamedTuple):
     lines: np.ndarray  # int64 [N]
 
 
+class ArpaModel(NamedTuple):
+    ngram: NGram
+    tokenizer: Tokenizer
+    reading: dict[str, Any]  # The `split`, `text_field` and `markers` of the model's `Corpus`.
+
+
 def read_arpa(path: storage.PathLike) -> tuple[NGram, Tokenizer]:
     """The model in an ARPA file, and a `WordTokenizer` unless the file carries another.
 
     A special token that the file does not list has probability zero.
     """
+    return open_arpa(path)[:2]
+
+
+def open_arpa(path: storage.PathLike) -> ArpaModel:
+    """Unless the file says otherwise, a model reads lines if it has ever seen one end."""
     if _is_kenlm_binary(path):
         raise UserError(f"{path} is in KenLM's binary format. Give the ARPA file it came from.")
     parser = _Parser(read_lines(storage.as_path(path)), str(path))
@@ -76,9 +91,11 @@ def read_arpa(path: storage.PathLike) -> tuple[NGram, Tokenizer]:
         section.log_probs[section.words[:, -1] == ids[BOS]] = -np.inf
     if len(sections) == 2 and not len(sections[1].words) and not sections[0].log_backoffs.any():
         sections.pop()  # A unigram model, in the form that KenLM needs.
-    if EOS not in words or (sections[1:] and ids[EOS] not in sections[1].words[:, 1]):
-        _log.warning("The model in %s has never seen a line end. Score with --split=file.", path)
-    return _link(sections, tokenizer.vocab_size, str(path)), tokenizer
+    ends_lines = EOS in words and (not sections[1:] or ids[EOS] in sections[1].words[:, 1])
+    reading = _USUAL_READING | ({} if ends_lines else {"split": "file"})
+    stated = "&".join(c.removeprefix(_READING_MARK) for c in comments if _READING_MARK in c)
+    reading |= {key: value for key, value in parse_qsl(stated) if key in reading}
+    return ArpaModel(_link(sections, tokenizer.vocab_size, str(path)), tokenizer, reading)
 
 
 def _is_kenlm_binary(path: storage.PathLike) -> bool:
@@ -100,7 +117,7 @@ class _Parser:
         self._lines = self._not_blank(lines)
 
     def preamble(self) -> list[str]:
-        """Reads up to `\\data\\`, and gives the comments that hold a tokenizer."""
+        """Reads up to `\\data\\`, and gives the comments that `write_arpa` wrote."""
         comments: list[str] = []
         for line in self._lines:
             if line == "\\data\\":
@@ -109,7 +126,7 @@ class _Parser:
                 raise self._error(
                     f"this is IRSTLM's {line} format", "Convert it with compile-lm --text=yes."
                 )
-            if line.startswith(_TOKENIZER_MARK):
+            if line.startswith((_TOKENIZER_MARK, _READING_MARK)):
                 comments.append(line)
         raise self._error("the file ends with no \\data\\ line", "Give a whole ARPA file.")
 
@@ -263,8 +280,11 @@ def _pruned_contexts(
     return missing, model.score(rows, np.ones(rows.shape, bool))[:, -1]
 
 
-def write_arpa(model: NGram, tokenizer: Tokenizer, path: storage.PathLike) -> None:
-    """Writes a new file, whole or not at all, and gzipped if the name ends in `.gz`."""
+def write_arpa(model: NGram, tokenizer: Tokenizer, path: storage.PathLike, **reading: str) -> None:
+    """Writes a new file, whole or not at all, and gzipped if the name ends in `.gz`.
+
+    `reading` is as in `ArpaModel`.
+    """
     target = storage.as_path(path)
     require(
         model.vocab_size == tokenizer.vocab_size,
@@ -278,7 +298,10 @@ def write_arpa(model: NGram, tokenizer: Tokenizer, path: storage.PathLike) -> No
     pieces = [tokenizer.piece(id) for id in range(tokenizer.vocab_size)]
     if "<UNK>" in pieces:
         _log.warning("KenLM will take this model's ordinary word <UNK> for the unknown word.")
-    blocks = (text.encode() for text in _arpa_text(model, tokenizer, np.array(pieces, object)))
+    unusual = {key: value for key, value in reading.items() if value != _USUAL_READING[key]}
+    head = [f"{_READING_MARK}{urlencode(unusual)}\n"] if unusual else []
+    body = _arpa_text(model, tokenizer, np.array(pieces, object))
+    blocks = (text.encode() for text in itertools.chain(head, body))
     with storage.output_file(path) as file:
         if target.suffix == ".gz":
             with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:

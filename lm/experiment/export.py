@@ -1,7 +1,6 @@
 """Writes a model: as a directory that `lm.load` opens, or in a format that other tools read."""
 
 import hashlib
-import logging
 import os
 from typing import Any
 
@@ -14,14 +13,12 @@ from lm.config.specs import CALL, plain, spec, spec_of
 from lm.data.formats.vector_files import write_vectors
 from lm.errors import require
 from lm.experiment.configs import base_config
-from lm.inference import TextModel, WordVectors
+from lm.inference import WordVectors
 from lm.kinds import contents_of
 from lm.saved.directory import RunDirectory, write_code
 from lm.saved.loading import is_stored, load, open_stored
 from lm.saved.stored import Contents, Stored
 from lm.saved.vectors import embedding_table, load_word_vectors
-
-_log = logging.getLogger(__name__)
 
 
 def save(model: Any, directory: storage.PathLike) -> None:
@@ -73,7 +70,8 @@ def export(model: Any, output: storage.PathLike, trust_code: bool = False, forma
         write_vectors(vectors.words, vectors.vectors, output, format or "word2vec")
         return format or "word2vec"
     if isinstance(ngram := contents_of(model).fitted, NGram):
-        _export_ngram(model, ngram, output)
+        reading = {key: getattr(model, key) for key in ("split", "text_field", "markers")}
+        write_arpa(ngram, model.tokenizer, output, **reading)
         return "arpa"
     return _export_network(_stored(model), output)
 
@@ -105,14 +103,3 @@ def _export_network(stored: Stored, output: storage.PathLike) -> str:
 
     export_network(stored, output)
     return "safetensors"
-
-
-def _export_ngram(model: TextModel, ngram: NGram, output: storage.PathLike) -> None:
-    write_arpa(ngram, model.tokenizer, output)
-    if model.split == "file":
-        _log.warning(
-            "%s was trained on running text, and an ARPA file is read by lines. Evaluate %s with "
-            "--split=file for the same figures.",
-            model.name,
-            output,
-        )

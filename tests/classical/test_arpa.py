@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from lm.classical import arpa, read_arpa, write_arpa
+from lm.classical.arpa import open_arpa
 from lm.classical.smoothing import SMOOTHINGS
 from lm.errors import UserError
 from lm.text.fit import KINDS
@@ -112,10 +113,10 @@ def test_with_no_unknown_word_a_new_one_has_no_probability(read, score):
     assert score(*closed, "café new") / math.log(10) == pytest.approx(expected)
 
 
-def test_a_file_with_no_sentence_marks(read, score, caplog):
+def test_a_file_with_no_sentence_marks(read, score, tmp_path):
     model, tokenizer = read("\\data\\\nngram 1=2\n\\1-grams:\n-1 a\n-2 b\n\\end\\\n")
     assert score(model, tokenizer, "b a") / math.log(10) == pytest.approx([-2, -1, -math.inf])
-    assert "--split=file" in caplog.text
+    assert open_arpa(next(tmp_path.glob("*.arpa"))).reading["split"] == "file"
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -218,10 +219,16 @@ def test_an_exported_model_reads_back_the_same(fit, score, tmp_path, settings):
 
 
 @pytest.mark.parametrize("split", ["lines", "file"])
-def test_a_model_of_running_text_says_how_to_score_with_it(fit, tmp_path, caplog, split):
-    write_arpa(*fit(PROSE, split), tmp_path / "model.arpa")
-    read_arpa(tmp_path / "model.arpa")
-    assert ("--split=file" in caplog.text) == (split == "file")
+def test_a_file_that_does_not_say_reads_lines_if_it_has_seen_one_end(fit, tmp_path, split):
+    write_arpa(*fit(PROSE, split, kind="words"), path := tmp_path / "model.arpa")
+    assert path.read_text().startswith("\\data\\")
+    assert open_arpa(path).reading["split"] == split
+
+
+def test_a_file_says_how_its_model_reads_a_text(fit, tmp_path):
+    reading = {"split": "file", "text_field": "Año & 1%", "markers": "text"}
+    write_arpa(*fit(PROSE, "lines", order=1), tmp_path / "model.arpa", **reading)
+    assert open_arpa(tmp_path / "model.arpa").reading == reading
 
 
 def test_a_name_that_ends_in_gz_is_gzipped(fit, tmp_path):

@@ -3,6 +3,7 @@
 usage: python -m lm.harness --model=lm-jax --model_args=model=M --tasks=TASKS [LM-EVAL'S FLAGS]
 """
 
+import collections
 import dataclasses
 import logging
 import os
@@ -14,11 +15,11 @@ import numpy as np
 
 from lm.errors import EXIT_USER_ERROR, UserError, import_extra, require
 from lm.inference import Decoding, TextModel, complete
-from lm.inference.choosing.continuations import fit_context
-from lm.inference.choosing.endings import Ending, score_endings
+from lm.inference.continuations import fit_context, score_endings
 from lm.saved.loading import load
 from lm.saved.placement import MeshLike, with_devices
 from lm.storage import PathLike
+from lm.text.tokenizer import Continuation
 
 if not TYPE_CHECKING:
     import_extra("lm_eval.models", "harness")  # It lists its own models only in an empty registry.
@@ -60,6 +61,7 @@ class HarnessModel(LM):
         super().__init__()
         # Or else lm-eval's bootstrap forks this process, which jax's threads may not survive.
         os.environ.setdefault("DISABLE_MULTIPROC", "1")
+        long_prompt = "cut" if long_prompt == "auto" else long_prompt
         self._decoding = Decoding(seed=seed, long_prompt=long_prompt)
         if not isinstance(model, TextModel):
             model = load(model, trust_code, ["language_model"], dtype, with_devices(mesh))
@@ -86,27 +88,23 @@ class HarnessModel(LM):
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         # A task repeats a request to draw several samples, so each repeat needs its own seed.
-        repeats: dict[tuple[str, Decoding], int] = {}
-        groups: dict[Decoding, list[int]] = {}
-        for index, request in enumerate(requests):
-            key = _, decoding = request.args[0], self._settings(request.args[1])
-            repeats[key] = repeats.get(key, -1) + 1
-            seeded = dataclasses.replace(decoding, seed=decoding.seed + repeats[key])
-            groups.setdefault(seeded, []).append(index)
-        texts = {}
-        for decoding, indices in groups.items():
-            drawn = complete(self._model, [requests[i].args[0] for i in indices], decoding)
-            for index, [completion] in zip(indices, drawn, strict=True):
-                texts[index] = completion.text
-                self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
-        return [texts[index] for index in range(len(requests))]
+        repeats = collections.Counter[tuple[str, Decoding]]()
+        prompts, settings, texts = [request.args[0] for request in requests], [], []
+        for prompt, request in zip(prompts, requests, strict=True):
+            own = self._settings(request.args[1])
+            settings.append(dataclasses.replace(own, seed=own.seed + repeats[prompt, own]))
+            repeats[prompt, own] += 1
+        for request, [best] in zip(requests, complete(self._model, prompts, settings), strict=True):
+            self.cache_hook.add_partial("generate_until", request.args, best.text)
+            texts.append(best.text)
+        return texts
 
-    def _windows(self, text: str) -> Sequence[Ending]:
+    def _windows(self, text: str) -> Sequence[Continuation]:
         tokenizer = self._model.tokenizer
         ids = tokenizer.encode(text).tolist()
         size = self._model.model.context or max(len(ids), 1)
         return [
-            Ending(np.array([*read, scored[-1]], np.int32), len(read) + 1 - len(scored))
+            Continuation(np.array([*read, scored[-1]], np.int32), len(read) + 1 - len(scored))
             for read, scored in get_rolling_token_windows(ids, tokenizer.bos_id, size, 1)
         ]
 

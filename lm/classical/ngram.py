@@ -39,13 +39,19 @@ def find(keys: np.ndarray, contexts: np.ndarray, tokens: np.ndarray, vocab_size:
     return found
 
 
-def find_all(keys: Sequence[np.ndarray], tokens: np.ndarray) -> list[np.ndarray]:
-    """For each level's `keys`, the index of the n-gram that ends at each of `tokens`, `[B, T]`."""
+def find_all(
+    keys: Sequence[np.ndarray], tokens: np.ndarray, before: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """For each level's `keys`, the index of the n-gram that ends at each of `tokens`, `[B, T]`.
+
+    `before`, `[B, order]`, has those of the n-grams that end just before the first token.
+    """
     found = [tokens]
-    for level_keys in keys[1:]:
-        longer = np.full(tokens.shape, ABSENT, np.int64)
-        longer[:, 1:] = find(level_keys, found[-1][:, :-1], tokens[:, 1:], len(keys[0]))
-        found.append(longer)
+    for n, level_keys in enumerate(keys[1:]):
+        contexts = np.empty(tokens.shape, np.int64)
+        contexts[:, :1] = ABSENT if before is None else before[:, n, None]
+        contexts[:, 1:] = found[-1][:, :-1]
+        found.append(find(level_keys, contexts, tokens, len(keys[0])))
     return found
 
 
@@ -80,24 +86,26 @@ class NGram:
             scores[listed] = level.log_probs[ngrams[listed]]
         return np.where(np.asarray(mask)[:, 1:], scores, 0.0)
 
+    def empty(self, rows: int, capacity: int) -> np.ndarray:
+        return np.full((rows, self.order), ABSENT, np.int64)
+
+    def extend(
+        self, state: np.ndarray, tokens: ArrayLike, mask: ArrayLike, each: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        found = np.stack(self._find_all(tokens, mask, state), axis=-1)  # [B, T, order]
+        states = np.concatenate([state[:, None], found], 1)
+        state = states[np.arange(len(state)), np.sum(mask, 1)]
+        if each:
+            return np.stack([self._predict(row) for row in found]), state
+        return self._predict(state), state
+
     def start(
         self, prompt: ArrayLike, mask: ArrayLike, capacity: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        found = np.stack(self._find_all(prompt, mask), axis=-1)  # [B, T, order]
-        lengths = np.count_nonzero(mask, axis=1)
-        rows = np.flatnonzero(lengths)
-        state = np.full((len(lengths), self.order), ABSENT, np.int64)
-        state[rows] = found[rows, lengths[rows] - 1]
-        return self._predict(state), state
+        return self.extend(self.empty(np.shape(prompt)[0], capacity), prompt, mask)
 
-    def step(self, state: ArrayLike, token: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        tokens = self._checked(token)
-        longer = [
-            find(level.keys, contexts, tokens, self.vocab_size)
-            for level, contexts in zip(self.levels[1:], np.asarray(state).T, strict=False)
-        ]
-        state = np.stack([tokens, *longer], axis=1)
-        return self._predict(state), state
+    def step(self, state: np.ndarray, token: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        return self.extend(state, np.reshape(token, (-1, 1)), np.ones((len(state), 1), bool))
 
     def save(self, directory: storage.PathLike) -> None:
         path = storage.as_path(directory) / ARRAYS_FILE
@@ -126,15 +134,13 @@ class NGram:
                     row[level.keys[first:last] - context * size] = level.log_probs[first:last]
         return log_probs
 
-    def _find_all(self, tokens: ArrayLike, mask: ArrayLike) -> list[np.ndarray]:
-        keys = [level.keys for level in self.levels]
-        return find_all(keys, self._checked(np.where(mask, tokens, 0)))
-
-    def _checked(self, ids: ArrayLike) -> np.ndarray:
-        tokens = np.asarray(ids, np.int64)
+    def _find_all(
+        self, tokens: ArrayLike, mask: ArrayLike, before: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        ids = np.where(mask, tokens, 0).astype(np.int64)
         require(
-            ((tokens >= 0) & (tokens < self.vocab_size)).all(),
+            ((ids >= 0) & (ids < self.vocab_size)).all(),
             f"A token id is outside this model's vocabulary of {self.vocab_size:,}. "
             "Encode the text with the model's own tokenizer.",
         )
-        return tokens
+        return find_all([level.keys for level in self.levels], ids, before)

@@ -16,11 +16,10 @@ from lm.inference import (
     choice_accuracy,
     choose,
     choose_by_vote,
-    correct,
     with_examples,
 )
-from lm.inference.choosing.choice import MEASURES, Choice
-from lm.inference.choosing.correction import Correction
+from lm.inference.choosing import MEASURES, Choice
+from lm.inference.correction import LINES_AT_ONCE, Correction, correct_batches
 from lm.readable import visible
 from lm.saved.loading import load
 from lm.text.spelling import WORD
@@ -33,7 +32,7 @@ from lm.ui.flags import (
     require_needed,
     text_field,
 )
-from lm.ui.output import print_json, print_table, print_text
+from lm.ui.output import arriving_batches, print_json, print_table, print_text
 
 _TEXTS = {
     "context": "What the choices follow. Without it they are whole texts.",
@@ -222,7 +221,8 @@ def run_correct(flags: FlagValues) -> None:
     model = load(flags.model, flags.trust_code, kinds=["language_model"], **placement(flags))
     field = text_field(flags, model.text_field)
     texts = [flags.text] if flags.input is None else read_inputs(flags.input, field)
-    for result in correct(model, texts, settings, words):
+    batches = arriving_batches(texts, flags.input, LINES_AT_ONCE)
+    for result in correct_batches(model, batches, settings, words):
         if flags.json:
             marks = [
                 mark._asdict() | {"suggestions": [s._asdict() for s in mark.suggestions]}

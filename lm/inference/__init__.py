@@ -2,21 +2,18 @@
 
 from lm.inference.ablation import ablate_context
 from lm.inference.calibration import calibrate, tempered
-from lm.inference.choosing.choice import choice_accuracy, choose
-from lm.inference.choosing.continuations import score_continuations
-from lm.inference.choosing.correction import Correcting, correct
-from lm.inference.choosing.prompting import Reasoning, choose_by_vote, with_examples
+from lm.inference.choosing import Reasoning, choice_accuracy, choose, choose_by_vote, with_examples
+from lm.inference.continuations import score_continuations
+from lm.inference.correction import Correcting, correct
 from lm.inference.decoding.beams import beam_search
-from lm.inference.decoding.chat import Chat
-from lm.inference.decoding.generation import complete, generate, stream
+from lm.inference.decoding.generation import Chat, complete, generate, stream
 from lm.inference.decoding.sampling import sample, sampling_distribution
-from lm.inference.decoding.settings import Decoding
+from lm.inference.decoding.search import Decoding
 from lm.inference.embedding.search import Index
 from lm.inference.embedding.word_vectors import WordVectors
 from lm.inference.mixture import fit_mixture_weights, mixture_of
-from lm.inference.protocol import LanguageModel
-from lm.inference.scoring import Evaluation, Scored, evaluate, score
-from lm.inference.surprisal import score_words
+from lm.inference.protocol import LanguageModel, put_rows, take_rows
+from lm.inference.scoring import Evaluation, Scored, evaluate, score, score_words
 from lm.inference.text_model import TextModel
 
 __all__ = [
@@ -42,12 +39,14 @@ __all__ = [
     "fit_mixture_weights",
     "generate",
     "mixture_of",
+    "put_rows",
     "sample",
     "sampling_distribution",
     "score",
     "score_continuations",
     "score_words",
     "stream",
+    "take_rows",
     "tempered",
     "with_examples",
 ]

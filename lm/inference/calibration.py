@@ -12,10 +12,9 @@ from lm.data import Corpus
 from lm.data.batches.buckets import pad
 from lm.data.formats.files import Source
 from lm.errors import require
-from lm.inference.protocol import Array, LanguageModel, State, for_generation
-from lm.inference.sliding import unlimited
+from lm.inference.protocol import Array, LanguageModel, State, extensible, for_generation, walk
+from lm.inference.sliding import longest_prompt, unlimited
 from lm.inference.text_model import TextModel
-from lm.inference.walk import walk
 from lm.metrics import fit_temperature, reliability
 from lm.metrics.calibration import Reliability, temper
 
@@ -25,7 +24,7 @@ _ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Tempered:
+class Tempered(LanguageModel):
     """`model` with its log-probabilities divided by `temperature`, and normalised again."""
 
     model: LanguageModel
@@ -45,6 +44,10 @@ class Tempered:
     def context(self) -> int | None:
         return self.model.context
 
+    @property
+    def window(self) -> int | None:
+        return longest_prompt(self.model)
+
     def strided(self, stride: int) -> "Tempered":
         return Tempered(unlimited(self.model, stride), self.temperature)
 
@@ -62,12 +65,13 @@ class Tempered:
                 scores[used, position - 1] = logprobs[np.arange(len(used)), tokens[used, position]]
         return np.where(mask[:, 1:], scores, 0)
 
-    def start(self, prompt: Array, mask: Array, capacity: int) -> tuple[np.ndarray, State]:
-        logprobs, state = self.model.start(prompt, mask, capacity)
-        return temper(np.asarray(logprobs), self.temperature), state
+    def empty(self, rows: int, capacity: int) -> State:
+        return extensible(self.model).empty(rows, capacity)
 
-    def step(self, state: State, token: Array) -> tuple[np.ndarray, State]:
-        logprobs, state = self.model.step(state, token)
+    def extend(
+        self, state: State, tokens: Array, mask: Array, each: bool = False
+    ) -> tuple[np.ndarray, State]:
+        logprobs, state = extensible(self.model).extend(state, tokens, mask, each)
         return temper(np.asarray(logprobs), self.temperature), state
 
 

@@ -1,14 +1,14 @@
 """A weighted average of the predictions of models that share a vocabulary."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from lm.errors import require
-from lm.inference.protocol import Array, LanguageModel, State, for_generation
-from lm.inference.sliding import Composite, score_sequences, unlimited
+from lm.inference.protocol import Array, LanguageModel, State, extensible, for_generation
+from lm.inference.sliding import Composite, longest_prompt, score_sequences, unlimited
 from lm.inference.text_model import TextModel
-from lm.inference.vocabulary import renumbering, vocabulary_difference
+from lm.text.tokenizer import renumbering, vocabulary_difference
 
 _TOLERANCE = 1e-7  # Nats per token that better weights could still save.
 _MAX_ITERATIONS = 10_000
@@ -19,6 +19,8 @@ class Mixture(Composite):
 
     `ids[k][i]` is component `k`'s number for token `i`. By default all number them alike.
     """
+
+    vocab_size: int = 0
 
     def __init__(
         self,
@@ -59,18 +61,22 @@ class Mixture(Composite):
     def score_each(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [mix_logprobs(scores, self.weights) for scores in self.score_components(sequences)]
 
-    def start(self, prompt: Array, mask: Array, capacity: int) -> tuple[np.ndarray, State]:
-        tokens, parts = np.where(mask, prompt, 0), zip(self.components, self.ids, strict=True)
-        return self._join(component.start(ids[tokens], mask, capacity) for component, ids in parts)
+    @property
+    def window(self) -> int | None:
+        return min(filter(None, map(longest_prompt, self.components)), default=None)
 
-    def step(self, state: State, token: Array) -> tuple[np.ndarray, State]:
-        tokens, parts = np.asarray(token), zip(self.components, self.ids, state, strict=True)
-        return self._join(component.step(own, ids[tokens]) for component, ids, own in parts)
+    def empty(self, rows: int, capacity: int) -> State:
+        return tuple(extensible(component).empty(rows, capacity) for component in self.components)
 
-    def _join(self, results: Iterable[tuple[Array, State]]) -> tuple[np.ndarray, State]:
-        logprobs, states = zip(*results, strict=True)
-        renumbered = [np.asarray(own)[:, ids] for own, ids in zip(logprobs, self.ids, strict=True)]
-        return mix_logprobs(np.stack(renumbered), self.weights), states
+    def extend(
+        self, state: State, tokens: Array, mask: Array, each: bool = False
+    ) -> tuple[np.ndarray, State]:
+        tokens, predictions, states = np.where(mask, tokens, 0), [], []
+        for component, ids, own in zip(self.components, self.ids, state, strict=True):
+            logprobs, own = extensible(component).extend(own, ids[tokens], mask, each)
+            predictions.append(np.asarray(logprobs)[..., ids])
+            states.append(own)
+        return mix_logprobs(np.stack(predictions), self.weights), tuple(states)
 
 
 def mixture_of(models: Sequence[TextModel], weights: Sequence[float] | np.ndarray) -> Mixture:

@@ -9,12 +9,21 @@ import numpy as np
 
 from lm.data.batches.buckets import bucket_length, buckets, pad
 from lm.errors import require
-from lm.inference.protocol import Array, LanguageModel, State, for_generation
+from lm.inference.protocol import (
+    Array,
+    LanguageModel,
+    State,
+    extensible,
+    for_generation,
+    put_rows,
+    take_rows,
+    token_by_token,
+)
 
 TOKEN_BUDGET = 2048
 
 
-class Composite(abc.ABC):
+class Composite(LanguageModel):
     """A `LanguageModel` of unlimited context that is made of others, and batches for them."""
 
     context = None
@@ -37,8 +46,8 @@ class Composite(abc.ABC):
 
 class _Window(NamedTuple):
     inner: State
-    tokens: np.ndarray  # [B, context]
-    lengths: np.ndarray  # [B]
+    tokens: np.ndarray  # [B, size]
+    mask: np.ndarray  # [B, size]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,28 +91,39 @@ class Sliding(Composite):
             results[index][first + repeated : first + len(scores)] = scores[repeated:]
         return results
 
-    def start(self, prompt: Array, mask: Array, capacity: int) -> tuple[Array, State]:
-        return self._fill(_rows(prompt, mask))
+    @property
+    def window(self) -> int:
+        return self.size
 
-    def step(self, state: _Window, token: Array) -> tuple[Array, State]:
-        if state.lengths.max() == self.size:
-            rows = zip(state.tokens, state.lengths, np.asarray(token), strict=True)
-            return self._fill([np.append(row[:length], new) for row, length, new in rows])
-        tokens = state.tokens.copy()
-        tokens[np.arange(len(tokens)), state.lengths] = token
-        logprobs, inner = self.model.step(state.inner, token)
-        return logprobs, _Window(inner, tokens, state.lengths + 1)
+    def empty(self, rows: int, capacity: int) -> _Window:
+        inner = extensible(self.model).empty(rows, self.size)
+        return _Window(inner, *pad([np.zeros(0, np.int32)], rows, self.size))
+
+    def extend(
+        self, state: _Window, tokens: Array, mask: Array, each: bool = False
+    ) -> tuple[Array, State]:
+        model, tokens, mask = extensible(self.model), np.asarray(tokens), np.asarray(mask)
+        rows = _rows(np.hstack([state.tokens, tokens]), np.hstack([state.mask, mask]))
+        fits = max(map(len, rows)) <= self.size
+        if fits and (each or state.mask.any()):
+            logprobs, inner = model.extend(state.inner, tokens, mask, each)
+            return logprobs, _Window(inner, *pad(rows, length=self.size))
+        if each:
+            return token_by_token(self, state, tokens, mask)
+        # The windows are read afresh. Short ones cost little, and share a few shapes.
+        window = pad([row[self.first(len(row)) :] for row in rows], length=self.size)
+        idle = np.flatnonzero(~mask.any(1))
+        if len(idle) == len(rows):
+            return np.zeros((len(rows), self.vocab_size)), state
+        used = bucket_length(int(window.mask.sum(1).max()), self.size)
+        logprobs, inner = model.start(window.tokens[:, :used], window.mask[:, :used], self.size)
+        if len(idle):
+            inner = put_rows(inner, idle, take_rows(state.inner, idle))
+        return logprobs, _Window(inner, *window)
 
     def first(self, length: int) -> int:
         """Where the window begins that predicts the token after `length` others."""
         return -(-max(length - self.size, 0) // self.stride) * self.stride
-
-    def _fill(self, rows: list[np.ndarray]) -> tuple[Array, State]:
-        rows = [row[self.first(len(row)) :] for row in rows]
-        tokens, mask = pad(rows, length=self.size)
-        used = bucket_length(max(map(len, rows)), self.size)  # A short prompt costs little.
-        logprobs, inner = self.model.start(tokens[:, :used], mask[:, :used], self.size)
-        return logprobs, _Window(inner, tokens, mask.sum(1))
 
 
 def unlimited(model: LanguageModel, stride: int = 0) -> LanguageModel:
@@ -112,6 +132,11 @@ def unlimited(model: LanguageModel, stride: int = 0) -> LanguageModel:
     if model.context is None:
         return model.strided(stride) if stride and hasattr(model, "strided") else model
     return Sliding(model, model.context, stride or max(model.context // 2, 1))
+
+
+def longest_prompt(model: LanguageModel) -> int | None:
+    """The most tokens that `model` reads with none left out, by itself or by a window inside it."""
+    return getattr(model, "window", model.context)
 
 
 def in_view(model: LanguageModel, ids: np.ndarray) -> np.ndarray:

@@ -24,9 +24,10 @@ _STREAM_CHUNK = 1024  # Tokens of a row that a model with no limit on its contex
 _OUTPUT_ROWS = 512  # Predictions that are made at once, to bound the size of the logits.
 
 
-class Reading(NamedTuple):
+class DecoderState(NamedTuple):
     mixers: State
     position: Array  # [B], of the next token.
+    capacity: Array  # [B]
 
 
 @functools.partial(
@@ -96,22 +97,38 @@ class NeuralLM:
                 )
         return scores, likeliest
 
-    def start(self, prompt: ArrayLike, mask: ArrayLike, capacity: int) -> tuple[Array, Reading]:
-        prompt, mask = self._checked(prompt, mask), np.asarray(mask, bool)
-        lengths, positions = mask.sum(1, np.int32), Padded(prompt, mask).positions
-        require(mask.any(), "The prompt is empty. Begin it with the start token.")
-        require(capacity >= lengths.max(), f"A capacity of {capacity} does not hold the prompt.")
-        state = logprobs = None
-        for part in self._parts(mask):
-            latest, state = self._next(prompt[:, part], positions[:, part], state, capacity)
-            reached = mask[:, part.start, None]
-            logprobs = latest if logprobs is None else jnp.where(reached, latest, logprobs)
-        return jnp.asarray(logprobs), Reading(state, jnp.asarray(lengths))
+    @functools.partial(jax.jit, static_argnames=("rows", "capacity"))
+    def empty(self, rows: int, capacity: int) -> DecoderState:
+        if self.memory is not None:  # A mixer projects the memory's keys when it first reads.
+            nothing = jnp.zeros((rows, 1), int)
+            return self._extend(None, nothing, nothing > 0, capacity)[1]
+        with running(self.decoder, self.params) as decoder:
+            mixers = decoder.init_state(rows, UNLIMITED if self.streams else capacity)
+        return self._before_any(mixers, rows, capacity)
 
-    @jax.jit
-    def step(self, state: Reading, token: Array) -> tuple[Array, Reading]:
-        logprobs, mixers = self._next(token[:, None], state.position[:, None], state.mixers, 0)
-        return logprobs, Reading(mixers, state.position + 1)
+    def extend(
+        self, state: DecoderState, tokens: Any, mask: Any, each: bool = False
+    ) -> tuple[Array, DecoderState]:
+        """It can be traced, and so cannot refuse a row that has no room. That row predicts NaN."""
+        if not isinstance(tokens, Array) and not isinstance(mask, Array):
+            tokens, mask = self._checked(tokens, mask), np.asarray(mask, bool)
+        if each or not self.streams:
+            return self._extend(state, tokens, mask, 0, each)
+        return self._in_parts(state, tokens, mask, 0, _chunks(tokens.shape[1]))
+
+    def start(
+        self, prompt: ArrayLike, mask: ArrayLike, capacity: int
+    ) -> tuple[Array, DecoderState]:
+        """`extend` of `empty` as one program, in which the state is never copied."""
+        prompt, mask = self._checked(prompt, mask), np.asarray(mask, bool)
+        require(mask.any(), "The prompt is empty. Begin it with the start token.")
+        require(
+            capacity >= mask.sum(1).max(), f"A capacity of {capacity} does not hold the prompt."
+        )
+        return self._in_parts(None, prompt, mask, capacity, self._parts(mask))
+
+    def step(self, state: DecoderState, token: Array) -> tuple[Array, DecoderState]:
+        return self.extend(state, token[:, None], np.ones((len(token), 1), bool))
 
     def for_generation(self) -> "NeuralLM":
         """The same model, in the precision that is quickest here if its `dtype` is "auto"."""
@@ -145,16 +162,34 @@ class NeuralLM:
             read = bound.read(tokens, positions, state=state, memory=memory, memory_mask=mask)
         return read.final, read.state
 
-    @functools.partial(jax.jit, static_argnames="capacity")
-    def _next(
-        self, tokens: Array, positions: Array, state: State, capacity: int
-    ) -> tuple[Array, State]:
-        """The prediction after each row's last token."""
-        vectors, state = self._read(tokens, positions, state, capacity)
-        last = vectors[jnp.arange(len(tokens)), positions.argmax(1)]
-        logits = self._logits(last)
+    @functools.partial(jax.jit, static_argnames=("capacity", "each"))
+    def _extend(
+        self, state: Any, tokens: Array, mask: Array, capacity: int, each: bool = False
+    ) -> tuple[Array, DecoderState]:
+        mixers, position, room = state or self._before_any(None, len(tokens), capacity)
+        positions = jnp.where(mask, position[:, None] + jnp.arange(tokens.shape[1]), -1)
+        vectors, mixers = self._read(jnp.where(mask, tokens, 0), positions, mixers, capacity)
+        position += mask.sum(1, dtype=jnp.int32)
+        vectors = jnp.where((position > room)[:, None, None], jnp.nan, vectors)
+        if not each:
+            vectors = vectors[jnp.arange(len(tokens)), positions.argmax(1)]
+        logits = self._logits(vectors)
         # Not log_softmax, which XLA fuses with the product: on a CPU that takes twice as long.
-        return logits - jax.nn.logsumexp(logits, -1, keepdims=True), state
+        logprobs = logits - jax.nn.logsumexp(logits, -1, keepdims=True)
+        return logprobs, DecoderState(mixers, position, room)
+
+    def _before_any(self, mixers: State, rows: int, capacity: int) -> DecoderState:
+        room = np.iinfo(np.int32).max if self.context is None else min(capacity, self.context)
+        return DecoderState(mixers, jnp.zeros(rows, jnp.int32), jnp.full(rows, room, jnp.int32))
+
+    def _in_parts(
+        self, state: Any, tokens: Any, mask: Any, capacity: int, parts: list[slice]
+    ) -> tuple[Array, DecoderState]:
+        logprobs, state = self._extend(state, tokens[:, parts[0]], mask[:, parts[0]], capacity)
+        for part in parts[1:]:
+            latest, state = self._extend(state, tokens[:, part], mask[:, part], 0)
+            logprobs = jnp.where(mask[:, part.start, None], latest, logprobs)
+        return logprobs, state
 
     @jax.jit
     def _judge(self, vectors: Array, targets: Array) -> tuple[Array, Array]:
@@ -177,10 +212,14 @@ class NeuralLM:
     def _parts(self, real: np.ndarray) -> list[slice]:
         longest = int(real.sum(1).max())
         if self.context is None:
-            return [slice(i, i + _STREAM_CHUNK) for i in range(0, longest, _STREAM_CHUNK)]
+            return _chunks(longest)
         require(
             longest <= self.context,
             f"{longest} tokens exceed the context of {self.context}. Wrap the model in "
             "lm.inference.sliding.unlimited.",
         )
         return [slice(0, None)]
+
+
+def _chunks(length: int) -> list[slice]:
+    return [slice(first, first + _STREAM_CHUNK) for first in range(0, length, _STREAM_CHUNK)]

@@ -7,7 +7,6 @@ import numpy as np
 
 from lm.data.labels import unify
 from lm.errors import require
-from lm.inference.vocabulary import pieces
 from lm.problem.protocol import (
     Plan,
     Problem,
@@ -18,6 +17,7 @@ from lm.saved.stored import Stored
 from lm.tasks import Distil, NextToken
 from lm.tasks.distil import TEACHER
 from lm.text import Tokenizer
+from lm.text.tokenizer import pieces
 
 
 def distilled(setup: Setup, plan: Plan, teacher: NextToken | None = None) -> Plan:

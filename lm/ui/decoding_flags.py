@@ -22,7 +22,8 @@ _HELP = {
     "length_penalty": "Beams are ranked by log-probability / length ** this.",
     "n": "Texts for each prompt: the best beams, or independent samples.",
     "stop": r"End just before this string, in which \n, \t and \\ are escapes.",
-    "long_prompt": "What to do if the context does not hold a prompt: cut, or refuse.",
+    "long_prompt": "For a prompt longer than the context: cut, or refuse. auto refuses, but cuts "
+    "a conversation's old turns and a benchmark's questions.",
 }
 _DEFINERS = {
     int: absl_flags.DEFINE_integer,

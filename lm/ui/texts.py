@@ -10,7 +10,7 @@ from absl.flags import FlagValues
 
 from lm.inference import Scored, score_words
 from lm.inference.decoding.generation import Completion
-from lm.inference.surprisal import Word
+from lm.inference.scoring import Word
 from lm.readable import visible
 from lm.text import Tokenizer
 from lm.ui.output import print_json, print_text

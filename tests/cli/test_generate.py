@@ -99,8 +99,11 @@ def test_a_chat_reads_the_template_and_remembers_its_turns(generate):
 
 
 def test_a_long_prompt_is_never_cut_silently(generate):
-    assert "61 tokens" in generate("--prompt=" + "a" * 60, "--max_tokens=1").stderr
-    refused = generate("--prompt=" + "a" * 60, "--long_prompt=refuse", status=2)
+    cut = generate("--prompt=" + "a" * 60, "--max_tokens=1", "--long_prompt=cut")
+    assert "61 tokens" in cut.stderr
+    late = generate("--input=-", "--batch_size=1", input="a\n" + "a" * 60, status=2)
+    assert "Prompt 2 has 61 tokens" in late.stderr
+    refused = generate("--prompt=" + "a" * 60, status=2)
     assert "context is 40" in refused.stderr and not refused.stdout
 
 

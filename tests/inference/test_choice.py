@@ -11,6 +11,7 @@ from toy_models import Rule, chaotic, constant, counted
 
 import lm
 from lm.data import Question
+from lm.data.batches.buckets import tight_batches
 from lm.errors import UserError
 from lm.inference import (
     Decoding,
@@ -21,9 +22,10 @@ from lm.inference import (
     score_continuations,
     with_examples,
 )
-from lm.inference.choosing.endings import Ending, score_endings, tight_batches
+from lm.inference.continuations import score_endings
 from lm.text import ByteTokenizer
 from lm.text.plain import CharTokenizer, WordTokenizer
+from lm.text.tokenizer import Continuation
 from support import made_up_prose
 
 
@@ -67,7 +69,7 @@ def test_a_network_scores_endings_as_the_plain_protocol_does():
 
     rng = np.random.default_rng(0)
     lengths = [2, 13, 14, 20, *rng.integers(4, 13, 28)]  # Some are too long for the context.
-    endings = [Ending(rng.integers(3, size=n), max(n - 1 - n % 3, 1)) for n in lengths]
+    endings = [Continuation(rng.integers(3, size=n), max(n - 1 - n % 3, 1)) for n in lengths]
     fast, plain = (score_endings(model, endings, greedy=True) for model in (network, Plain()))
     assert [r.logprob for r in fast] == pytest.approx([r.logprob for r in plain], abs=1e-4)
     assert [r[1:] for r in fast] == [r[1:] for r in plain]
@@ -76,12 +78,12 @@ def test_a_network_scores_endings_as_the_plain_protocol_does():
 
 def test_batches_hold_each_row_once_in_few_shapes_with_little_padding():
     lengths = np.random.default_rng(0).gamma(20, 4, 5000).astype(int).tolist()
-    batches = list(tight_batches(lengths))
+    batches = list(tight_batches(lengths, 2048))
     assert sorted(index for indices, _, _ in batches for index in indices) == list(range(5000))
     assert all(len(own) <= rows and lengths[own[0]] <= width for own, rows, width in batches)
     assert sum(rows * width for _, rows, width in batches) < 1.1 * sum(lengths)
     assert len({batch[1:] for batch in batches}) <= 16
-    assert list(tight_batches([3, 5])) == [([1, 0], 2, 5)]
+    assert list(tight_batches([3, 5], 2048)) == [([1, 0], 2, 5)]
 
 
 @given(st.integers(1, 24))
@@ -136,8 +138,8 @@ def test_a_tie_earns_chance_and_not_the_first_place():
     assert choice_accuracy(lm.choose(model, pairs))[:4] == (2, 0.75, pytest.approx(0.25), 1)
 
 
-def test_a_long_context_is_cut_aloud_or_refused(caplog):
-    model, questions = letters(4), [Question("abcabc", ["a", "b"], place="q.jsonl, line 7")]
+def test_a_long_context_is_refused_unless_it_is_a_benchmarks(caplog):
+    model, questions = letters(4), [Question("abcabc", ["a", "b"], 0, place="q.jsonl, line 7")]
     with caplog.at_level(logging.WARNING):
         [choice] = lm.choose(model, questions)
     assert "q.jsonl, line 7 has 8 tokens" in caplog.text
@@ -145,6 +147,15 @@ def test_a_long_context_is_cut_aloud_or_refused(caplog):
     assert choice.scores["logprob"][0] == pytest.approx(by_hand(model.model, kept, 3)[0])
     with pytest.raises(UserError, match="line 7 has 8 tokens"):
         lm.choose(model, questions, long_prompt="refuse")
+    unanswered = [Question("abcabc", ["a", "b"])]
+    assert lm.choose(model, unanswered, long_prompt="cut")[0].scores == choice.scores
+    for call in (
+        lambda: lm.choose(model, unanswered),
+        lambda: choose_by_vote(model, unanswered, Reasoning()),
+        lambda: score_continuations(model, [("abcabc", " a")]),
+    ):
+        with pytest.raises(UserError, match="--long_prompt=cut"):
+            call()
 
 
 def test_a_choice_that_has_no_tokens_is_refused():

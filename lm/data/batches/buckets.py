@@ -35,6 +35,17 @@ def bucket_length(length: int, longest: int | None = None) -> int:
     return longest if longest is not None and longest < 2 * size else size
 
 
+def cache_length(length: int) -> int:
+    """The next of 16, 32, 48, 64, 96, 128, 192, ...: every step pays for an unused slot."""
+    size = bucket_length(length)
+    return size * 3 // 4 if size > 32 and length <= size * 3 // 4 else size
+
+
+def bucket_rows(count: int, most: int) -> int:
+    """The rows of a batch for `count` sequences: a power of two or `most`, and at least one."""
+    return max(min(1 << (count - 1).bit_length(), most), 1)
+
+
 def buckets(
     sequences: Sequence[np.ndarray], budget: int, longest: int | None = None
 ) -> Iterator[tuple[list[int], Padded]]:
@@ -54,3 +65,22 @@ def buckets(
         for first in range(0, len(indices), rows):
             chosen = indices[first : first + rows]
             yield chosen, pad([sequences[index] for index in chosen], rows, length)
+
+
+def tight_batches(lengths: Sequence[int], budget: int) -> Iterator[tuple[list[int], int, int]]:
+    """The indices of each batch, longest first, and the rows and width to pad it to.
+
+    A new shape is a new compilation, so one is kept until its padding adds up to a whole batch.
+    """
+    order = np.argsort(np.negative(lengths), kind="stable").tolist()
+    first, width, wasted = 0, 0, budget
+    while first < len(order):
+        if wasted >= budget:
+            longest = max(lengths[order[first]], 1)
+            step = 1 << max(longest.bit_length() - 4, 0)  # Eight widths to each doubling.
+            width, wasted = -(-longest // step) * step, 0
+        rows = bucket_rows(len(order), budget // width)
+        indices = order[first : first + rows]
+        yield indices, rows, width
+        first += rows
+        wasted += sum(width - lengths[index] for index in indices)

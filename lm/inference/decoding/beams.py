@@ -7,16 +7,23 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from lm.errors import require
-from lm.inference.decoding.limits import Limits
-from lm.inference.decoding.search import DEAD_END, Hypothesis, explore, last, written
-from lm.inference.decoding.settings import Decoding
+from lm.inference.decoding.search import (
+    DEAD_END,
+    Decoding,
+    Hypothesis,
+    Limits,
+    each_row,
+    explore,
+    last,
+    written,
+)
 from lm.inference.protocol import Array, LanguageModel
 
 
 def beam_search(
     model: LanguageModel,
     prompts: Sequence[np.ndarray],
-    decoding: Decoding,
+    decoding: Decoding | Sequence[Decoding],
     ends: Sequence[int] = (),
     banned: Sequence[int] = (),
     limits: Sequence[int] | np.ndarray | None = None,
@@ -26,16 +33,19 @@ def beam_search(
     A prompt is done when that many have ended, and no open beam scores better than the worst of
     them. Beams that are wide enough to hold every continuation make the search exhaustive.
     """
-    bounds = Limits.of(model.vocab_size, prompts, decoding, ends, banned, limits, decoding.beams)
-    return last(explore(model, prompts, _Beams.of(bounds, decoding))).hypotheses()
+    settings = each_row(decoding, len(prompts))
+    width = settings[0].beams
+    require(all(own.beams == width for own in settings), "A batch has one number of beams.")
+    bounds = Limits.of(model.vocab_size, prompts, settings, ends, banned, limits, width)
+    return last(explore(model, prompts, _Beams.of(bounds, settings))).hypotheses()
 
 
 class _Beams(NamedTuple):
     """K open and K finished continuations of each of B prompts. -inf marks an empty place."""
 
     limits: Limits
-    length_penalty: Array
-    steps: Array
+    length_penalty: Array  # [B]
+    steps: Array  # [B]
     done: Array  # [B]
     tokens: Array  # [B * K, L]
     parents: Array  # [B * K]
@@ -44,14 +54,13 @@ class _Beams(NamedTuple):
     scores: Array  # [B, K], of the finished.
 
     @classmethod
-    def of(cls, limits: Limits, decoding: Decoding) -> Self:
-        batch, width = len(limits.lengths), decoding.beams
-        tokens = limits.blank(batch * width)
+    def of(cls, limits: Limits, settings: Sequence[Decoding]) -> Self:
+        batch, width, tokens = len(settings), settings[0].beams, limits.blank()
         return cls(
             limits,
-            np.float64(decoding.length_penalty),
-            steps=np.int32(0),
-            done=limits.lengths <= 0,
+            np.array([own.length_penalty for own in settings], float),
+            steps=np.zeros(batch, np.int32),
+            done=limits.lengths[::width] <= 0,
             tokens=tokens,
             parents=np.arange(batch * width),
             logprobs=np.tile([0.0] + [-np.inf] * (width - 1), (batch, 1)),
@@ -62,15 +71,17 @@ class _Beams(NamedTuple):
     def advance(self, logprobs: Array, backend: ModuleType) -> Self:
         xp, limits, steps = backend.xp, self.limits, self.steps + 1
         (batch, width), vocab_size = self.logprobs.shape, logprobs.shape[1]
-        prompt, divisor = xp.arange(batch)[:, None], steps**self.length_penalty
+        prompt, divisor = xp.arange(batch)[:, None], (steps**self.length_penalty)[:, None]
+        ends, lengths = limits.ends[::width], limits.lengths[::width]
 
         # Enough candidates to fill the beams even if each of them could end in every way.
-        totals = self.logprobs.reshape(-1, 1) + limits.applied(logprobs, self.steps, backend)
-        count = width * min(1 + len(limits.ends), vocab_size)
+        logprobs = limits.applied(logprobs, self.steps.repeat(width), backend)
+        totals = self.logprobs.reshape(-1, 1) + logprobs
+        count = width * min(1 + ends.shape[1], vocab_size)
         totals, best = backend.top(totals.reshape(batch, -1), count)
         parents, token = best // vocab_size, (best % vocab_size).astype(xp.int32)
-        tokens = written(self.tokens[prompt * width + parents], self.steps, token, xp)
-        closed = limits.is_end(token) | (steps >= limits.lengths)[:, None]
+        tokens = written(self.tokens[prompt * width + parents], self.steps[:, None], token, xp)
+        closed = (token[..., None] == ends[:, None]).any(-1) | (steps >= lengths)[:, None]
 
         # Only the K likeliest may finish.
         scores = xp.where(closed & ~self.done[:, None], totals / divisor, -xp.inf)[:, :width]
@@ -78,7 +89,7 @@ class _Beams(NamedTuple):
         finished = xp.concatenate([self.finished, tokens[:, :width]], 1)[prompt, kept]
 
         totals, alive = backend.top(xp.where(closed, -xp.inf, totals), width)
-        done = self.done | ~(totals[:, 0] / divisor > scores[:, -1])
+        done = self.done | ~(totals[:, 0] / divisor[:, 0] > scores[:, -1])
         order = _seating(parents[prompt, alive], xp)
         alive = alive[prompt, order]
         # The rows of a prompt that is done stay where they are.
@@ -86,7 +97,7 @@ class _Beams(NamedTuple):
         parents = (prompt * width + parents).ravel()
         return self._replace(
             limits=limits.after(token[prompt, alive].ravel(), parents, xp),
-            steps=steps,
+            steps=self.steps + ~self.done,
             done=done,
             tokens=tokens[prompt, alive].reshape(self.tokens.shape),
             parents=parents,
@@ -96,19 +107,18 @@ class _Beams(NamedTuple):
         )
 
     def hypotheses(self) -> list[list[Hypothesis]]:
-        ends, penalty = np.asarray(self.limits.ends), float(self.length_penalty)
-
-        def hypothesis(tokens: np.ndarray, score: float) -> Hypothesis:
-            return Hypothesis.of(tokens, score * len(tokens) ** penalty, score, ends)
-
-        results = []
-        for rows, scores, limit in zip(
-            *map(np.asarray, (self.finished, self.scores, self.limits.lengths)), strict=True
-        ):
-            pairs = zip(rows, scores.tolist(), strict=True)
-            found = [hypothesis(row[row >= 0], score) for row, score in pairs if score > -np.inf]
-            require(found or limit <= 0, DEAD_END)
-            results.append(found or [Hypothesis(rows[0, :0], 0.0, 0.0, False)])
+        width, results = self.scores.shape[1], []
+        ends, lengths = np.asarray(self.limits.ends), np.asarray(self.limits.lengths)
+        finished, scores = np.asarray(self.finished), self.scores.tolist()
+        for b, penalty in enumerate(self.length_penalty.tolist()):
+            texts = zip((row[row >= 0] for row in finished[b]), scores[b], strict=True)
+            found = [
+                Hypothesis.of(tokens, score * len(tokens) ** penalty, score, ends[b * width])
+                for tokens, score in texts
+                if score > -np.inf
+            ]
+            require(found or lengths[b * width] <= 0, DEAD_END)
+            results.append(found or [Hypothesis(finished[b, 0, :0], 0.0, 0.0, False)])
         return results
 
 

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lm.inference.protocol import State
-from lm.layers.context import Shared
+from lm.inference.protocol import State, map_rows
 from lm.xla import compiler_options
 
 xp = jnp
@@ -27,12 +26,15 @@ def compiled(function: Callable[..., Any], donated: str | None = None) -> Callab
     )
 
 
-def gumbel(seeds: Array, step: Array, size: int, needed: Array) -> Array:
-    def draw(seed: Array) -> Array:
+def gumbel(seeds: Array, steps: Array, size: int, needed: Array) -> Array:
+    def draw(seed: Array, step: Array, needed: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return jax.random.gumbel(jax.random.fold_in(key, step), (size,))
+        return jnp.where(needed, jax.random.gumbel(jax.random.fold_in(key, step), (size,)), 0)
 
-    return jax.lax.cond(needed, jax.vmap(draw), lambda _: jnp.zeros((len(seeds), size)), seeds)
+    def zeros(*_: Array) -> Array:
+        return jnp.zeros((len(seeds), size))
+
+    return jax.lax.cond(needed.any(), jax.vmap(draw), zeros, seeds, steps, needed)
 
 
 def marked(ids: Array, size: int) -> Array:
@@ -42,12 +44,12 @@ def marked(ids: Array, size: int) -> Array:
 
 @functools.partial(jax.jit, static_argnames="times")
 def repeat(state: State, times: int) -> State:
-    return map_rows(lambda leaf: leaf.repeat(times, axis=0), state)
+    return map_rows(lambda leaf: leaf.repeat(times, axis=0), state, beams=True)
 
 
 def follow(state: State, parents: Array) -> State:
     if jax.default_backend() != "cpu":  # One large copy, and not many small ones.
-        return map_rows(lambda leaf: leaf[parents], state)
+        return map_rows(lambda leaf: leaf[parents], state, beams=True)
     stays = parents == jnp.arange(len(parents))
     moving = jnp.argsort(stays)
 
@@ -59,15 +61,6 @@ def follow(state: State, parents: Array) -> State:
             source = jax.lax.optimization_barrier(leaf[parents[row]])
             return jax.lax.dynamic_update_index_in_dim(leaf, source, row, 0)
 
-        return map_rows(copied, state)
+        return map_rows(copied, state, beams=True)
 
     return jax.lax.fori_loop(0, (~stays).sum(), move, state)
-
-
-def map_rows(function: Callable[[Array], Array], state: State) -> State:
-    """Applies `function` to each array of `state` that has a row for every beam."""
-
-    def is_shared(part: State) -> bool:
-        return isinstance(part, Shared)
-
-    return jax.tree.map(lambda x: x if is_shared(x) else function(x), state, is_leaf=is_shared)

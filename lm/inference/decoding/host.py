@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lm.inference.protocol import Array, State
+from lm.inference.protocol import Array, State, map_rows
 
 xp = np
 
@@ -22,11 +22,12 @@ def loop(going: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) 
     return carry
 
 
-def gumbel(seeds: Array, step: Array, size: int, needed: Array) -> Array:
-    """`[B, 2]` -> `[B, size]`: noise that depends on a row's seed and the step alone, or zeros."""
-    if not needed:
-        return np.zeros((len(seeds), size))
-    return np.stack([np.random.default_rng([*seed, step]).gumbel(size=size) for seed in seeds])
+def gumbel(seeds: Array, steps: Array, size: int, needed: Array) -> Array:
+    """`[B, 2]` -> `[B, size]`: noise that depends on a row's seed and its step alone, or zeros."""
+    noise = np.zeros((len(seeds), size))
+    for row in np.flatnonzero(needed):
+        noise[row] = np.random.default_rng([*seeds[row], steps[row]]).gumbel(size=size)
+    return noise
 
 
 def top(values: Array, count: int) -> tuple[Array, Array]:
@@ -46,19 +47,9 @@ def marked(ids: Array, size: int) -> Array:
 
 def repeat(state: State, times: int) -> State:
     """Each row of `state` so many times over."""
-    return _map(lambda leaf: leaf.repeat(times, axis=0), state)
+    return map_rows(lambda leaf: leaf.repeat(times, axis=0), state, beams=True)
 
 
 def follow(state: State, parents: Array) -> State:
     """Row `parents[i]` of `state` as row `i`. A row that is a parent must be its own."""
-    return _map(lambda leaf: leaf[parents], state)
-
-
-def _map(function: Callable[[Array], Array], state: State) -> State:
-    if isinstance(state, np.ndarray):
-        return function(state)
-    if type(state) is tuple:
-        return tuple(_map(function, part) for part in state)
-    from lm.inference.decoding import device  # A network's state, as in a mixture with one.
-
-    return device.map_rows(function, state)
+    return map_rows(lambda leaf: leaf[parents], state, beams=True)

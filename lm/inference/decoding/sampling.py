@@ -8,16 +8,23 @@ import numpy as np
 
 from lm.errors import require
 from lm.inference.decoding import host
-from lm.inference.decoding.limits import Limits
-from lm.inference.decoding.search import DEAD_END, Hypothesis, explore, last, written
-from lm.inference.decoding.settings import Decoding
+from lm.inference.decoding.search import (
+    DEAD_END,
+    Decoding,
+    Hypothesis,
+    Limits,
+    each_row,
+    explore,
+    last,
+    written,
+)
 from lm.inference.protocol import Array, LanguageModel
 
 
 def sample(
     model: LanguageModel,
     prompts: Sequence[np.ndarray],
-    decoding: Decoding,
+    decoding: Decoding | Sequence[Decoding],
     ends: Sequence[int] = (),
     banned: Sequence[int] = (),
     limits: Sequence[int] | np.ndarray | None = None,
@@ -27,6 +34,7 @@ def sample(
 
     Args:
       prompts: Ids of any lengths. An empty one is a spare row, which fills a batch to its shape.
+      decoding: The settings of all the rows, or of each.
       ends: The tokens that end a continuation.
       banned: The tokens that are never chosen.
       limits: The most tokens for each row, in place of `decoding.max_tokens`.
@@ -40,21 +48,15 @@ def sample(
 def sample_gradually(
     model: LanguageModel,
     prompts: Sequence[np.ndarray],
-    decoding: Decoding,
+    decoding: Decoding | Sequence[Decoding],
     ends: Sequence[int] = (),
     banned: Sequence[int] = (),
     limits: Sequence[int] | np.ndarray | None = None,
     draws: Sequence[int] | None = None,
 ) -> Iterator[list[Hypothesis]]:
     """`sample`, as it stands every few tokens. A row at a dead end has no finite `logprob`."""
-    draws = [0] * len(prompts) if draws is None else draws
-    seeds = [
-        np.random.SeedSequence([decoding.seed, draw, len(prompt), *prompt]).generate_state(2)
-        for prompt, draw in zip(prompts, draws, strict=True)
-    ]
-    bounds = Limits.of(model.vocab_size, prompts, decoding, ends, banned, limits)
-    search = _Samples.of(bounds, decoding, np.stack(seeds))
-    return map(_Samples.hypotheses, explore(model, prompts, search))
+    search = Samples.of(model.vocab_size, prompts, decoding, ends, banned, limits, draws)
+    return map(Samples.hypotheses, explore(model, prompts, search))
 
 
 def sampling_distribution(
@@ -66,23 +68,25 @@ def sampling_distribution(
     """
     decoding = Decoding(temperature=temperature, top_k=top_k if temperature else 1, top_p=top_p)
     with np.errstate(over="ignore"):
-        weights = np.exp(_Shaping.of(decoding).logits(np.array([logprobs], float), host)[0])
+        weights = np.exp(_Shaping.of([decoding]).logits(np.array([logprobs], float), host)[0])
     return weights / weights.sum()
 
 
 class _Shaping(NamedTuple):
-    """Arrays, so that another value is the same program. A cut that is None costs nothing."""
+    """Arrays `[B, 1]`, so that other values are the same program. A cut that is None is free."""
 
     temperature: Array
-    top_k: Array | None
+    top_k: Array | None  # Each of the two is infinite in a row that does not use it.
     top_p: Array | None
 
     @classmethod
-    def of(cls, decoding: Decoding) -> Self:
+    def of(cls, settings: Sequence[Decoding]) -> Self:
+        columns = [[d.temperature, min(d.top_k, 2**31), d.top_p] for d in settings]
+        temperature, top_k, top_p = np.array(columns, float).T[..., None]
         return cls(
-            np.float64(decoding.temperature and np.clip(decoding.temperature, 1e-30, 1e30)),
-            np.float64(min(decoding.top_k, 2**31)) if decoding.top_k else None,
-            np.float64(max(decoding.top_p, 1e-30)) if decoding.top_p < 1 else None,
+            np.where(temperature > 0, temperature.clip(1e-30, 1e30), 0),
+            np.where(top_k > 0, top_k, np.inf) if top_k.any() else None,
+            np.where(top_p < 1, top_p.clip(1e-30), np.inf) if (top_p < 1).any() else None,
         )
 
     def logits(self, logprobs: Array, backend: ModuleType) -> Array:
@@ -122,49 +126,65 @@ def _leading(gaps: Array, weights: Array, wanted: Array, backend: ModuleType) ->
     return (bits < edge) | ((bits == edge) & fits)
 
 
-class _Samples(NamedTuple):
+class Samples(NamedTuple):
+    """A batch that is being sampled. As in a model's state, `put_rows` can replace a row."""
+
     limits: Limits
     shaping: _Shaping
     seeds: Array  # [B, 2]
-    steps: Array
+    steps: Array  # [B]
     done: Array  # [B]
-    tokens: Array  # [B, L]. A row that is done goes on, but only its first `lengths` count.
-    lengths: Array  # [B]
+    tokens: Array  # [B, L], of which a row's first `steps` count.
     logprobs: Array  # [B]
     parents: None = None
 
     @classmethod
-    def of(cls, limits: Limits, decoding: Decoding, seeds: np.ndarray) -> Self:
+    def of(
+        cls,
+        vocab_size: int,
+        prompts: Sequence[np.ndarray],
+        decoding: Decoding | Sequence[Decoding],
+        ends: Sequence[int] = (),
+        banned: Sequence[int] = (),
+        lengths: Sequence[int] | np.ndarray | None = None,
+        draws: Sequence[int] | None = None,
+    ) -> Self:
+        rows = len(prompts)
+        settings, draws = each_row(decoding, rows), [0] * rows if draws is None else draws
+        seeds = [
+            np.random.SeedSequence([own.seed, draw, len(prompt), *prompt]).generate_state(2)
+            for prompt, own, draw in zip(prompts, settings, draws, strict=True)
+        ]
+        limits = Limits.of(vocab_size, prompts, settings, ends, banned, lengths)
         return cls(
             limits,
-            _Shaping.of(decoding),
-            seeds,
-            steps=np.int32(0),
+            _Shaping.of(settings),
+            np.stack(seeds),
+            steps=np.zeros(rows, np.int32),
             done=limits.lengths <= 0,
-            tokens=limits.blank(len(seeds)),
-            lengths=np.zeros(len(seeds), np.int32),
-            logprobs=np.zeros(len(seeds)),
+            tokens=limits.blank(),
+            logprobs=np.zeros(rows),
         )
 
     def advance(self, logprobs: Array, backend: ModuleType) -> Self:
-        xp, limits, steps = backend.xp, self.limits, self.steps + 1
+        xp, limits = backend.xp, self.limits
         logprobs = limits.applied(logprobs, self.steps, backend)
         # The largest logit after Gumbel noise is a fair draw, and one that rounding rarely changes.
-        random = self.shaping.temperature > 0
+        random = (self.shaping.temperature[:, 0] > 0) & ~self.done
         noise = backend.gumbel(self.seeds, self.steps, logprobs.shape[1], needed=random)
         token = (self.shaping.logits(logprobs, backend) + noise).argmax(1).astype(xp.int32)
         chosen = logprobs[xp.arange(len(token)), token]
         added = ~self.done & xp.isfinite(chosen)
+        steps = self.steps + added
         return self._replace(
             limits=limits.after(token, slice(None), xp),
             steps=steps,
-            done=~added | limits.is_end(token) | (steps >= limits.lengths),
+            done=~added | (token[:, None] == limits.ends).any(1) | (steps >= limits.lengths),
             tokens=written(self.tokens, self.steps, token, xp),
-            lengths=self.lengths + added,
             logprobs=self.logprobs + xp.where(self.done, 0, chosen),
         )
 
     def hypotheses(self) -> list[Hypothesis]:
         ends, tokens = np.asarray(self.limits.ends), np.asarray(self.tokens)
-        rows = zip(tokens, self.lengths.tolist(), self.logprobs.tolist(), strict=True)
-        return [Hypothesis.of(row[:length], total, total, ends) for row, length, total in rows]
+        rows = zip(tokens, self.steps.tolist(), self.logprobs.tolist(), ends, strict=True)
+        return [Hypothesis.of(row[:steps], total, total, own) for row, steps, total, own in rows]

@@ -17,11 +17,10 @@ from lm.errors import require
 from lm.inference import Evaluation, TextModel
 from lm.inference.scoring import score_documents, summarize
 from lm.inference.text_model import common_corpus
-from lm.inference.vocabulary import vocabulary_difference
 from lm.metrics import resample_ratios
 from lm.metrics.ranking import CONFIDENCE, FEWEST_UNITS, Comparison, Ranked, rank
 from lm.text import Tokenizer
-from lm.text.tokenizer import UNK, prepare
+from lm.text.tokenizer import UNK, prepare, vocabulary_difference
 
 NEGLIGIBLE = 1e-4  # Losses per byte, as from one stray character, that do not bar a ranking.
 

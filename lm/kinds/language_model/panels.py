@@ -9,7 +9,7 @@ from lm.data import Corpus
 from lm.data.batches.responses import encode_exchange
 from lm.data.parallel import Pairs
 from lm.inference import calibrate, generate
-from lm.inference.decoding.streaming import TextStream
+from lm.inference.decoding.generation import TextStream
 from lm.inference.scoring import score_documents
 from lm.kinds.language_model.problem import SAMPLE_TOKENS
 from lm.problem.panels import Inspected, reliability_plot

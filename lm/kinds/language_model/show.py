@@ -36,12 +36,13 @@ from lm.problem.panels import attention, word_map
 from lm.ui.decoding_flags import decoding_from
 from lm.ui.figures import check_plot
 from lm.ui.flags import define_label_field, define_split, text_field
-from lm.ui.output import print_json, print_table
+from lm.ui.output import arriving_batches, print_json, print_table
 from lm.ui.texts import print_results, print_scored, print_stream
 
 FLAG_GROUP = "For a language model"
 PANELS = [panels.samples, panels.surprisal, panels.calibration, word_map, attention]
 LOSS_PER_TOKEN = True
+_SCORED_AT_ONCE = 1 << 21  # Characters.
 
 _log = logging.getLogger(__name__)
 
@@ -117,10 +118,10 @@ def define_score(flags: FlagValues) -> None:
 
 
 def run_score(model: TextModel, flags: FlagValues) -> None:
-    texts, inputs = itertools.tee(read_inputs(flags.input, text_field(flags, model.text_field)))
-    print_scored(
-        zip(score(model, inputs, flags.stride), texts, strict=True), model.tokenizer, flags
-    )
+    inputs = read_inputs(flags.input, text_field(flags, model.text_field))
+    for texts in arriving_batches(inputs, flags.input, _SCORED_AT_ONCE, lambda t: len(t) + 16):
+        results = zip(score(model, texts, flags.stride), texts, strict=True)
+        print_scored(results, model.tokenizer, flags)
 
 
 def define_compare(flags: FlagValues) -> None:
@@ -146,14 +147,16 @@ def run_generate(model: TextModel, flags: FlagValues) -> None:
 
     field = text_field(flags, model.text_field)
     given = [flags.prompt or ""] if flags.input is None else read_inputs(flags.input, field)
-    texts, shown = itertools.tee(given)
-    prompts = map(chat.prompt, texts) if chat else texts
-    if chat:
-        shown = ("" for _ in shown)
-    if flags.input is None and decoding.n == 1 and not flags.json:
-        return print_stream(itertools.chain(shown, stream(model, next(prompts), decoding)))
-    for results in complete(model, prompts, decoding, flags.batch_size):
-        print_results(next(shown), results, decoding.n, flags.json)
+    first = 1
+    for texts in arriving_batches(given, flags.input, flags.batch_size):
+        prompts = [chat.prompt(text) if chat else text for text in texts]
+        shown = ["" if chat else text for text in texts]
+        if flags.input is None and decoding.n == 1 and not flags.json:
+            return print_stream(itertools.chain(shown, stream(model, prompts[0], decoding)))
+        completed = complete(model, prompts, decoding, flags.batch_size, first)
+        for text, results in zip(shown, completed, strict=True):
+            print_results(text, results, decoding.n, flags.json)
+        first += len(texts)
     return None
 
 

@@ -9,15 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from lm.data.batches.buckets import Padded, bucket_length, pad
+from lm.data.batches.buckets import Padded, bucket_length, cache_length, pad
 from lm.data.batches.parallel import PairFormat, bucket_by_length
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, read_pairs
 from lm.errors import require, require_choice
 from lm.inference.decoding.beams import beam_search
-from lm.inference.decoding.limits import roomy
-from lm.inference.decoding.search import Hypothesis
-from lm.inference.decoding.settings import Decoding
+from lm.inference.decoding.search import Decoding, Hypothesis
 from lm.inference.scoring import Scored
 from lm.inference.text_model import TextModel
 from lm.metrics import score_translations
@@ -225,7 +223,9 @@ class Translator:
         lengths, longest = {i: len(ids) for i, ids in sources.items()}, self._extended.context
         budget, again = BATCH_TOKENS // (decoding.beams * stretch), {}
         for indices, rows, width in bucket_by_length(lengths, budget, longest):
-            room = roomy(stretch * (max(width, 32, decoding.min_tokens) + 16)) - len(prompt) + 1
+            room = (
+                cache_length(stretch * (max(width, 32, decoding.min_tokens) + 16)) - len(prompt) + 1
+            )
             limits = np.resize(most[indices], rows).clip(max=room)
             model = self.bind(pad([sources[i] for i in indices], rows, width))
             prompts = [prompt] * len(indices) + [prompt[:0]] * (rows - len(indices))

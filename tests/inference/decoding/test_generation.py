@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from toy_models import Rule, chaotic, constant, counted
 
 from lm.errors import UserError
-from lm.inference import Chat, Decoding, TextModel, complete, generate, mixture_of, stream
+from lm.inference import Chat, Decoding, TextModel, complete, generate, mixture_of, stream, tempered
 from lm.text import ByteTokenizer
 from lm.text.plain import CharTokenizer, WordTokenizer
 from support import made_up_prose
@@ -87,15 +87,36 @@ def test_a_dead_end_matters_only_before_a_stop_string():
         generate(model)
 
 
-def test_a_long_prompt_is_cut_with_a_warning_or_refused(warnings):
+def test_a_long_prompt_is_refused_unless_it_may_be_cut(warnings):
     model = TextModel(chaotic(context=4), LETTERS, 0)
-    generate(model, "abc", long_prompt="refuse")
+    generate(model, "abc")
     assert not warnings
-    text = generate(model, "abcabd", 3, temperature=0)
+    text = generate(model, "abcabd", 3, temperature=0, long_prompt="cut")
     assert "7 tokens" in warnings[0] and "last 3" in warnings[0]
     assert text == generate(model, LETTERS.encode("abd"), 3, temperature=0)
     with pytest.raises(UserError, match="Prompt 2 has 5 tokens, and the model's context is 4"):
         list(complete(model, ["a", "abcd"], Decoding(long_prompt="refuse")))
+    mixed = mixture_of([model, TextModel(chaotic(), LETTERS, 0)], [0.5, 0.5])
+    for each in (model, tempered(dataclasses.replace(model, model=mixed), 2)):
+        with pytest.raises(UserError, match=r"has 5 tokens.*--long_prompt=cut"):
+            generate(each, "abcd")
+
+
+def test_a_list_of_prompts_gives_a_list_and_a_list_of_ids_is_one_prompt():
+    model, prompts = TextModel(chaotic(), LETTERS, 0), ["ab", "", LETTERS.prompt("cab")]
+    alone = [generate(model, prompt, 9) for prompt in prompts]
+    assert generate(model, prompts, 9, batch_size=2) == generate(model, iter(prompts), 9) == alone
+    assert generate(model, ["ab"], 9) == alone[:1] and generate(model, []) == []
+    assert generate(model, prompts[2].tolist(), 9) == alone[2]
+    with pytest.raises(UserError, match="Prompt 2 is neither"):
+        generate(model, ["a", None])
+
+
+def test_each_prompt_of_a_batch_may_have_its_own_settings():
+    model, prompts = TextModel(chaotic(), LETTERS, 0), ["a", "b", "c", "d"]
+    settings = [Decoding(9, n=3), Decoding(2, 0), Decoding(5, beams=2), Decoding(30, stop="a")]
+    alone = [next(complete(model, [p], own)) for p, own in zip(prompts, settings, strict=True)]
+    assert list(complete(model, prompts, settings)) == alone
 
 
 class Talkative(ByteTokenizer):
@@ -110,6 +131,9 @@ def test_a_chat_remembers_and_then_forgets_its_oldest_exchange(warnings):
     assert ["".join(chat.reply(message)) for message in "123"] == ["x"] * 3
     assert read == [b"s:S;u:1;", b"s:S;u:1;a:x;u:2;", b"s:S;u:2;a:x;u:3;"]
     assert len(warnings) == 1
+    with pytest.raises(UserError, match="context is 24"):
+        list(chat.reply("a message that is too long by itself"))
+    assert len(chat.messages) == 5
 
 
 def test_chat_needs_a_template():

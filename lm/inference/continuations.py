@@ -1,17 +1,20 @@
-"""Scores the last tokens of many sequences, and spends little on the rest or on padding."""
+"""The likelihood of texts after their contexts, with little spent on the contexts or on padding."""
 
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm.data.batches.buckets import pad
+from lm.data.batches.buckets import pad, tight_batches
+from lm.errors import UserError, require_choice
+from lm.inference.decoding.search import LONG_PROMPT, Decoding
 from lm.inference.protocol import LanguageModel
-from lm.inference.sliding import TOKEN_BUDGET, score_sequences, unlimited
-from lm.text.tokenizer import Continuation as Ending
+from lm.inference.sliding import TOKEN_BUDGET, longest_prompt, score_sequences, unlimited
+from lm.inference.text_model import TextModel
+from lm.text.tokenizer import Continuation
 
 _WALK_ROWS = 64
 _SECONDS_PER_LINE = 30.0
@@ -25,8 +28,39 @@ class Likelihood(NamedTuple):
     greedy: bool | None = None  # Whether each token was the likeliest, if that is known.
 
 
+def score_continuations(
+    model: TextModel, pairs: Iterable[tuple[str, str]], long_prompt: str = Decoding.long_prompt
+) -> list[Likelihood]:
+    """Each continuation's likelihood after its context. Nothing is put between or after them."""
+    endings = [model.tokenizer.continuations(context, [text])[0] for context, text in pairs]
+    places = [f"Pair {number:,}" for number in range(1, len(endings) + 1)]
+    return score_endings(model.model, fit_context(model, endings, places, long_prompt), greedy=True)
+
+
+def fit_context(
+    model: TextModel, endings: Sequence[Continuation], places: Sequence[str], long_prompt: str
+) -> list[Continuation]:
+    """Refuses a context that the model cannot hold or, with "cut", cuts its start and says so."""
+    require_choice("long_prompt", long_prompt, LONG_PROMPT)
+    size, fitted, cut = longest_prompt(model.model), [], {}
+    for place, (ids, given) in zip(places, endings, strict=True):
+        excess = 0 if size is None or given == 1 else max(len(ids) - 1 - size, 0)
+        if excess:
+            cut[place] = len(ids) - 1
+        # A sliding window reads what does not fit even then, and all that a mixture is given.
+        drop = excess if excess < given and model.model.context else 0
+        fitted.append(Continuation(ids[drop:], given - drop))
+    if cut:
+        place, length = next(iter(cut.items()))
+        problem = f"{place} has {length:,} tokens to read, and {model.name} holds {size:,}"
+        if long_prompt != "cut":
+            raise UserError(f"{problem}. Shorten it, or pass --long_prompt=cut.")
+        _log.warning("%s. Cut the start off it, and off %d more.", problem, len(cut) - 1)
+    return fitted
+
+
 def score_endings(
-    model: LanguageModel, endings: Sequence[Ending], greedy: bool = False
+    model: LanguageModel, endings: Sequence[Continuation], greedy: bool = False
 ) -> list[Likelihood]:
     """Equal endings are scored once, so they tie exactly. One too long for the context slides.
 
@@ -43,28 +77,10 @@ def score_endings(
     return [results[key] for key in keys]
 
 
-def tight_batches(lengths: Sequence[int]) -> Iterator[tuple[list[int], int, int]]:
-    """The indices of each batch, longest first, and the rows and width to pad it to.
-
-    A new shape is a new compilation, so one is kept until its padding adds up to a whole batch.
-    """
-    order = np.argsort(np.negative(lengths), kind="stable").tolist()
-    first, width, wasted = 0, 0, TOKEN_BUDGET
-    while first < len(order):
-        if wasted >= TOKEN_BUDGET:
-            longest = max(lengths[order[first]], 1)
-            step = 1 << max(longest.bit_length() - 4, 0)  # Eight widths to each doubling.
-            width, wasted = -(-longest // step) * step, 0
-        rows = min(max(TOKEN_BUDGET // width, 1), 1 << (len(order) - 1).bit_length())
-        indices = order[first : first + rows]
-        yield indices, rows, width
-        first += rows
-        wasted += sum(width - lengths[index] for index in indices)
-
-
-def _score_at(model: Any, endings: Sequence[Ending]) -> list[Likelihood]:
+def _score_at(model: Any, endings: Sequence[Continuation]) -> list[Likelihood]:
     results, reported = {}, time.monotonic()
-    for indices, rows, width in tight_batches([len(ending.ids) - 1 for ending in endings]):
+    lengths = [len(ending.ids) - 1 for ending in endings]
+    for indices, rows, width in tight_batches(lengths, TOKEN_BUDGET):
         sequences = [endings[index].ids for index in indices]
         tokens, mask = pad(sequences, rows, min(width, model.context or width) + 1)
         given = np.resize([endings[index].given for index in indices], rows)
@@ -80,7 +96,9 @@ def _score_at(model: Any, endings: Sequence[Ending]) -> list[Likelihood]:
     return [results[index] for index in range(len(endings))]
 
 
-def _score_whole(model: LanguageModel, endings: Sequence[Ending], greedy: bool) -> list[Likelihood]:
+def _score_whole(
+    model: LanguageModel, endings: Sequence[Continuation], greedy: bool
+) -> list[Likelihood]:
     scores = score_sequences(model, [ending.ids for ending in endings])
     verdicts: list[bool | None] = [None] * len(endings)
     for first in range(0, len(endings) if greedy else 0, _WALK_ROWS):
@@ -92,7 +110,7 @@ def _score_whole(model: LanguageModel, endings: Sequence[Ending], greedy: bool) 
     ]
 
 
-def _are_greedy(model: LanguageModel, endings: Sequence[Ending]) -> list[bool]:
+def _are_greedy(model: LanguageModel, endings: Sequence[Continuation]) -> list[bool]:
     prompts, mask = pad([ids[:given] for ids, given in endings])
     targets, real = pad([ids[given:] for ids, given in endings])
     logprobs, state = model.start(prompts, mask, prompts.shape[1] + targets.shape[1])

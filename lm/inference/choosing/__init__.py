@@ -1,1 +1,0 @@
-"""Picking answers and corrections by their likelihood, for any `LanguageModel`."""

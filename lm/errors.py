@@ -6,6 +6,7 @@ import importlib
 import logging
 from collections.abc import Iterable
 from types import ModuleType
+from typing import TypeVar
 
 __all__ = [
     "EXIT_DIVERGED",
@@ -20,6 +21,8 @@ EXIT_USER_ERROR = 2
 EXIT_DIVERGED = 3
 EXIT_RESTART = 75  # sysexits' EX_TEMPFAIL: the run is saved, and the same command goes on with it.
 EXIT_INTERRUPTED = 130
+
+Array = TypeVar("Array")
 
 
 class UserError(ValueError):
@@ -37,6 +40,18 @@ class Unavailable(RuntimeError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def require_finite(weights: Array, name: str) -> Array:
+    """`weights`. With one NaN among them, a model would still give labels, hits and an accuracy."""
+    import numpy as np
+
+    require(
+        np.isfinite(weights).all(),  # type: ignore[call-overload]
+        f"The array {name} holds a NaN or an infinity, so the model's results would mean nothing. "
+        "Get a fresh copy of the model, or train it again.",
+    )
+    return weights
 
 
 @functools.cache  # A corpus is read several times.

@@ -1,4 +1,4 @@
-"""What a config that was read from a model's files may call.
+"""What a config that was read from a model's files may call, and the sizes that it may claim.
 
 Each name in such a config is a `StoredName`, and stays one wherever it is copied. `names.resolve`,
 which alone turns a name into code, refuses any that is not allowed.
@@ -7,7 +7,7 @@ which alone turns a name into code, refuses any that is not allowed.
 import importlib
 import importlib.util
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -69,6 +69,30 @@ def stored_config(config: Any, model: str, code: epath.Path, trust_code: bool) -
 
     require(isinstance(config, Mapping), f"The config of {model} is damaged. Restore it.")
     return dict(marked(config, ()))
+
+
+def require_sizes(
+    model: str, network: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]
+) -> None:
+    """Refuses a `network` that weights of these shapes cannot be for, before it is ever traced."""
+    numbers = {n for name in shapes for n in re.findall(r"(?:/layer_|\.)(\d+)[/.]", name)}
+    largest = max((size for shape in shapes.values() for size in shape), default=0)
+    depth = len(numbers) or len(shapes)
+    limits = {"layers": depth, "encoder_layers": depth, "vocab_size": largest, "width": largest}
+
+    def check(part: Mapping[str, Any], prefix: str) -> None:
+        is_ours = str(part.get(CALL, "lm.")).startswith("lm.")  # Else its keys may mean anything.
+        for key, value in part.items() if is_ours else ():
+            if isinstance(value, Mapping):
+                check(value, f"{prefix}{key}.")
+            elif type(value) is int or (key == "ratio" and type(value) is float):
+                require(
+                    value <= (limits if part is network else {}).get(key, 2**31 - 1),
+                    f"The weights of {model} do not fit its config, which makes {prefix}{key} "
+                    f"{value:,}. Give the weights and the config of one model.",
+                )
+
+    check(network, "model.")
 
 
 def is_part(name: str, place: tuple[str, ...] | None = None) -> bool:

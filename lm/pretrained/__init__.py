@@ -1,6 +1,6 @@
 """Hugging Face models as settings of our own networks, in both directions and without torch."""
 
-from lm.pretrained.model import Pretrained
+from lm.pretrained.family import Pretrained
 from lm.pretrained.reading import read_pretrained
 from lm.pretrained.writing import write_pretrained
 

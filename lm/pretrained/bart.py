@@ -128,7 +128,6 @@ BART = Family(
         "static_position_embeddings": False,
         "extra_pos_embeddings": 2,
     },
-    inert=r"classif(ier)?_dropout|num_hidden_layers|force_bos_token_to_be_generated",
     network=_network,
     config=_config,
     weights={

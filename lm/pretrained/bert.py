@@ -151,7 +151,6 @@ BERT = Family(
         "classifier_dropout": None,
     },
     fixed={"position_embedding_type": "absolute", "tie_word_embeddings": True},
-    inert=r"directionality|pooler_\w+",  # Left over from TensorFlow.
     network=_network,
     config=_config,
     weights=within("", "bert.", _WEIGHTS),
@@ -239,7 +238,6 @@ DISTILBERT = dataclasses.replace(
         pooler="relu",
     ),
     defaults=_distilled(BERT.defaults) | {"n_layers": 6, "seq_classif_dropout": 0.2},
-    inert="sinusoidal_pos_embds|tie_weights_|qa_dropout",  # Sinusoids are stored as a table too.
     network=_distilled_network,
     config=lambda network: _distilled(_config(network)),
     weights=within("", "distilbert.", _EMBEDDINGS)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -9,12 +11,11 @@ from typing import Any, Literal
 from ml_collections import ConfigDict
 
 from lm.errors import UserError
+from lm.text import Tokenizer
 
 Config = dict[str, Any]  # What `config.json` holds.
 Task = Literal["next_token", "masked_lm", "classify", "tag", "embed", "translate"]
 BLOCK = "stack/layer_{}/"
-
-_log = logging.getLogger(__name__)
 
 _KINDS = {
     dict: "an object",
@@ -35,6 +36,31 @@ _ACTIVATIONS = {  # An export uses the first spelling.
     "swish": "silu",
     "tanh": "tanh",
 }
+_DECODING = re.compile(
+    r"do_sample|temperature|top_[kp]|(typical|min)_p|num_(beams|beam_groups|return_sequences)"
+    r"|(max|min)_(length|new_tokens)|\w+_penalty|early_stopping|(encoder_)?no_repeat_ngram_size"
+    r"|bad_words_ids|(begin_)?suppress_tokens|remove_invalid_values|forced_eos_token_id"
+)
+# Read beside the family's own settings.
+_GENERAL = re.compile(r".*_token_id|architectures|id2label|num_labels|force_bos_token_\w+")
+# `transformers` ignores a key that the family lacks. These, when they are on, show that a model
+# was made with another architecture than its `model_type` says.
+_FOREIGN = re.compile(
+    r"\w*softcap\w*|(attention|embedding|residual|logits?)_(multiplier|scale|scaling)|clip_qkv"
+    r"|(use_)?(alibi|qk_norm)|num_(\w+_)?experts|attention_chunk_size|sliding_window|rope_scaling"
+)
+_FIXED = {
+    "add_cross_attention": False,
+    "is_decoder": False,
+    "is_encoder_decoder": False,
+    "tie_encoder_decoder": False,
+    "pruned_heads": {},
+    "problem_type": "single_label_classification",
+    "auto_map": {},
+    "quantization_config": {},
+}
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +79,6 @@ class Family:
     architectures: By class name. The first serves a config that names none.
     defaults: The settings that `network` reads, with the values that absent ones have.
     fixed: Settings that are implemented for one value only.
-    inert: A pattern for settings that do not change what these architectures compute.
     network: A config -> the `spec` of our network.
     config: Our network -> the nearest config. It fits if `network` gives that network back.
     weights: Our name -> theirs, of a layer or of one array. `{}` stands for a block's number.
@@ -71,7 +96,6 @@ class Family:
     architectures: Mapping[str, Architecture]
     defaults: Config
     fixed: Config
-    inert: str = "(?!)"
     network: Callable[[Config], ConfigDict]
     config: Callable[[Any], Config]
     weights: Mapping[str, str]
@@ -132,3 +156,59 @@ def warn_if_training_differs(config: Config, setting: str, used: float) -> None:
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
     """A part of a table of weights, whose names have a common start."""
     return {ours + our: theirs + their for our, their in names.items()}
+
+
+def checked(given: Config, family: Family) -> Config:
+    """The settings of `given` that matter, with the family's defaults for those that it lacks."""
+    fixed = _FIXED | family.fixed
+    config = dict(family.defaults)
+    for setting, value in given.items():
+        if value is None and setting != "sliding_window":  # There, null is not the default.
+            continue
+        if setting in family.defaults:
+            _check_type(setting, value, family.defaults[setting])
+        elif setting in fixed and value != fixed[setting]:
+            raise Unsupported(
+                setting, value, repr(fixed[setting]) if fixed[setting] != {} else None
+            )
+        elif _FOREIGN.fullmatch(setting) and value and (value is True or value != 1):
+            raise Unsupported(setting, value)
+        if setting in family.defaults or _GENERAL.fullmatch(setting):
+            config[setting] = value
+    return config
+
+
+def decoding_settings(config: Config) -> Config:
+    """Those that suggest how to decode."""
+    return {k: value for k, value in config.items() if _DECODING.fullmatch(k) and value is not None}
+
+
+def _check_type(setting: str, value: object, default: object) -> None:
+    """A default of 0 stands for a size that follows from the others."""
+    if value is None or default is None:
+        return
+    if isinstance(default, float):
+        wanted = "a number, 0 or more"
+        fits = type(value) in (int, float) and 0 <= value < math.inf  # type: ignore[operator]
+    elif type(default) is int:
+        least = 0 if setting.endswith("_id") else 1
+        wanted, fits = f"a whole number from {least} up", type(value) is int and value >= least
+    else:
+        wanted, fits = f"a {type(default).__name__}", type(value) is type(default)
+    if not fits:
+        raise Malformed(f"{setting} is {value!r}, not {wanted}")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pretrained:
+    name: str
+    task: Task
+    network: Mapping[str, Any]  # A plain `spec`, with its `vocab_size` and `context`.
+    head: Mapping[str, Any] | None  # A plain `spec`. With labels, its `outputs` is their number.
+    tokenizer: Tokenizer
+    read_params: Callable[[], dict[str, Any]]  # With a head, {"body": ..., "head": ...}.
+    length: int  # The most tokens that it is meant to read.
+    labels: tuple[str, ...] = ()
+    decoder_prompt: tuple[int, ...] = ()  # What an encoder-decoder's output starts with.
+    prefix: str = ""  # What is put before each of its sources.
+    commit: str = ""  # The Hub commit that was read. A folder has none.

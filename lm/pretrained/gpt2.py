@@ -84,9 +84,7 @@ GPT2 = Family(
         "resid_pdrop": 0.1,
         "tie_word_embeddings": True,
     },
-    fixed={"scale_attn_by_inverse_layer_idx": False, "n_special": 0},
-    # Our attention scores are always float32, and the summary is another architecture's head.
-    inert=r"reorder_and_upcast_attn|summary_\w+|n_ctx|predict_special_tokens",
+    fixed={"scale_attn_by_inverse_layer_idx": False, "n_special": 0, "is_causal": True},
     network=_network,
     config=_config,
     weights={

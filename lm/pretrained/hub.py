@@ -13,8 +13,8 @@ from huggingface_hub import constants, errors
 
 from lm.errors import UserError
 from lm.pretrained.folder import CONFIG_FILE, Folder
-from lm.pretrained.tensors import INDEX_FILE, WEIGHTS_FILE
 from lm.pretrained.vocabularies import TEMPLATE_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
+from lm.pretrained.weights import INDEX_FILE, WEIGHTS_FILE
 from lm.storage import HUB
 
 # The second is the HTTP library's own, and which library that is depends on the release.

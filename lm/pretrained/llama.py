@@ -54,7 +54,7 @@ def _rotary(c: Config) -> ConfigDict:
 
 
 def _network(c: Config) -> ConfigDict:
-    if (c.get("sliding_window") or c["max_position_embeddings"]) < c["max_position_embeddings"]:
+    if (c["sliding_window"] or c["max_position_embeddings"]) < c["max_position_embeddings"]:
         raise Unsupported("sliding_window", c["sliding_window"], "null")
     return spec(
         Decoder,
@@ -125,11 +125,11 @@ LLAMA = Family(
         "rope_theta": 10_000.0,
         "rope_scaling": {},
         "rope_parameters": {},
+        "sliding_window": 0,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
     },
-    fixed={"rope_interleaved": False, "partial_rotary_factor": 1.0},
-    inert="is_llama_config|pretraining_tp|max_sequence_length",
+    fixed={"rope_interleaved": False, "partial_rotary_factor": 1.0, "is_causal": True},
     network=_network,
     config=_config,
     weights={

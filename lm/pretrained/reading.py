@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,17 +13,36 @@ import jax.numpy as jnp
 from lm import storage
 from lm.config import build
 from lm.config.specs import plain
+from lm.config.trust import require_sizes
 from lm.errors import UserError, require
 from lm.models import Headed
-from lm.pretrained.families import FAMILIES
-from lm.pretrained.family import Architecture, Config, Family, Malformed, Unsupported, expect
+from lm.pretrained.bart import BART
+from lm.pretrained.bert import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
+from lm.pretrained.family import (
+    Architecture,
+    Config,
+    Family,
+    Malformed,
+    Pretrained,
+    Unsupported,
+    checked,
+    decoding_settings,
+    expect,
+)
 from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE, BucketFolder, Folder
-from lm.pretrained.model import Pretrained
-from lm.pretrained.names import Tree, read_weights, stores_own_output
+from lm.pretrained.gpt2 import GPT2
+from lm.pretrained.llama import LLAMA, MISTRAL
 from lm.pretrained.sentences import MODULES_FILE, read_sentence_files
-from lm.pretrained.settings import checked, mention_decoding
-from lm.pretrained.tensors import open_tensors
+from lm.pretrained.t5 import T5
 from lm.pretrained.vocabularies import read_tokenizer
+from lm.pretrained.weights import Tree, open_tensors, read_weights, stores_own_output
+
+WRITTEN = (GPT2, LLAMA, BERT, ROBERTA, DISTILBERT, T5, BART)
+# These two compute what Llama and RoBERTa do, and are written as those.
+FAMILIES = {family.model_type: family for family in (*WRITTEN, MISTRAL, XLM_ROBERTA)}
+_MOST_LABELS = 10**6
+
+_log = logging.getLogger(__name__)
 
 
 def read_pretrained(model: storage.PathLike) -> Pretrained:
@@ -35,15 +55,20 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
     with _naming(folder):  # All that can be refused by name is, before the large download.
         config = checked(given, family)
         network = plain(family.network(config)) | {"vocab_size": config["vocab_size"]}
+        heads = network["mixer"]["heads"]  # transformers takes this name in every family.
+        if (given.get("num_attention_heads") or heads) != heads:
+            raise Unsupported("num_attention_heads", given["num_attention_heads"], heads)
         sentences = read_sentence_files(folder) if _is_pooled(folder, family, config) else None
         architecture = _architecture(family, config, sentences is not None)
         usual_head = architecture.head and architecture.head(config)
         head = plain(sentences.head if sentences else usual_head)
         labels = _labels(config) if architecture.task in ("classify", "tag") else ()
         prompt = _decoder_prompt(config, generation) if architecture.task == "translate" else ()
+        prefix = expect("prefix", given.get("prefix") or "", str) if prompt else ""
         lowercase = sentences is not None and sentences.lowercase
         tokenizer = read_tokenizer(folder, family, config, generation, lowercase)
     tensors = open_tensors(folder)
+    require_sizes(folder.name, network, {name: x.get_shape() for name, x in tensors.items()})
     if "tie_word_embeddings" in family.defaults and stores_own_output(tensors, family):
         network["tied"] = False  # As in transformers, whatever the config says.
     if sentences:  # Some were made from a masked model, and still hold its head.
@@ -51,17 +76,21 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
 
     def read_params() -> Tree:
         try:
-            return read_weights(tensors, _shapes(network, head, len(labels)), family, architecture)
+            shapes = _shapes(network, head, len(labels))
+            return read_weights(tensors, shapes, family, architecture, folder.name)
         except UserError as error:
             raise UserError(
                 f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights "
                 "and the config of one model."
             ) from None
 
-    mention_decoding(folder.name, given | generation)
+    tokenizer.generation = decoding_settings(given | generation) if generates else {}
+    if suggested := ", ".join(f"{key}={value}" for key, value in tokenizer.generation.items()):
+        _log.info("%s suggests %s. In lm, the flags alone set decoding.", folder, suggested)
     length = min(network["context"], (sentences and sentences.length) or network["context"])
-    parts = network, head, tokenizer, read_params
-    return Pretrained(folder.name, architecture.task, *parts, length, labels, prompt, folder.commit)
+    parts = network, head, tokenizer, read_params, length, labels, prompt
+    prefix = prefix if prefix.strip() else ""  # Only a pipeline gives BART its lone space.
+    return Pretrained(folder.name, architecture.task, *parts, prefix, folder.commit)
 
 
 def open_folder(model: storage.PathLike) -> Folder:
@@ -129,9 +158,11 @@ def _architecture_name(family: Family, config: Config) -> str:
 
 
 def _labels(config: Config) -> tuple[str, ...]:
-    names = expect("id2label", config.get("id2label", {}), dict) or {
-        str(i): f"LABEL_{i}" for i in range(expect("num_labels", config.get("num_labels", 2), int))
-    }
+    count = expect("num_labels", config.get("num_labels", 2), int)
+    if count > _MOST_LABELS:
+        raise Malformed(f"num_labels is {count:,}")
+    names = expect("id2label", config.get("id2label", {}), dict)
+    names = names or {str(i): f"LABEL_{i}" for i in range(count)}
     if names.keys() != set(map(str, range(len(names)))):
         raise Malformed(f"id2label does not number its labels from 0 to {len(names) - 1}")
     labels = tuple(str(names[str(index)]) for index in range(len(names)))

@@ -133,7 +133,6 @@ T5 = Family(
         "decoder_start_token_id": 0,
     },
     fixed={"is_encoder_decoder": True},
-    inert="classifier_dropout",
     network=_network,
     config=_config,
     weights={

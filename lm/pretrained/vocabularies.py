@@ -60,7 +60,7 @@ def read_tokenizer(
 
 def _definition(folder: Folder, settings: Config, roles: dict[str, str]) -> Definition:
     if folder.has(TOKENIZER_FILE):
-        return _as_trained(definitions.from_text(folder.text(TOKENIZER_FILE)))
+        return _as_trained(definitions.from_text(folder.text(TOKENIZER_FILE)), settings)
     if folder.has("vocab.json") and folder.has("merges.txt"):
         lines = folder.text("merges.txt").split("\n")
         merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
@@ -75,13 +75,7 @@ def _definition(folder: Folder, settings: Config, roles: dict[str, str]) -> Defi
         pieces = {piece.rstrip(" "): id for id, piece in enumerate(lines)}
         definition = define(
             {"type": "WordPiece", "vocab": pieces, "unk_token": roles.get("unk_token")},
-            normalizer={
-                "type": "BertNormalizer",
-                "clean_text": True,
-                "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-                "strip_accents": settings.get("strip_accents"),
-                "lowercase": settings.get("do_lower_case", True),
-            },
+            normalizer={"type": "BertNormalizer", "clean_text": True, **_casing(settings)},
             pre_tokenizer={"type": "BertPreTokenizer"},
             decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
         )
@@ -101,10 +95,24 @@ def _definition(folder: Folder, settings: Config, roles: dict[str, str]) -> Defi
     return definitions.from_text(definitions.to_text(definition))
 
 
-def _as_trained(definition: Definition) -> Definition:
-    """T5 and XLM-R never saw a run of white space, yet some of their files keep one."""
+def _casing(settings: Config) -> Config:
+    """What BERT's tokenizers in `transformers` make of their settings, and of absent ones."""
+    accents = settings.get("strip_accents")
+    return {
+        "handle_chinese_chars": bool(settings.get("tokenize_chinese_chars", True)),
+        "strip_accents": None if accents is None else bool(accents),
+        "lowercase": bool(settings.get("do_lower_case", True)),
+    }
+
+
+def _as_trained(definition: Definition, settings: Config) -> Definition:
+    """The file as `transformers` runs it, which for some classes is not as it stands."""
     splitter = definition.get("pre_tokenizer") or {}
     normalizer = definition.get("normalizer") or {}
+    is_generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    if normalizer.get("type") == "BertNormalizer" and not is_generic:
+        normalizer |= _casing(settings)
+    # T5 and XLM-R never saw a run of white space, yet some of their files keep one.
     steps = [step.get("type") for step in normalizer.get("normalizers", [normalizer])]
     if splitter.get("type") == "Metaspace" and "Precompiled" in steps:
         both = [{"type": "WhitespaceSplit"}, splitter]

@@ -33,8 +33,9 @@ def open_imported(model: storage.PathLike) -> Stored:
     """A folder in Hugging Face's layout, or `hf:ORG/NAME`."""
     found = read_pretrained(model)
     split = "file" if found.task == "next_token" else "lines"
+    prefix = {"prefix": found.prefix} if found.prefix else {}
     config = {
-        "problem": plain(spec(resolve(_PROBLEMS[found.task]))),
+        "problem": plain(spec(resolve(_PROBLEMS[found.task]), **prefix)),
         "model": found.network,
         "head": found.head,
         "data": DATA_DEFAULTS | {"split": split, "context": found.length},
@@ -55,8 +56,9 @@ def export_network(stored: Stored, output: storage.PathLike) -> None:
     network = {"vocab_size": tokenizer.vocab_size, "context": length} | config["model"]
     length = length if task == "embed" else network["context"]
     labels, prompt = (tuple(stored.facts.get(key, ())) for key in ("labels", "decoder_prompt"))
-    parts = network, config["head"], tokenizer, lambda: stored.params
-    write_pretrained(Pretrained(stored.name, task, *parts, length, labels, prompt), output)
+    parts = network, config["head"], tokenizer, lambda: stored.params, length, labels, prompt
+    prefix = config["problem"].get("prefix", "")
+    write_pretrained(Pretrained(stored.name, task, *parts, prefix), output)
 
 
 def _task(stored: Stored) -> Task:

@@ -13,7 +13,7 @@ from lm import storage
 from lm.text.definitions import Engine, normalize_first, to_text
 from lm.text.tokenizer import SPACE_MARK, Tokenizer, prepare, printable
 
-DEFINITION_FILE = "definition.json"
+DEFINITION_FILE, GENERATION_FILE = "definition.json", "generation.json"
 
 # Byte-level vocabularies write each byte as a visible character: itself, or one from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -49,6 +49,7 @@ class ImportedTokenizer(Tokenizer):
         self.definition, self.roles, self.chat_template = definition, dict(roles), chat_template
         self.vocab_size, self.lowercase = vocab_size, lowercase
         self.bos_id, self.eos_id, self._stop_ids = bos_id, stop_ids[0], tuple(stop_ids)
+        self.generation: dict[str, Any] = {}  # How its publisher decodes. It is kept for exports.
         self._engine = Engine(definition, spell_specials=True)
         parts = json.loads(definition)
         self._added = {token["id"]: token for token in parts["added_tokens"]}
@@ -119,6 +120,9 @@ class ImportedTokenizer(Tokenizer):
 
     def save(self, directory: storage.PathLike) -> None:
         storage.write_bytes(storage.as_path(directory) / DEFINITION_FILE, self.definition.encode())
+        if self.generation:
+            settings = {"format": 1, "settings": self.generation}
+            storage.write_json(storage.as_path(directory) / GENERATION_FILE, settings)
         super().save(directory)
 
     @functools.cached_property

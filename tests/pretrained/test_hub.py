@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import re
 import shutil
 import threading
@@ -17,7 +18,8 @@ from tiny_models import write_json, write_model
 import lm
 from lm.errors import UserError
 from lm.pretrained import read_pretrained
-from support import call_lm, hub_model
+from lm.saved.loading import open_stored
+from support import call_lm, hub_model, made_up_prose
 
 COMMIT, NEWER = "0123456789" * 4, "abcde" * 8
 REFUSALS = {"gated": (401, "GatedRepo"), "closed": (403, ""), "down": (503, "")}
@@ -189,6 +191,26 @@ def test_a_commit_is_told_and_then_read_without_asking(hub, tmp_path, mirror):
     assert not hub.requests
     shutil.rmtree(tmp_path / "cache")
     assert described(f"hf:org/tiny@{COMMIT}") == described(folder)
+
+
+def test_a_run_goes_on_with_the_commit_that_it_began_with(hub, tmp_path):
+    write_model(tmp_path / "tiny", "gpt2")
+    write_model(tmp_path / f"tiny@{NEWER}", "llama")
+    (tmp_path / "book.txt").write_text(made_up_prose(100))
+    run = tmp_path / "run"
+
+    def train():
+        keys = {"init": "hf:org/tiny", "data.train": str(tmp_path / "book.txt"), "train.steps": 1}
+        keys |= {"data.context": 8, "train.batch_size": 4, "train.eval_batches": 1}
+        lm.train(lm.load_config("text", keys | {"optimizer.name": "sgd"}, run), run)
+        return json.loads((run / "config.json").read_text())["commits"], open_stored(run).digest
+
+    first = train()
+    assert first[0] == {"hf:org/tiny": COMMIT}
+    shutil.rmtree(run / "checkpoints")  # As if it had been killed before the first.
+    hub.head = NEWER
+    read_pretrained("hf:org/tiny")
+    assert train() == first
 
 
 def test_a_folder_of_the_cache_is_a_model_too(hub, tmp_path):

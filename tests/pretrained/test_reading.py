@@ -132,6 +132,13 @@ def test_missing_extra_and_misshapen_tensors_are_named_together(tmp_path):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"activation_function": "mish"}, "activation_function to 'mish'"),
         ("gpt2", {"logit_softcapping": 30.0}, "logit_softcapping"),
+        ("gpt2", {"num_attention_heads": 1}, "num_attention_heads"),
+        ("gpt2", {"n_layer": 10**7}, "model.layers 10,000,000"),
+        ("gpt2", {"vocab_size": 10**10}, "model.vocab_size 10,000,000,000"),
+        ("gpt2", {"n_positions": 10**10}, "model.context 10,000,000,000"),
+        ("t5", {"num_layers": 10**7}, "model.encoder_layers 10,000,000"),
+        ("llama", {"intermediate_size": 10**20}, "model.mlp.ratio"),
+        ("bert_classifier", {"id2label": None, "num_labels": 10**10}, "num_labels"),
         ("gpt2", {"n_embd": "8"}, "n_embd is '8', not a whole number"),
         ("gpt2", {"n_head": 0}, "n_head is 0"),
         ("gpt2", {"n_head": 3}, "3 heads do not divide"),
@@ -155,6 +162,35 @@ def test_missing_extra_and_misshapen_tensors_are_named_together(tmp_path):
 def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, name, changes, said):
     with pytest.raises(UserError, match=re.escape(said)):
         read_pretrained(write_model(tmp_path, name, **changes)).read_params()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "distilbert_masked", "t5"])
+def test_a_key_that_changes_nothing_is_passed_over(tmp_path, name):
+    notes = {"trained_by": "us", "do_lower_case": True, "use_qk_norm": False, "layer_norm_eps": 0.5}
+    noted, usual = (
+        read_pretrained(write_model(tmp_path / str(len(more)), name, **more))
+        for more in (notes, {})
+    )
+    assert (noted.network, noted.head) == (usual.network, usual.head)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "command"),
+    [
+        ("bert_classifier", np.nan, "predict --input=-"),
+        ("bert", np.inf, "embed --input=-"),
+        ("llama", -np.inf, "export --output=out"),
+        ("llama", np.nan, "quantize --output=out"),
+    ],
+)
+def test_one_weight_that_is_not_finite_is_named(tmp_path, monkeypatch, name, value, command):
+    monkeypatch.chdir(tmp_path)
+    tensors = weights(name)
+    key = max(tensors, key=len)
+    tensors[key].flat[-1] = value
+    folder = write_model(tmp_path / "model", name, tensors)
+    said = call_lm(*command.split(), f"--model={folder}", input="a b\n", status=2).stderr
+    assert f"{key} of {folder} holds a NaN" in said and not (tmp_path / "out").exists()
 
 
 def test_what_only_training_or_decoding_would_notice_is_mentioned(tmp_path, caplog):

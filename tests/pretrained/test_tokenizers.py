@@ -214,3 +214,39 @@ def test_the_older_files_serve_when_there_is_no_tokenizer_json(tmp_path, encodin
     merged = {"vocab.json": vocabulary, "merges.txt": "#version: 0.2\nĠ a\n"}
     assert framed("roberta_masked", "a a", merged) == [0, 5, 7, 2]
     assert framed("gpt2", "a a", merged) == [5, 7]
+
+
+CASINGS = [  # Whether tokenizer.json lowers, what its settings say, and what transformers does.
+    (False, {"do_lower_case": True}, True),
+    (True, {"do_lower_case": False}, False),
+    (False, {}, True),
+    (False, {"do_lower_case": True, "tokenizer_class": "PreTrainedTokenizerFast"}, False),
+]
+
+
+def word_pieces(folder, lowers, settings):
+    write_model(folder, "bert")
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "A"]
+    definition = definitions.define(
+        {"type": "WordPiece", "vocab": numbered(pieces), "unk_token": "[UNK]"},
+        normalizer={"type": "BertNormalizer", "clean_text": True, "lowercase": lowers}
+        | {"handle_chinese_chars": True, "strip_accents": None},
+        pre_tokenizer={"type": "BertPreTokenizer"},
+    )
+    write_json(folder / "tokenizer.json", definition)
+    write_json(folder / "tokenizer_config.json", settings)
+    return folder
+
+
+@pytest.mark.parametrize(("lowers", "settings", "lowered"), CASINGS)
+def test_do_lower_case_overrules_berts_file(tmp_path, lowers, settings, lowered):
+    tokenizer = read_pretrained(word_pieces(tmp_path, lowers, settings)).tokenizer
+    assert tokenizer.encode("A").tolist() == [5 if lowered else 6]
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(("lowers", "settings", "lowered"), CASINGS)
+def test_transformers_honours_do_lower_case_so_too(tmp_path, lowers, settings, lowered):
+    auto = pytest.importorskip("transformers").AutoTokenizer
+    tokenizer = auto.from_pretrained(word_pieces(tmp_path, lowers, settings))
+    assert tokenizer.encode("A", add_special_tokens=False) == [5 if lowered else 6]

@@ -117,7 +117,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     from lm.saved.loading import load_trained
     from lm.saved.record import read_record
 
-    best = read_record(run.workdir).best_row
+    record = read_record(run.workdir)
+    best = record.best_row
     figures = {
         "workdir": workdir,
         "step": run.step,
@@ -130,6 +131,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
         model = load_trained(workdir, config, flags.trust_code)
         summary = build(config.problem).summary(model, run.data)
     figures |= summary.figures
+    if record.overlap or flags.json:
+        figures["valid_overlap"] = record.overlap
     if flags.json:
         output.print_json(figures | {"sample": summary.sample})
         return

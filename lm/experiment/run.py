@@ -30,6 +30,7 @@ from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences
 from lm.saved.loading import load_trained, open_origin, pinned
+from lm.saved.record import overlap_caution
 from lm.training import processes
 from lm.training.logs import Metrics, RunLog, show_progress
 from lm.training.loop import batch_shapes, check_best_by
@@ -143,7 +144,10 @@ def _begin(
     directory.check(record, data.digests, plain(base_config()))
     devices = [f"{d.device_kind} {d.process_index}:{d.id}" for d in jax.devices()]
     contents = record, run.plan.facts, data.digests, run.plan.tokenizer, devices
-    directory.write(*contents, builtin=builtin_of(config), commits=commits)
+    overlap = directory.read().get("valid_overlap") if directory.has_begun else None
+    if overlap := data.overlap() if overlap is None else overlap:  # It reads all the data.
+        _log.warning("%s", overlap_caution(overlap))
+    directory.write(*contents, builtin=builtin_of(config), valid_overlap=overlap, commits=commits)
     finished = config.train.steps in training.Checkpoints(directory.path).steps()
     directory.copy_code(record, replace=not finished)
 

@@ -115,6 +115,11 @@ class Splits(Generic[Part]):
         parts: dict[str, Any] = {"train": self.train, "valid": self.valid}
         return {name: part.digest for name, part in parts.items()}
 
+    def overlap(self) -> float:
+        """The share of `valid` that `train` has too, if the parts have an `overlap` to tell."""
+        measure = getattr(self.valid, "overlap", None)
+        return float(measure(self.train)) if measure else 0.0
+
 
 class Start(NamedTuple):
     """The tokenizer and facts are the run's own if it has begun, or else those of `init`."""

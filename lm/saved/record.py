@@ -28,6 +28,7 @@ class Record:
     events: list[dict[str, Any]]  # Each `event` is rollback, skipped, damaged or diverged.
     fitted: bool  # Counted or solved, and so without steps.
     workdir: storage.PathLike | None = None
+    overlap: float = 0.0  # The share of the validation data that is in the training data too.
 
     @property
     def step(self) -> int:
@@ -102,4 +103,11 @@ def read_record(workdir: storage.PathLike) -> Record:
     identity = saved["config"], saved["data"], saved["tokenizer"]
     has_no_steps = directory.fitted.exists() or ("weights" in saved and not rows)
     rows = rows or [{"step": 0}] * ("weights" in saved)
-    return Record(*identity, rows, events, has_no_steps, workdir)
+    return Record(*identity, rows, events, has_no_steps, workdir, saved.get("valid_overlap", 0.0))
+
+
+def overlap_caution(share: float) -> str:
+    return (
+        f"Of the validation data, {100 * share:.3g}% overlaps the training data, which flatters "
+        "the validation figures."
+    )

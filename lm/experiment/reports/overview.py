@@ -12,6 +12,7 @@ from lm.experiment.reports.studies import Run, Study, best_first
 from lm.experiment.sweeps import Table
 from lm.kinds import kind_of, show_for
 from lm.readable import excerpt, short
+from lm.saved.record import overlap_caution
 from lm.ui.charts import Scale, percent
 from lm.ui.panels import Listing, counted, number
 
@@ -57,6 +58,8 @@ def tally(study: Study) -> str:
 def cautions(study: Study) -> list[str]:
     found = list(study.table.warnings) if study.table else []
     shown = [run for group in study.groups for run in group.trained] if study.table else study.runs
+    if not study.table and (share := max((run.record.overlap for run in shown), default=0.0)):
+        found.append(overlap_caution(share))
     if differing := _incomparable(shown):
         found.append(f"These runs differ in their {differing}, so their raw losses do not compare.")
     elif len(study.groups) > 1 and not study.table:

@@ -12,6 +12,7 @@ from lm.experiment.sweeps.directory import Design, Entry, Outcome, SweepDirector
 from lm.experiment.sweeps.plan import Settings, describe
 from lm.metrics import Interval, paired_interval
 from lm.readable import short
+from lm.saved.record import overlap_caution
 
 BUDGETS = ("parameters", "tokens", "flops", "seconds")
 ERROR_RATE = 0.05  # The chance of any false verdict in a whole table.
@@ -223,6 +224,10 @@ def caveats(variants: Sequence[VariantResult], design: Design) -> Iterator[str]:
             "same command goes on with them."
         )
     yield from _failures(variants)
+    shares = {v.name: run.figures.get("valid_overlap") for v in variants for run in v.runs[:1]}
+    for share in filter(None, dict.fromkeys(shares.values())):
+        names = ", ".join(name for name in shares if shares[name] == share)
+        yield f"{names}: {overlap_caution(share)}"
     if others and design.seeds == 1:
         yield "One seed cannot tell a difference from luck. Add more, as with --seeds=3."
     if strangers := [variant.name for variant in others if not variant.comparable]:

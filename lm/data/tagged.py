@@ -6,14 +6,14 @@ import hashlib
 import json
 import logging
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from lm.data.copies import one_spelling, share_of_copies
 from lm.data.formats.conll import NO_TAG, Conll, parse_conll, read_files
 from lm.data.formats.files import Source, shown
 from lm.data.labels import in_order
 from lm.errors import require
-from lm.metrics.entities import OUTSIDE, find_scheme, in_scheme
+from lm.metrics.entities import OUTSIDE, find_scheme, in_scheme, split_tag, standard_tag
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class Tagged:
     tags: Sequence[Sequence[str]]  # Empty where a word has none.
     name: str = "the sentences"
     first_line: int = 1
+    places: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Each tag's first.
 
     def __post_init__(self) -> None:
         require(
@@ -49,8 +50,12 @@ class Tagged:
 
     def in_scheme(self, scheme: str) -> "Tagged":
         """With any entities written in `scheme`."""
-        if not scheme or self.scheme in ("", scheme):
+        if not (scheme and self.scheme):
             return self
+        if self.scheme == scheme:  # A `0` may have been typed for `O`.
+            outside = {t for t in self.labels if t != OUTSIDE == standard_tag(t)}
+            mended = [[OUTSIDE if tag in outside else tag for tag in old] for old in self.tags]
+            return dataclasses.replace(self, tags=mended) if outside else self
         _log.info("Reading the %s tags of %s as %s.", self.scheme, self.name, scheme)
         tags = []
         for old in self.tags:
@@ -79,6 +84,16 @@ class Tagged:
     def overlap(self, train: "Tagged") -> float:
         return share_of_copies(map(" ".join, train.words), map(" ".join, self.words))
 
+    def require_one_scheme(self, known: Collection[str] = ()) -> None:
+        """Among tags that mark entities, refuses one that does not, unless a model knows it."""
+        for tag in self.labels if self.scheme else ():
+            require(
+                split_tag(tag)[0] or tag in known,
+                f"{self.places.get(tag, self.name)}: the tag {tag[:40]!r} is not in the "
+                f"{self.scheme} scheme of the others, such as O or B-PER. Mend it, or if this is "
+                "the wrong column, set label_field.",
+            )
+
     def require_classes(self) -> None:
         require(
             len(self.labels) > 1,
@@ -88,33 +103,40 @@ class Tagged:
         )
 
 
-def read_tagged(source: Source, text_field: str = "", label_field: str = "") -> Tagged:
+def read_tagged(
+    source: Source, text_field: str = "", label_field: str = "", labels: Collection[str] = ()
+) -> Tagged:
     """Reads CoNLL-U or column CoNLL. Words whose tag is `_` are counted and reported.
 
     Args:
       source: A file, a folder or a glob.
       text_field: The words' column, by its name or its number from 1. Unset: `form`, or the first.
       label_field: Likewise for the tags. Unset: `upos`, or the last.
+      labels: A model's tags, to choose among several columns of tags.
     """
-    words, tags, lines = [], [], []
+    words, tags, name = [], [], shown(source)
+    firsts: dict[str, tuple[str, int]] = {}
     for file in (parse_conll(*named) for named in read_files(source)):
+        own = _tags(file, text_field, label_field, labels)
         words += file.words(text_field)
-        tags += _tags(file, text_field, label_field)
-        lines += [row.line for sentence in file.sentences for row in sentence]
-    name = shown(source)
-    flat = [tag for sentence in tags for tag in sentence]
-    require(any(flat), f"No word of {name} has a tag. Fill them in, or set label_field.")
-    if missing := flat.count(""):
+        tags += own
+        for rows, sentence in zip(file.sentences, own, strict=True):
+            for row, tag in zip(rows, sentence, strict=True):
+                firsts.setdefault(tag, (file.name, row.line))
+    places = {tag: f"{file}, line {line}" for tag, (file, line) in firsts.items()}
+    require(any(firsts), f"No word of {name} has a tag. Fill them in, or set label_field.")
+    if "" in places:
         _log.warning(
-            "%d of the %d words of %s have no tag, and serve only as context. The first is on "
-            "line %d.",
-            *(missing, len(flat), name, lines[flat.index("")]),
+            "%d of the %d words have no tag, and serve only as context. The first is in %s.",
+            *(sum(own.count("") for own in tags), sum(map(len, tags)), places[""]),
         )
-    return Tagged(words, tags, name, next(n for n, tag in zip(lines, flat, strict=True) if tag))
+    return Tagged(words, tags, name, next(at[1] for tag, at in firsts.items() if tag), places)
 
 
-def _tags(file: Conll, text_field: str, label_field: str) -> list[list[str]]:
-    column = file.tag_column(label_field)
+def _tags(
+    file: Conll, text_field: str, label_field: str, labels: Collection[str]
+) -> list[list[str]]:
+    column = file.tag_column(label_field, labels)
     require(
         column != file.word_column(text_field),
         f"{file.name}, line {file.sentences[0][0].line}: column {column + 1} would be both the "

@@ -87,9 +87,16 @@ def test_the_words_of_the_vectors_keep_them(model):
 
 def test_a_file_in_another_scheme_scores_the_same(model, tmp_path):
     gold = read_tagged(write(tmp_path / "test.txt", made_up_entities(40, seed=1)))
-    for scheme in ("IOB1", "BIOES"):
+    for scheme in ("IOB1", "BIOES", "BMES"):
         assert gold.in_scheme(scheme).tags != gold.tags
         assert model.evaluate(gold.in_scheme(scheme)) == model.evaluate(gold)
+
+
+def test_a_zero_for_an_o_changes_no_score(model, tmp_path):
+    file = write(tmp_path / "test.txt", made_up_entities(10, seed=1))
+    scores = model.evaluate(file)
+    file.write_text(file.read_text().replace("\tO\n", "\t0\n", 1))
+    assert model.evaluate(file) == scores and scores.oov > 0
 
 
 def test_a_sentence_far_beyond_the_context_is_tagged_to_its_end(model):
@@ -144,3 +151,6 @@ def test_an_imported_tagger_agrees_with_transformers():
     np.testing.assert_allclose(model.emissions(sentences), expected, atol=1e-3)
     assert model.scheme == "BIO"
     assert next(model.predict(sentences)).tags == ["B-PER", "I-PER", "O", "B-LOC", "I-LOC", "O"]
+    texts = ["We stayed in 'London' last week.", "The ferry—Oslo to Kiel—was late."]
+    pairs = [pair for a in model.predict(texts) for pair in zip(a.words, a.tags, strict=True)]
+    assert [word for word, tag in pairs if tag == "B-LOC"] == ["London", "Oslo", "Kiel"]

@@ -4,8 +4,8 @@ import pytest
 
 from lm.data import Tagged, read_tagged
 from lm.data.formats.conll import parse_conll
-from lm.data.untagged import column_for_tags, read_untagged, split_words
 from lm.errors import UserError
+from lm.kinds.tagger.inputs import column_for_tags, find_unit, read_untagged, split_words
 from support import data_file
 
 CONLLU = """\
@@ -56,6 +56,13 @@ def test_conllu_gives_its_syntactic_words(file, caplog):
         "# sent_id = 1\n# A remark\n" + TABS,
         "# sent_id = 1\n" + COLUMNS.replace("\n\n#", "\n\n# id = 2\n#"),
         "Word\tTag\n" + TABS,
+        "# text = EU\trejects\n# from\ta file\n#\thttp://a.b\n#\ta\tb\n" + TABS,
+        "#\ta\tb\tc\n1\tEU\tI-ORG\tO\n2\trejects\tO\tO\n\n1\t#\tO\tO\n2\tBonn\tI-LOC\tO\n",
+        "EU I-ORG I-LOC\nrejects O O\n\n# O O\nBonn I-LOC O\n",
+        "EU I-NP I-ORG\nrejects I-VP O\n\n# O O\nBonn I-NP I-LOC\n",
+        "# global.columns = FORM NE ID\nEU\tI-ORG\t1\nrejects\tO\t2\n\n#\tO\t1\nBonn\tI-LOC\t2\n",
+        "# global.columns = ID FORM MY:NER HEAD\n1-2\tx\t_\t_\n1\tEU\tI-ORG\t2\n2\trejects\tO\t0\n"
+        "\n1\t#\tO\t0\n2\tBonn\tI-LOC\t1\n",
         "NER\tToken\tNote\nI-ORG\tEU\t-\nO\trejects\t-\n\nO\t#\t-\nI-LOC\tBonn\t-\n",
         "1\tEU\tI-ORG\n2\trejects\tO\n\n1\t#\tO\n2\tBonn\tI-LOC\n",
         TABS.encode("utf-16"),
@@ -80,11 +87,26 @@ def test_columns_as_people_save_them(file, content):
         ("EU\nrejects\n", "", "line 1: column 1 would be both"),
         ("EU\t_\n", "", "No word of .* has a tag"),
         ("\n\n", "", "holds no words"),
+        ("EU B-ORG O\nBonn O B-ORG\n", "", r"line 1: the tags may be in the column 2 .* or 3"),
+        ("# global.columns = FORM UPOS NE\nEU\tX\tB-ORG\n", "", r"upos \(X\) or ne"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(file, content, field, message):
     with pytest.raises(UserError, match=message):
         read_tagged(file(content), label_field=field)
+
+
+def test_a_models_labels_choose_among_columns(file):
+    both = file("# global.columns = FORM UPOS NE\nEU\tX\tB-ORG\n")
+    assert read_tagged(both, labels=["O", "B-ORG"]).tags == [["B-ORG"]]
+    assert read_tagged(both, labels=["X", "NOUN"]).tags == [["X"]]
+
+
+def test_a_zero_is_outside_and_any_other_stray_tag_is_refused(file):
+    data = read_tagged(file(TABS.replace("#\tO", "#\t0")))
+    assert data.in_scheme(data.scheme).tags == TAGS
+    with pytest.raises(UserError, match="line 5: the tag 'LOC' is not in the IOB1 scheme"):
+        read_tagged(file(TABS.replace("I-LOC", "LOC"))).require_one_scheme()
 
 
 def test_a_spreadsheets_quotes_are_taken_off(file):
@@ -138,10 +160,25 @@ def test_prose_is_told_from_columns(file, content, sentences, is_conll):
         ("See http://a.b/c?d=1, @bob's (U.S.) :)", "See http://a.b/c?d=1 , @bob 's ( U.S. ) :)"),
         ("I do n't know what 's on...", "I do n't know what 's on ..."),
         ("Nov. 5 is cut already .", "Nov. 5 is cut already ."),
+        ("We stayed in 'London' last week.", "We stayed in ' London ' last week ."),
+        ("The ferry—Oslo to Kiel--was late.", "The ferry — Oslo to Kiel -- was late ."),
+        ("*Oslo*/Kiel,Bonn…Rome(‘Italy’)", "* Oslo * / Kiel , Bonn … Rome ( ‘ Italy ’ )"),
+        ("O'Brien's AT&T e-mail: a@b.org", "O'Brien 's AT&T e-mail : a@b.org"),
+        ("Et l'Italie, «Rome» ?", "Et l' Italie , « Rome » ?"),
+        ("दिल्ली, भारत।", "दिल्ली , भारत ।"),
+        ("我住在北京市。用iPhone", "我 住 在 北 京 市 。 用 iPhone"),
     ],
 )
 def test_punctuation_is_split_off(text, words):
     assert split_words(text) == words.split()
+
+
+def test_text_is_cut_as_the_training_sentences_were():
+    assert split_words("서울에 A4", find_unit("서울에산다")) == list("서울에A4")
+    unit = find_unit(["我", "住在", "北京市", "。"])
+    assert split_words("我 住在 北京市。", unit) == ["我", "住在", "北京市", "。"]
+    with pytest.raises(UserError, match="no spaces between them"):
+        split_words("我住在北京市。", unit)
 
 
 def test_the_held_out_tenth_ignores_order_and_shares_no_sentence():

@@ -3,23 +3,25 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from lm.data.formats.compression import plain_name
 from lm.data.formats.decoding import read_lines
 from lm.data.formats.files import Source, find_inputs, shown
 from lm.errors import UserError, require
+from lm.metrics.entities import OUTSIDE, marks_entities, split_tag
 
 CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 NO_TAG = "_"
+WORD_NAMES = ("form", "word", "words", "token", "tokens", "text")
+TAG_NAMES = ("upos", "xpos", "tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "chunk")
 
-_WORD_NAMES = ("form", "word", "words", "token", "tokens", "text")
-_TAG_NAMES = ("upos", "xpos", "tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "chunk")
+_PHRASES = {"NP", "VP", "PP", "NC", "VC", "PC"}  # CoNLL-2003 has such chunks beside its entities.
 _SPACES = re.compile("[ \t]+")  # A no-break space belongs to its word.
-# A `#` alone is also a word, so this is a comment only where it does not fit the columns.
-_REMARK = re.compile(r"#+( [^\t]*)?\t*")
-_METADATA = re.compile(r"# [\w.-]+( id)? = [^\t]*\t*")
+_DECLARATION = re.compile(r"#\s*global\.columns\s*=(.+)")
+_METADATA = re.compile(r"# [\w.-]+( id)? = ")
+_REMARK = re.compile(r"#+(\s|$|[\w.]+=)")  # But a `#` alone is also a word.
 _QUOTED = re.compile(r'"([^"]|"")+"')
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # The ids of a multiword token and of an empty node.
 
@@ -31,14 +33,24 @@ class WordLine(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Conll:
-    """A file's lines, and which are words. A column's index is from 0, and its number from 1."""
+    """Lines of a file, and which are words. A column's index is from 0, and its number from 1."""
 
     name: str
-    lines: Sequence[str]
-    sentences: Sequence[Sequence[WordLine]]
-    names: Sequence[str]  # Of the columns: CoNLL-U's, a header's, or their numbers.
-    separator: str
+    names: Sequence[str]  # Of the columns: CoNLL-U's, those that the file gives, or their numbers.
+    tabs: bool
+    is_conllu: bool  # Or CoNLL-U Plus.
+    lines: Sequence[str] = ()
+    first_line: int = 1
+    sentences: Sequence[Sequence[WordLine]] = ()
     header: WordLine | None = None
+
+    def read(self, lines: Sequence[str]) -> "Conll":
+        """The file's next `lines`, which hold whole sentences."""
+        first = self.first_line + len(self.lines)
+        sentences = list(self._sentences(lines, first))
+        return dataclasses.replace(
+            self, lines=lines, first_line=first, sentences=sentences, header=None
+        )
 
     def words(self, field: str = "") -> list[list[str]]:
         return self.cells(self.word_column(field))
@@ -50,30 +62,65 @@ class Conll:
         """By default the first, or the second if the first numbers the words."""
         if field:
             return self._column(field, "text_field")
-        named = [self.names.index(name) for name in _WORD_NAMES if name in self.names]
+        named = [self.names.index(name) for name in WORD_NAMES if name in self.names]
         return named[0] if named else int(len(self.names) > 2 and _numbered(self.sentences))
 
-    def tag_column(self, field: str = "") -> int:
-        """By default CoNLL-U's `upos`, the last that a header names as tags, or the last."""
-        if field:
+    def tag_column(self, field: str = "", labels: Collection[str] = ()) -> int:
+        """By default CoNLL-U's `upos`, the last that a header names as tags, or the last.
+
+        Of nested entities it is the outer ones. A model's `labels` can settle any other doubt,
+        and so does the field "last".
+        """
+        if field not in ("", "last"):
             return self._column(field, "label_field")
-        named = [index for index, name in enumerate(self.names) if name in _TAG_NAMES]
-        return named[0] if self.names == CONLLU else max(named, default=len(self.names) - 1)
+        if self.names == CONLLU:
+            return CONLLU.index("upos")
+        others = [i for i, name in enumerate(self.names) if name != "id"]
+        named = [i for i in others if self.names[i] in TAG_NAMES]
+        usual = self.names.index("upos") if self.is_conllu and "upos" in self.names else None
+        usual = max(named or others, default=0) if usual is None else usual
+        values = {i: {tag for tags in self.cells(i) for tag in tags} - {NO_TAG} for i in others}
+        if field or not (self.is_conllu or (not named and marks_entities(values[usual]))):
+            return usual
+        kinds = {i: _kinds(values[i]) for i in set(others) - {self.word_column(), usual}}
+        rivals = sorted([usual, *(i for i in kinds if kinds[i] and not kinds[i] & _PHRASES)])
+        rivals = [i for i in rivals if values[i] & set(labels) - {OUTSIDE}] or rivals
+        if all(self._nests(inner, rivals[0], values) for inner in rivals[1:]):
+            return rivals[0]
+        listed = (f"{self.names[i]} ({', '.join(sorted(values[i])[:3])})" for i in rivals)
+        raise UserError(
+            f"{self.name}, line {self.sentences[0][0].line}: the tags may be in the column "
+            f"{' or '.join(listed)}. Set label_field to one of them."
+        )
 
     def with_tags(self, tags: Sequence[Sequence[str]], column: int | None) -> list[str]:
         """The lines with `tags` in `column`, or for None in a new last one. The rest is intact."""
         lines = list(self.lines)
         for sentence, own in zip(self.sentences, tags, strict=True):
             for row, tag in zip(sentence, own, strict=True):
-                lines[row.line - 1] = self._set(lines[row.line - 1], column, tag)
+                index = row.line - self.first_line
+                lines[index] = self._set(lines[index], column, tag)
         if self.header and column is None:
             lines[self.header.line - 1] = self._set(lines[self.header.line - 1], None, "predicted")
+        elif column is None and self.first_line == 1 and _DECLARATION.match(lines[0]):
+            lines[0] += " LM:PREDICTED"
         return lines
+
+    def _nests(self, inner: int, outer: int, values: dict[int, set[str]]) -> bool:
+        """Whether one column's entities lie within another's, and are of the same sort."""
+        kinds = _kinds(values[inner])
+        return (not kinds or bool(kinds & _kinds(values[outer]))) and all(
+            split_tag(row.cells[outer])[0] != OUTSIDE
+            or row.cells[inner] == NO_TAG
+            or split_tag(row.cells[inner])[0] == OUTSIDE
+            for rows in self.sentences
+            for row in rows
+        )
 
     def _set(self, line: str, column: int | None, tag: str) -> str:
         if column is None:
-            return line.rstrip(" \t") + self.separator + tag
-        if self.separator == "\t":
+            return line.rstrip(" \t") + ("\t" if self.tabs or len(self.names) == 1 else " ") + tag
+        if self.tabs:
             cells = line.split("\t")
             return "\t".join([*cells[:column], tag, *cells[column + 1 :]])
         start, stop = list(re.finditer("[^ \t]+", line))[column].span()
@@ -94,6 +141,45 @@ class Conll:
             f"{first.line}, are: {listed}. Set {setting} to one of them."
         )
 
+    def _sentences(self, lines: Sequence[str], first: int) -> Iterator[list[WordLine]]:
+        rows: list[WordLine] = []
+        width, is_table = len(self.names), plain_name(self.name).lower().endswith(".tsv")
+        has_ids = self.is_conllu and "id" in self.names
+        begin_with_ids = (has_ids and self.names[0] == "id") or (
+            width > 2 and all(re.match(r"[\d#]|\s*$", line) for line in lines)
+        )
+        for number, line in enumerate([*lines, ""], first):
+            cells = _cut(line, self.tabs)
+            if not any(cells) or line.startswith("-DOCSTART-"):
+                yield from [rows] if rows else []
+                rows = []
+            elif line[0] == "#" and (begin_with_ids or (not rows and self._is_comment(line))):
+                continue
+            elif len(cells) != width or not all(cells[:2]):
+                filled = len(cells) if len(cells) != width else sum(map(bool, cells))
+                raise UserError(
+                    f"{self.name}, line {number}: {filled} column{'s' * (filled != 1)}, where "
+                    f"{'CoNLL-U has' if self.is_conllu else 'most lines have'} {width}, with "
+                    f"{'tabs' if self.tabs or self.is_conllu else 'spaces'} between them. Mend the "
+                    f"line{'.' if width > 1 else ', or if commas part columns, save it with tabs.'}"
+                )
+            elif not has_ids:
+                rows.append(WordLine(number, list(map(_unquoted, cells)) if is_table else cells))
+            elif not _NOT_A_WORD.fullmatch(id := cells[self.names.index("id")]):
+                require(
+                    id == str(len(rows) + 1),
+                    f"{self.name}, line {number}: word {len(rows) + 1} of a sentence has the id "
+                    f"{id[:20]!r}. Mend it, or put a blank line before a new sentence.",
+                )
+                rows.append(WordLine(number, cells))
+
+    def _is_comment(self, line: str) -> bool:
+        """For a line before a sentence. As a word it would have to fit the columns."""
+        cells = _cut(line, self.tabs)
+        is_prose = any(" " in cell or "://" in cell for cell in cells)
+        fits = len(cells) == len(self.names) and not is_prose
+        return bool(_METADATA.match(line) or (_REMARK.match(line) and not fits))
+
 
 def read_files(source: Source) -> Iterator[tuple[list[str], str]]:
     """The lines and the name of each file. "-" is standard input."""
@@ -102,56 +188,30 @@ def read_files(source: Source) -> Iterator[tuple[list[str], str]]:
 
 def parse_conll(lines: Sequence[str], name: str) -> Conll:
     """Columns are cut at tabs if most lines have one, and otherwise at spaces."""
-    candidates = [line for line in lines if line.strip(" \t") and not _is_aside(line)]
-    require(candidates, f"{name} holds no words. Give a CoNLL file, with one word on each line.")
+    no_words = f"{name} holds no words. Give a CoNLL file, with one word on each line."
+    filled = [line for line in lines if line.strip(" \t") and not line.startswith("-DOCSTART-")]
+    candidates = [line for line in filled if line[0] != "#"] or filled
+    require(candidates, no_words)
     tabs = 2 * sum("\t" in line.rstrip(" \t") for line in candidates) >= len(candidates)
     cut = [_cut(line, tabs) for line in candidates]
     width = collections.Counter(map(len, cut)).most_common(1)[0][0]
-    is_conllu = plain_name(name).lower().endswith(".conllu") or (
-        width == len(CONLLU) and all(re.match(r"[\d#]", cells[0]) for cells in cut[:100])
-    )
-    width = len(CONLLU) if is_conllu else width
-    sentences = list(_sentences(lines, name, tabs, width, is_conllu))
-    require(sentences, f"{name} holds no words. Give a CoNLL file, with one word on each line.")
-    names: Sequence[str] = CONLLU if is_conllu else [str(n + 1) for n in range(width)]
-    header, titles = None, [cell.lower() for cell in sentences[0][0].cells]
-    if set(titles) & set(_WORD_NAMES) and set(titles) & set(_TAG_NAMES) and not is_conllu:
-        header, names = sentences[0].pop(0), titles
-        sentences = list(filter(None, sentences))
-        require(sentences, f"{name} holds a header and no words. Give a file that has some.")
-    return Conll(name, lines, sentences, names, "\t" if tabs or width == 1 else " ", header)
-
-
-def _sentences(
-    lines: Sequence[str], name: str, tabs: bool, width: int, is_conllu: bool
-) -> Iterator[list[WordLine]]:
-    rows: list[WordLine] = []
-    is_table = plain_name(name).lower().endswith(".tsv")
-    for number, line in enumerate([*lines, ""], 1):
-        cells = _cut(line, tabs)
-        is_comment = _METADATA.fullmatch(line) or (_is_aside(line) and len(cells) != width)
-        if not any(cells) or line.startswith("-DOCSTART-"):
-            yield from [rows] if rows else []
-            rows = []
-        elif line.startswith("#") if is_conllu else is_comment and not rows:
-            continue
-        elif len(cells) != width or not all(cells[:2]):
-            filled = len(cells) if len(cells) != width else sum(map(bool, cells))
-            raise UserError(
-                f"{name}, line {number}: {filled} column{'s' * (filled != 1)}, where "
-                f"{'CoNLL-U has' if is_conllu else 'most lines have'} {width}, with "
-                f"{'tabs' if tabs or is_conllu else 'spaces'} between them. Mend the line"
-                f"{'.' if width > 1 else ', or if commas part the columns, save it with tabs.'}"
-            )
-        elif not is_conllu:
-            rows.append(WordLine(number, list(map(_unquoted, cells)) if is_table else cells))
-        elif not _NOT_A_WORD.fullmatch(cells[0]):
-            require(
-                cells[0] == str(len(rows) + 1),
-                f"{name}, line {number}: word {len(rows) + 1} of a sentence has the id "
-                f"{cells[0][:20]!r}. Mend it, or put a blank line before a new sentence.",
-            )
-            rows.append(WordLine(number, cells))
+    if declared := _DECLARATION.match(filled[0]):
+        file = Conll(name, tuple(declared[1].lower().split()), tabs, is_conllu=True)
+    elif plain_name(name).lower().endswith(".conllu") or (
+        width == len(CONLLU) and all(cells[0][:1].isdecimal() for cells in cut[:100])
+    ):
+        file = Conll(name, CONLLU, tabs, is_conllu=True)
+    else:
+        file = Conll(name, [str(n + 1) for n in range(width)], tabs, is_conllu=False)
+    file = file.read(lines)
+    require(file.sentences, no_words)
+    (top, *rest), *others = file.sentences
+    titles = [cell.lower() for cell in top.cells]
+    if file.is_conllu or not (set(titles) & set(WORD_NAMES) and set(titles) & set(TAG_NAMES)):
+        return file
+    require(rest or others, f"{name} holds a header and no words. Give a file that has some.")
+    sentences = [rest, *others] if rest else others
+    return dataclasses.replace(file, names=titles, sentences=sentences, header=top)
 
 
 def _cut(line: str, tabs: bool) -> list[str]:
@@ -165,8 +225,9 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
 
 
-def _is_aside(line: str) -> bool:
-    return line.startswith("-DOCSTART-") or bool(_REMARK.fullmatch(line) or _METADATA.match(line))
+def _kinds(tags: set[str]) -> set[str]:
+    """Those of the entities that these tags mark, if they do."""
+    return {split_tag(tag)[1] for tag in tags} - {""} if marks_entities(tags) else set()
 
 
 def _numbered(sentences: Sequence[Sequence[WordLine]]) -> bool:

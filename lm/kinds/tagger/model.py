@@ -16,10 +16,11 @@ from lm.data import Tagged, read_tagged
 from lm.data.batches.buckets import bucket_length, buckets
 from lm.data.batches.word_rows import WordRow, pack, word_windows
 from lm.data.formats.files import Source
-from lm.data.untagged import split_words
+from lm.errors import require
+from lm.kinds.tagger.inputs import split_words
 from lm.metrics import score_entities, score_labels
 from lm.metrics.classification import ClassScores
-from lm.metrics.entities import OUTSIDE, find_entities
+from lm.metrics.entities import OUTSIDE, find_entities, standard_tag
 from lm.metrics.scores import PerExample, Scores
 from lm.models import CRFHead, Headed, SpellingEncoder
 from lm.models.crf import GAIN, Chain
@@ -53,6 +54,7 @@ class TaggingScores(Scores):
     classes: dict[str, ClassScores]  # Each kind of entity, or else each tag.
     unseen: dict[str, int]  # The words of each true tag that the model cannot give.
     untagged: int
+    oov: int  # Unknown tokens. A network that reads characters still sees such a word.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,6 +71,7 @@ class Tagger:
     parameters: int = 0
     text_field: str = ""
     label_field: str = ""
+    unit: str = ""  # How plain text is cut for it. See `find_unit`.
 
     @property
     def metrics(self) -> dict[str, str]:
@@ -77,7 +80,9 @@ class Tagger:
     def predict(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[TaggedSentence]:
         """Each input is a list of words, or a text that `split_words` cuts into them."""
         inputs = [inputs] if isinstance(inputs, str) else inputs
-        stream = (split_words(one) if isinstance(one, str) else list(one) for one in inputs)
+        stream = (
+            split_words(one, self.unit) if isinstance(one, str) else list(one) for one in inputs
+        )
         while sentences := list(itertools.islice(stream, SENTENCES_AT_ONCE)):
             best, chances = self._decode(sentences)
             tags, probabilities = (self.labels[tag] for tag in best), iter(chances.tolist())
@@ -90,26 +95,39 @@ class Tagger:
     ) -> TaggingScores:
         """Unset fields are those of training. A tag that the model lacks counts as wrong."""
         if not isinstance(data, Tagged):
-            column = self.text_field if text_field is None else text_field
-            data = read_tagged(
-                data, column, self.label_field if label_field is None else label_field
-            )
+            text_field = self.text_field if text_field is None else text_field
+            label_field = self.label_field if label_field is None else label_field
+            data = read_tagged(data, text_field, label_field, self.labels)
+        require(
+            data.scheme or not self.scheme,
+            f"{self.name} finds entities, and the tags of {data.name}, such as {data.labels[0]!r}, "
+            "mark none. Write them as B-PER, I-PER and O, or set label_field.",
+        )
+        data.require_one_scheme(self.labels)
         digest, data = data.digest, data.in_scheme(self.scheme)
-        answers = list(self.predict(data.words))
-        true = np.concatenate(data.tags)
-        tags, chances = (np.concatenate([a[part] for a in answers])[true != ""] for part in (1, 2))
-        words = score_labels(true[true != ""].tolist(), tags.tolist(), chances, self.labels)
+        oov, answers = (
+            count_unknown(data, self.tokenizer, self.network.body),
+            list(self.predict(data.words)),
+        )
+        spelt = standard_tag if data.scheme else str
+        sentences = [
+            (list(map(spelt, gold)), list(map(spelt, answer.tags)))
+            for gold, answer in zip(data.tags, answers, strict=True)
+        ]
+        true, tags = (np.concatenate(side) for side in zip(*sentences, strict=True))
+        chances, tagged = np.concatenate([answer.probabilities for answer in answers]), true != ""
+        labels = list(dict.fromkeys(map(spelt, self.labels)))
+        words = score_labels(true[tagged].tolist(), tags[tagged].tolist(), chances[tagged], labels)
         if words.unseen:
             _log.warning(
                 "%s has tags that the model was not trained on, which count as wrong: %s.",
                 data.name,
                 ", ".join(f"{tag!r} ({n})" for tag, n in list(words.unseen.items())[:20]),
             )
-        sentences = [(gold, answer.tags) for gold, answer in zip(data.tags, answers, strict=True)]
         each = functools.partial(PerExample, digest=digest, unit="sentences")
         per_example = {"accuracy": each(np.array([_right_tags(*pair) for pair in sentences]))}
-        if self.scheme and data.scheme:
-            marked = [([tag or OUTSIDE for tag in g], _where_tagged(p, g)) for g, p in sentences]
+        if data.scheme:
+            marked = [(gold, _where_tagged(guessed, gold)) for gold, guessed in sentences]
             overall, classes = score_entities(*zip(*marked, strict=True))
             per_example["f1"] = each(np.array([_right_entities(*pair) for pair in marked]))
         else:
@@ -124,10 +142,11 @@ class Tagger:
             precision=overall.precision,
             recall=overall.recall,
             ece=words.ece,
-            scheme=data.scheme and self.scheme,
+            scheme=self.scheme or data.scheme,
             classes=classes,
             unseen=words.unseen,
             untagged=len(true) - words.examples,
+            oov=oov,
         ).with_examples(**per_example)
 
     def emissions(self, sentences: Sequence[Sequence[str]]) -> np.ndarray:
@@ -165,6 +184,14 @@ def tagging_metrics(scheme: str) -> dict[str, str]:
     """Entities are ranked by F1, and other tags by accuracy."""
     first = {"f1": "higher"} if scheme else {}
     return first | {"accuracy": "higher", "f1": "higher", "ece": "lower"}
+
+
+def count_unknown(data: Tagged, tokenizer: Tokenizer, body: Any) -> int:
+    """Unless `body` reads their characters too, words that are mostly unknown are refused."""
+    texts = map(" ".join, data.words)
+    if isinstance(body, SpellingEncoder):
+        return sum(int(np.sum(tokenizer.encode(text) == tokenizer.unk_id)) for text in texts)
+    return tokenizer.count_unknown(texts, f"the words of {data.name}")
 
 
 def spellings(body: Any, words: Sequence[str]) -> np.ndarray | None:

@@ -11,9 +11,10 @@ from lm.config import build
 from lm.data import ExampleBatches, Tagged, read_tagged
 from lm.data.batches.word_rows import WordRow, pack, word_windows
 from lm.errors import require
-from lm.kinds.tagger.model import Tagger, network_tokens, spellings, tagging_metrics
+from lm.kinds.tagger.inputs import find_unit
+from lm.kinds.tagger.model import Tagger, count_unknown, network_tokens, spellings, tagging_metrics
 from lm.metrics.entities import OUTSIDE, find_scheme
-from lm.models import CRFHead, Headed, TokenHead
+from lm.models import CRFHead, Headed, SpellingEncoder, TokenHead
 from lm.problem.bodies import start_body
 from lm.problem.corpora import RUNNING_TEXT, TARGETS, located, require_data
 from lm.problem.protocol import (
@@ -37,23 +38,30 @@ VALID_WORK = 1e12  # The most words times parameters that a run's closing figure
 class Tagging(Problem):
     # The share of the sentences with no entity to train on. Fewer cost less, and raise the recall.
     without_entities: float = 1.0
+    default_column: str = ""  # Of the tags, if `data.label_field` is unset: "last" ends all doubt.
 
     def read(self, setup: Setup) -> Splits[Tagged]:
         data, share = setup.data, self.without_entities
         setup.refuse("A tagger", *TARGETS, *RUNNING_TEXT, "tokenizer.sampling")
         require_data(data, "sentences")
         require(0 <= share <= 1, f"problem.without_entities is from 0 to 1, and not {share}.")
-        train = read_tagged(located(data.train), data.text_field, data.label_field)
+        fields = data.text_field, data.label_field or self.default_column
+        train = read_tagged(located(data.train), *fields)
         train.require_classes()
         if not data.valid:
             return Splits(*train.hold_out(data.group_copies))
-        return Splits(train, read_tagged(located(data.valid), data.text_field, data.label_field))
+        return Splits(train, read_tagged(located(data.valid), *fields, train.labels))
 
     def plan(self, setup: Setup, data: Splits[Tagged], start: Start) -> Plan:
-        facts = _facts(data, start.facts)
+        for part in (data.train, data.valid):
+            part.require_one_scheme(start.facts.get("labels", ()))
+        unit = find_unit(word for words in data.train.words for word in words)
+        facts = _facts(data, start.facts) | {"unit": unit}
         labels = facts["labels"]
         train, valid = (part.in_scheme(facts["scheme"]) for part in (data.train, data.valid))
         tokenizer, body, weights = start_body(setup, start, list(map(" ".join, train.words)))
+        if not isinstance(body, SpellingEncoder):
+            count_unknown(train, tokenizer, body)
         network = _headed(body, setup.head, facts)
         train = self._thinned(train, setup.seed)
         batches, valid_batches = (
@@ -73,11 +81,12 @@ class Tagging(Problem):
             stored.device_params(),
             stored.tokenizer,
             labels,
-            _scheme(stored.facts),
+            _scheme(stored.facts) or _scheme({"labels": labels}),
             stored.name,
             stored.parameters,
             data["text_field"],
-            data["label_field"],
+            data["label_field"] or self.default_column,
+            stored.facts["unit"] if "unit" in stored.facts else _unit(stored.tokenizer),
         )
 
     def summary(self, model: Tagger, data: Splits[Tagged]) -> Summary:
@@ -117,7 +126,7 @@ class Tagging(Problem):
 
 def contents(model: Tagger) -> Contents:
     data = {"text_field": model.text_field, "label_field": model.label_field}
-    facts = {"labels": list(model.labels), "scheme": model.scheme}
+    facts = {"labels": list(model.labels), "scheme": model.scheme, "unit": model.unit}
     return Contents(Tagging(), model.tokenizer, data, facts).with_head(model.network, model.params)
 
 
@@ -127,13 +136,20 @@ def _facts(data: Splits[Tagged], earlier: dict[str, Any]) -> dict[str, Any]:
         scheme = data.train.scheme and _scheme(earlier)
         if set(data.train.in_scheme(scheme).labels) <= set(earlier["labels"]):
             return {"labels": earlier["labels"], "scheme": scheme}
-    return {"labels": data.train.labels, "scheme": data.train.scheme}
+    return {"labels": data.train.in_scheme(data.train.scheme).labels, "scheme": data.train.scheme}
 
 
 def _scheme(facts: dict[str, Any]) -> str:
     """An imported model lists only its labels. Sorted, each B comes before its I, as in BIO."""
     by_kind = sorted(facts["labels"], key=lambda label: (label[1:], label))
     return str(facts.get("scheme", find_scheme([by_kind])))
+
+
+def _unit(tokenizer: Tokenizer) -> str:
+    """A vocabulary of words shows how the training sentences were cut, if it is not tiny."""
+    ids = range(tokenizer.vocab_size if tokenizer.kind == "words" else 0)
+    words = [tokenizer.piece(id) for id in ids if id not in tokenizer.special_ids]
+    return find_unit(words) if len(words) >= 10 else ""
 
 
 def _headed(body: Any, head: Any, facts: dict[str, Any]) -> Headed:

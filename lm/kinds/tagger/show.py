@@ -9,7 +9,7 @@ import numpy as np
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.data.untagged import FORMATS, column_for_tags, read_untagged
+from lm.kinds.tagger.inputs import FORMATS, column_for_tags, read_untagged
 from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
 from lm.problem.show import compare as compare
 from lm.ui.flags import define_label_field, text_field
@@ -49,7 +49,9 @@ def run_eval(model: "Tagger", flags: FlagValues) -> None:
 
 def run_predict(model: "Tagger", flags: FlagValues) -> None:
     words = text_field(flags, model.text_field)
-    for sentences, file in read_untagged(flags.input, model.labels, words, flags.format):
+    for sentences, file in read_untagged(
+        flags.input, model.labels, words, flags.format, model.unit
+    ):
         answers = model.predict(sentences)
         if flags.json:
             for answer in answers:

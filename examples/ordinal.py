@@ -78,7 +78,7 @@ class Ordinal(Problem):
         tokenizer, body, weights = start_body(setup, start, data.train.texts)
 
         def batches(part: Labelled) -> ExampleBatches:
-            ranks = np.searchsorted(levels, ratings(part))
+            ranks = np.searchsorted(levels, ratings(part)).astype(np.int32)
             return cut_passages(part.texts, tokenizer, context).batches(
                 ranks, setup.batch_size, setup.seed
             )

@@ -47,7 +47,7 @@ def files(size):
         "new.csv": ["text", *test],
         "pairs.tsv": [f"{german(text)}\t{text}" for text in train],
         "pairs.csv": ["query,passage", *(f"{text},{text[4:]}" for text in train)],
-        "scored.csv": [f"{text},{train[n]},{n % 5}" for n, text in enumerate(test)],
+        "scored.csv": [f"{text},{train[n]},{n % 5}" for n, text in enumerate(test * 4)],
         "responses.jsonl": [json.dumps({"prompt": t[4:14], "response": "."}) for t in train],
         "questions.jsonl": [
             json.dumps({"question": text[:-2], "choices": [".", "the"], "answer": 0})

@@ -84,6 +84,7 @@ def run_tokenize(flags: FlagValues, arguments: list[str]) -> None:
     The tokenizer is that of --model, or else is fitted to --data as training with --config would.
     """
     from lm.data import Corpus, tokenize_corpus
+    from lm.problem import Setup
     from lm.problem.corpora import open_corpora, tokenize
     from lm.saved.loading import is_stored, open_stored
 
@@ -105,8 +106,8 @@ def run_tokenize(flags: FlagValues, arguments: list[str]) -> None:
         given = {"data.train": flags.data} if flags.data else {}
         config = lm.load_config(flags.config, given | overrides)
         require(config.data.train, "Give --data to fit a tokenizer to, or --model to use its own.")
-        corpora = open_corpora(config)
-        corpus, (tokenizer, store, *_) = corpora.train, tokenize(config, corpora)
+        corpora = open_corpora(setup := Setup.of(config))
+        corpus, (tokenizer, store, *_) = corpora.train, tokenize(setup, corpora)
 
     figures: dict[str, Any] = {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size}
     text = flags.text

@@ -5,7 +5,7 @@ read. Two rules stand in for the compiler:
 
 - Fusion. The result of a cheap operation, such as an activation, is computed again inside each
   operation that reads it. It is stored only if a product, a kernel or a loop needs it whole, or if
-  storing it takes much less memory than keeping its inputs.
+  it has the batch's rows, and storing it takes much less memory than keeping its inputs.
 - Sharding. An array that has the batch's rows is split as they are, or as a layer pins it. One that
   has a weight's shape is split as that weight is, and is gathered for the length of a product.
 """
@@ -48,7 +48,7 @@ def estimate_memory(stepper: Stepper, traced: jax.stages.Traced) -> Memory:
         for variable, rows in itertools.zip_longest(jaxpr.invars, has_rows)
     ]
     given = sum(x.bytes for x in inputs)
-    walk.read([walk.store(x) for x in walk.run(jaxpr, inputs)])
+    walk.read(walk.run(jaxpr, inputs))  # The new state is written over the old.
     return Memory(given, walk.peak() - given)
 
 
@@ -149,7 +149,8 @@ class _Walk:
                 self.store(_Value(x.size, x.itemsize, max(x.shards // self.mesh["fsdp"], 1), False))
         for x in results:
             x.sources = _held(inputs)
-            if opaque or name.startswith(_REDUCING) or _bytes(x.sources) >= 1.5 * x.bytes > 0:
+            saves_memory = x.has_rows and _bytes(x.sources) >= 1.5 * x.bytes > 0
+            if opaque or name.startswith(_REDUCING) or saves_memory:
                 self.store(x)
         return results
 

@@ -72,7 +72,6 @@ def test_bad_settings_write_nothing(run, tmp_path, key, message):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("compare {run} {run} --data={text}", "needs a language model or a classifier"),
         ("mix {run} {run} --data={text} --output={new}", "needs a language model"),
         ("attention --model={run} --text=a --json", "has no attention"),
         ("train --config=translate --config.init={run} --workdir={new}", "not an encoder-decoder"),

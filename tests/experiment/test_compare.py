@@ -10,7 +10,7 @@ from lm.data import Corpus
 from lm.errors import UserError
 from lm.experiment.use import compare
 from lm.inference import TextModel, evaluate
-from lm.kinds.language_model.compare import find_omissions, unit_sizes
+from lm.kinds.language_model.compare import information_lost, unit_sizes
 from lm.metrics import resample_ratios
 from lm.text import ByteTokenizer
 from lm.text.plain import CharTokenizer, WordTokenizer
@@ -91,8 +91,8 @@ def test_one_stray_character_is_noted_and_bars_nothing():
     assert "too little to matter" in result.notes[-1]
 
 
-def test_omissions_by_hand():
-    found = find_omissions(WordTokenizer(["a"], lowercase=True), lines("A  b <unk>\na <s>\n a\n"))
+def test_information_lost_by_hand():
+    found = information_lost(WordTokenizer(["a"], lowercase=True), lines("A  b <unk>\na <s>\n a\n"))
     assert (found.unknown, found.capitals, found.gaps) == (2, 1, 2)
 
 

@@ -34,17 +34,19 @@ class Case(NamedTuple):
 
 TRANSLATING = {"beams": 1, "max_tokens": 4}
 CASES = {
-    "counted": Case("text:ngram", WORDS, "another.txt"),
+    "counted": Case("text:ngram", WORDS, "book.txt"),
     "linear": Case("classify:linear", {"data.train": "reviews.csv"}, "test.csv"),
-    "LanguageModelling": Case("text", SMALL | WORDS, "another.txt"),
-    "TwoWayModelling": Case("elmo", SMALL | WORDS, "another.txt"),
+    "LanguageModelling": Case("text", SMALL | WORDS, "book.txt"),
+    "TwoWayModelling": Case("elmo", SMALL | WORDS, "book.txt"),
     "Classification": Case("classify:cnn", SMALL | {"data.train": "reviews.csv"}, "test.csv"),
     "Tagging": Case("tag", SMALL | LSTM | {"data.train": "train.conllu"}, "test.conllu"),
     "MaskedLM": Case("masked_lm", SMALL | WORDS | {"data.shapes": 1}, "book.txt"),
     "Contrast": Case(
         "contrast", SMALL | {"data.train": "pairs.csv", "tokenizer.kind": "terms"}, "scored.csv"
     ),
-    "WordEmbedding": Case("word2vec", SHORT | WORDS | {"model.width": 4}, "scored.csv"),
+    "WordEmbedding": Case(
+        "word2vec", SHORT | WORDS | {"model.width": 4, "data.subsample": 0}, "scored.csv"
+    ),
     "Translation": Case(
         "translate",
         SMALL | {"data.train": "pairs.tsv", "problem.shapes": 1, "tokenizer.kind": "words"},

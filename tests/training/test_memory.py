@@ -40,8 +40,8 @@ def test_weights_take_16_bytes_each_and_fsdp_splits_them():
     found = plan("4xH100", layers=2, mesh__fsdp=4, **few_tokens)
     share = found.parameters / 4
     assert found.state_bytes_per_device == pytest.approx(12 * share, rel=0.01)
-    # The gradient, and at most one more float32 copy while the update is made.
-    assert 4 * share <= found.scratch_bytes_per_device <= 8.1 * share
+    # The gradient as its bfloat16 products leave it, the weights in bfloat16, and one gathered.
+    assert 2 * share <= found.scratch_bytes_per_device <= 4 * share + 2 * 4 * 4096**2
 
 
 def test_the_state_is_what_a_compiler_finds():

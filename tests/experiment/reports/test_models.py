@@ -175,7 +175,9 @@ def test_a_runs_own_code_is_run_only_if_it_is_trusted(tmp_path, page, part):
     record["config"][part]["call"] = f"own.py:{name}"
     (run / "config.json").write_text(json.dumps(record))
     (run / "code").mkdir(exist_ok=True)
-    (run / "code/own.py").write_text(f"from {package} import *\nopen({str(proof)!r}, 'w').close()")
+    (run / "code/own.py").write_text(
+        f"from {package} import {name}\nopen({str(proof)!r}, 'w').close()"
+    )
     shown = page(run)
     assert "--trust_code" in shown.texts("note")[0] and "Training loss" in shown.titles
     assert not proof.exists()

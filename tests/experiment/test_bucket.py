@@ -17,6 +17,7 @@ from etils.epath import backend
 from tiny_models import write_model
 
 import lm
+import toy
 from lm import locks, storage
 from lm.cli.failures import explain
 from lm.cli.main import _exit_status
@@ -24,7 +25,7 @@ from lm.data import Corpus, cache
 from lm.errors import UserError
 from lm.experiment.export import export
 from lm.saved.loading import open_stored
-from lm.training import processes
+from lm.training import Checkpoints, processes
 from lm.training.logs import RunLog
 from lm.training.options import Options
 from lm.training.recovery import CheckpointManager, Progress
@@ -128,7 +129,11 @@ def test_a_resumed_run_logs_each_step_once_with_the_local_losses(bucket, local, 
 
 
 def test_old_checkpoints_are_pruned_and_nothing_is_left_over(bucket, runs):
-    assert checkpoints(bucket, "run") == {"6", "8"}
+    assert checkpoints(bucket, "run") == {"2", "4", "6", "8"}  # It was once finished at 4.
+    toy.fit(f"{ROOT}/frozen", steps=40, trainable="bias".__eq__, stop_at=3, keep=1)
+    state = toy.fit(f"{ROOT}/frozen", steps=40, trainable="bias".__eq__, keep=1).state
+    assert {name[:6] for name in checkpoints(bucket, "frozen")} == {"30", "40", "frozen"}
+    assert toy.bits(Checkpoints(f"{ROOT}/frozen").params(40)) == toy.bits(state.params)
     assert len(bucket.names("run/tensorboard/")) == 1
     assert [n for n in bucket.names("run/") if n.endswith((".lock", ".partial"))] == []
 
@@ -193,7 +198,7 @@ def test_a_checkpoint_that_the_bucket_will_not_give_is_not_set_aside(
     with pytest.raises(Exception, match=r"invalid answer|PERMISSION_DENIED") as caught:
         train(ROOT, "withheld", 8)
     assert explain(caught.value)[1] == (2 if status == 403 else 1)
-    assert checkpoints(bucket, "withheld") == {"6", "8"}
+    assert checkpoints(bucket, "withheld") == {"2", "4", "6", "8"}
 
 
 def test_eval_gives_the_local_figures(local, runs):
@@ -219,7 +224,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_an_unfinished_one_removed(bucket,
 
     train(ROOT, "hurt", 8)
 
-    assert checkpoints(bucket, "hurt") == {"6", "8", "8.damaged"}
+    assert checkpoints(bucket, "hurt") == {"2", "4", "6", "8", "8.damaged"}
     assert bucket.names("hurt/checkpoints/8.damaged/") == files
     assert bucket[f"hurt/checkpoints/8.damaged/{largest}"] == cut
     assert json.loads(bucket["hurt/events.jsonl"]) == {"event": "damaged", "step": 8, "to": 6}

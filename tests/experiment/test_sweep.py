@@ -20,7 +20,7 @@ from lm.experiment.configs import config_module
 from lm.experiment.sweeps import read_sweep, runner
 from lm.experiment.sweeps.checks import Recipe
 from lm.experiment.sweeps.plan import list_variants
-from lm.training.lock import LOCK_FILE
+from lm.training.processes import LOCK_FILE
 from support import LM, call_lm, files_of, made_up_prose, train_flags
 
 OWN_SWEEP = """

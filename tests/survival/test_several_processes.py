@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import toy
 from lm.training import Checkpoints
-from support import LM
+from support import LM, ROOT
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,30 @@ def test_sigterm_to_one_of_two_stops_both_and_the_run_moves_to_one_and_back(
     toy.array_file(tmp_path / f"checkpoints/{Checkpoints(tmp_path).steps()[-1]}").unlink()
     assert "damaged" in runs.finish(*runs.start_pair(tmp_path))
     assert_close(tmp_path, unbroken)
+
+
+PAIR = """
+import sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/training"]
+from lm.training import MeshShape, processes
+processes.join(sys.argv[2], 2, int(sys.argv[3]))
+import test_rollout, toy
+for stop_at in (12, None):
+    toy.fit(sys.argv[4] + "/frozen", stop_at=stop_at, trainable="bias".__eq__, mesh=MeshShape(1, 2))
+    test_rollout.fit(sys.argv[4] + "/rollout", stop_at=stop_at)
+processes.leave()
+"""
+
+
+def test_two_processes_share_frozen_weights_and_a_rollout(runs, tmp_path):
+    command = sys.executable, "-c", PAIR, ROOT / "tests", f"127.0.0.1:{runs.free_port()}"
+    runs.finish(*(runs.spawn([*command, process, tmp_path]) for process in range(2)))
+    alone = toy.fit(tmp_path / "alone", trainable="bias".__eq__).state.params
+    for name, x in Checkpoints(tmp_path / "frozen").params(40).items():
+        np.testing.assert_allclose(x, alone[name], atol=1e-5)
+    assert len(list(tmp_path.glob("frozen/checkpoints/frozen-*"))) == 1
+    rewards = [row["reward"] for row in toy.metrics(tmp_path / "rollout")]
+    assert len(rewards) == 40 and rewards[0] < 0.4 and rewards[-1] > 0.9
 
 
 def test_the_launcher_finishes_a_run_whose_worker_is_killed(runs, unbroken, tmp_path):

@@ -30,8 +30,7 @@ from lm.saved.directory import DATA_PATHS, RunDirectory
 from lm.saved.loading import load, load_trained
 from lm.saved.record import Record, read_record
 from lm.training import Checkpoints
-from lm.training.lock import run_lock
-from lm.training.signals import StopRequest
+from lm.training.processes import StopRequest, run_lock
 
 # With the data and the problem, these define a validation loss.
 _LOSS_KEYS = ("model.method", "model.negatives", "train.batch_size", "train.eval_batches")

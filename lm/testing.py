@@ -61,7 +61,7 @@ def check_decoder(
             break
     _hold(np.isfinite(reference).all(), "finite", "the output is not finite")
 
-    def expect(law: str, what: str, y: Array, wanted: Array, where: np.ndarray) -> None:
+    def expect(law: str, what: str, y: Any, wanted: Any, where: np.ndarray) -> None:
         if where.any():
             _expect(tolerance, law, what, np.asarray(y)[where], np.asarray(wanted)[where])
 

@@ -1,16 +1,14 @@
 """Predicting the next token of a corpus, with a network or by counting."""
 
 import dataclasses
-import logging
 import math
 from typing import Any, ClassVar
 
 import numpy as np
-from ml_collections import ConfigDict, FrozenConfigDict
+from ml_collections import FrozenConfigDict
 
 from lm.classical import NGram, fit_ngram
 from lm.config import build
-from lm.config.specs import CALL, foreign_calls
 from lm.data import Corpus, TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.batches.examples import document_batches
 from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
@@ -31,6 +29,7 @@ from lm.problem.corpora import (
     require_a_batch,
     tokenize,
 )
+from lm.problem.laws import require_lawful
 from lm.problem.limits import make_room, position_limit
 from lm.problem.protocol import (
     Fitted,
@@ -51,8 +50,6 @@ VALID_BYTES = 500_000  # The most that the scorer reads for a run's closing figu
 VALID_WORK = 2.5e12  # And the most bytes times parameters, which bounds it for a large model.
 
 _SHOWN = ("parameters", "bytes", "tokens", "perplexity", "word_perplexity", "bits_per_byte")
-
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +97,6 @@ class LanguageModelling(Problem):
             return _count(setup, data, tokenize(setup, data, start.tokenizer))
         from lm.problem import teachers  # Imports jax, which counting can skip.
 
-        check_own_mixers(setup.model)
         tokenizer, teacher = start.tokenizer, None
         if setup.distil.teacher:
             teacher = teachers.language_teacher(setup, self, tokenizer)
@@ -110,6 +106,7 @@ class LanguageModelling(Problem):
         else:
             tokenizer = tokenizer or new_tokenizer(setup, data.train.sources + data.train.targets)
             plan, setup = self._on_responses(setup, data, start, tokenizer)
+        _require_lawful(setup, plan, start)
         facts = {**start.facts, **plan.facts, "responses": not isinstance(data, Corpora)}
         plan = plan._replace(facts=facts, params=start.origin and start.origin.params)
         return teachers.taught_by(setup, plan, teacher) if teacher else plan
@@ -272,23 +269,13 @@ class TwoWayModelling(LanguageModelling):
         return TextModel(model, stored.tokenizer, stored.parameters, **reading, name=stored.name)
 
 
-def check_own_mixers(model: ConfigDict) -> None:
-    """Refuses a language model's mixer that is not causal, and warns of any other broken law."""
-    given = model.get("mixer") or {}
-    for mixer in [given] if CALL in given else given.values():
-        if not foreign_calls(mixer):
-            continue
-        from lm.testing import check_mixer  # Imports jax, which counting can skip.
+def _require_lawful(setup: Setup, plan: Plan, start: Start) -> None:
+    from lm.models import ELMo
 
-        try:
-            check_mixer(build(mixer), width=model.width)
-        except Exception as error:  # Also one that only the check's own shapes cause.
-            if 'law "causal"' in str(error):
-                raise UserError(
-                    f"{mixer[CALL]} sees the token that it is to predict, so its scores would mean "
-                    f"nothing. {error} Mend it until lm.testing.check_mixer passes."
-                ) from error
-            _log.warning(
-                "%s fails lm.testing.check_mixer, so its scores and samples may be wrong. %s",
-                *(mixer[CALL], error),
-            )
+    network = setup.network(plan.tokenizer.vocab_size)
+    decoder = network.direction() if isinstance(network, ELMo) else network
+    has_begun = start.tokenizer and not start.origin  # It may go on as it began.
+    packed, carry = getattr(plan.task, "packed", True), setup.data.carry
+    require_lawful(
+        setup.model, decoder, packed=packed and not has_begun, carry=carry and not has_begun
+    )

@@ -19,7 +19,7 @@ from lm.errors import UserError, require
 from lm.layers.losses import with_layer_losses
 from lm.layers.weights import accepts_weights
 from lm.problem import Setup
-from lm.roles import Role, Roles, declarations, declare, role_of
+from lm.roles import Role, Roles, declarations, declare, role_of, to_record
 from lm.saved.stored import Tree
 from lm.tasks.distil import Distil, without_teacher
 from lm.tasks.lora import ADAPTERS, LoRA
@@ -79,17 +79,22 @@ def stepper_for(
     steps: int,
     trainable: Trainable = None,
     mesh: AbstractMesh | None = None,
-    roles: Roles | None = None,
+    recorded: Roles | None = None,
 ) -> Stepper:
     """With any adapters. It traces the model, so that a bad setting is refused here.
 
-    With a `mesh` of devices that this machine lacks, the step can be lowered but not run.
+    With a `mesh` of devices that this machine lacks, the step can be lowered but not run. A run
+    that has checkpoints gives the roles that it `recorded`.
     """
     options, optimizer = options_for(config, steps), build(config.optimizer, steps=steps)
     used: Any = mesh or make_mesh(options.mesh, config.train.batch_size, options.microbatches)
     with jax.sharding.use_abstract_mesh(mesh) if mesh else jax.set_mesh(used):
-        task, trainable = adapted(config, _TracedOnce(task), batch, trainable, roles)
-        stepper = Stepper(task, optimizer, options, used, batch, trainable)
+        task = _TracedOnce(task)
+        with declarations() as declared:
+            shapes = named(jax.eval_shape(task.init, jax.random.key(0), batch)[0])
+        roles = to_record({name: x.shape for name, x in shapes.items()}, declared, recorded)
+        task, trainable = adapted(config, task, batch, trainable, roles)
+        stepper = Stepper(task, optimizer, options, used, batch, trainable, roles)
         _ = stepper.abstract_state
     return stepper
 
@@ -133,7 +138,8 @@ class _TracedOnce:
 
     @functools.cached_property
     def _init(self) -> Any:
-        return jax.jit(self.task.init, inline=True)
+        # A new function, since a trace that jax had cached would declare no roles.
+        return jax.jit(functools.partial(self.task.init), inline=True)
 
 
 def check_adaptation(config: ConfigDict, task: Task | None) -> None:
@@ -168,12 +174,10 @@ def adapted(
     require(0 < lora.alpha < math.inf, f"lora.alpha must be above 0, not {lora.alpha}.")
     if not (config.freeze or lora.rank or config.distil.teacher):
         return task, trainable
-    with declarations() as declared:
-        shapes = named(without_teacher(jax.eval_shape(task.init, jax.random.key(0), batch)[0]))
+    shapes = named(without_teacher(jax.eval_shape(task.init, jax.random.key(0), batch)[0]))
     free = shapes.keys() - _matching("freeze", config.freeze, shapes)
     learning = set(filter(trainable or bool, free))
     if lora.rank:
-        roles = {**declared, **(roles or {})}
         matrices = [n for n, x in shapes.items() if role_of(n, x.shape, roles).is_linear_map]
         targets = _matching("lora.targets", lora.targets, matrices) & free
         require(targets, "LoRA has no matrix to adapt. Widen lora.targets, or freeze less.")

@@ -6,6 +6,7 @@ from lm.data.batches.windows import TokenBatch, TrainingWindows, ValidationWindo
 from lm.data.cache import tokenize_corpus
 from lm.data.corpus import Corpus
 from lm.data.download import DATA_SETS, fetch_data_set
+from lm.data.formats.files import encoded_as
 from lm.data.formats.records import read_records
 from lm.data.formats.texts import read_inputs
 from lm.data.label_questions import read_label_questions
@@ -28,6 +29,7 @@ __all__ = [
     "TrainingWindows",
     "ValidationWindows",
     "cut_passages",
+    "encoded_as",
     "fetch_data_set",
     "read_inputs",
     "read_label_questions",

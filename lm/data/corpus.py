@@ -17,9 +17,8 @@ from lm.data import chunking, copies
 from lm.data.chunking import Part
 from lm.data.formats import texts
 from lm.data.formats.decoding import read_text
-from lm.data.formats.files import Source, find_files, source_names, stamp
+from lm.data.formats.files import File, Source, find_regular, source_names, stamp
 from lm.errors import require, require_choice, warn_once
-from lm.storage import is_remote
 
 SPLITS = ("auto", "file", "lines")
 MARKERS = ("auto", "only", "text")
@@ -61,7 +60,8 @@ class Summary:
 
 
 class _File(NamedTuple):
-    path: epath.Path
+    source: File
+    path: epath.Path  # On disk, so perhaps an archive.
     holds_records: bool
     stamp: tuple[int, int]
 
@@ -78,15 +78,22 @@ class Corpus:
       markers: In a text file, `<|endoftext|>` ends a document, and `<s>` and `</s>` round the lines
         are left out. With "only", no line end ends a document in a file that has `<|endoftext|>`;
         "auto" means that too if `split` is "auto". With "text" they are all text.
+      encoding: That of a file that is not Unicode.
     """
 
     def __init__(
-        self, source: Source, split: str = "auto", text_field: str = "", markers: str = "auto"
+        self,
+        source: Source,
+        split: str = "auto",
+        text_field: str = "",
+        markers: str = "auto",
+        encoding: str = "",
     ):
         require_choice("split", split, SPLITS)
         require_choice("markers", markers, MARKERS)
         self._source, self._split, self._text_field = source_names(source), split, text_field
         self._name, self._markers = ", ".join(self._source), markers
+        self._encoding = encoding
         self._apart_from: Corpus | None = None  # One that is known to have no copy of its text.
         self._text: str | None = None
         self._records: Sequence[str] = ()
@@ -245,7 +252,7 @@ class Corpus:
 
     def _all_marked(self, *markers: str) -> bool:
         """Whether each file holds records, or has one of `markers`."""
-        plain = (read_text(file.path) for file in self._files if not file.holds_records)
+        plain = (read_text(file.source) for file in self._files if not file.holds_records)
         return all(
             self._markers != "text" and chunking.find_marker(blocks)[0] in markers
             for blocks in (plain if self._text is None else [iter([self._text])])
@@ -253,15 +260,13 @@ class Corpus:
 
     @functools.cached_property
     def _files(self) -> list[_File]:
-        paths = find_files(self._source) if self._text is None else []
-        for path in paths:
-            require(
-                is_remote(path) or os.path.isfile(path),
-                f"{path} is not a regular file, and a corpus is read more than once. Save its "
-                "content to a file first.",
-            )
-        files = [_File(p, texts.holds_records(p, self._text_field), stamp(p)) for p in paths]
-        examples = {file.holds_records: file.path.name for file in files}
+        found = find_regular(self._source, self._encoding) if self._text is None else []
+        files = [
+            _File(file, file.path, texts.holds_records(file, self._text_field), stamp(file.path))
+            for file in found
+            if file.path
+        ]
+        examples = {file.holds_records: os.path.basename(str(file.source)) for file in files}
         if len(examples) > 1:
             warn_once(
                 f"{self} mixes text, such as {examples[False]}, with records, such as "
@@ -287,10 +292,10 @@ class Corpus:
         for file in self._files:
             _require_unchanged(file)
             if file.holds_records:
-                for text in texts.record_texts(file.path, self._text_field):
+                for text in texts.record_texts(file.source, self._text_field):
                     yield text, True, True, False
             else:
-                yield from self._documents(read_text(file.path))
+                yield from self._documents(read_text(file.source))
             _require_unchanged(file)
 
     def _documents(self, blocks: Iterator[str]) -> Iterator[Part]:

@@ -1,18 +1,12 @@
 """Texts to classify, as questions whose choices are the labels."""
 
-import contextlib
-import os
 from collections.abc import Mapping, Sequence
 
-from etils import epath
-
-from lm.data.formats.files import Source, find_inputs, shown
-from lm.data.formats.label_columns import Fields
-from lm.data.formats.rows import Example, read_rows
+from lm.data.formats.files import Source, shown
+from lm.data.formats.texts import Fields, read_examples
 from lm.data.labels import clean_label, unify
 from lm.data.questions import Question, fill, read_answers, reasoning_of, slots
-from lm.errors import UserError, require
-from lm.storage import is_remote
+from lm.errors import require
 
 TEMPLATE = "Text: {text}\nLabel:"
 
@@ -39,11 +33,9 @@ def read_label_questions(
     require(slots(template), f"The template has no slot for the text. Write it as {TEMPLATE!r}.")
     known = list(map(clean_label, labels))
     choices = list(labels.values() if isinstance(labels, Mapping) else labels)
-    rows = [
-        (f"{shown(path)}, line {row.line}", row)
-        for path in find_inputs(source)
-        for row in _rows(path, Fields(text_field, label_field), seek_labels=not targets)
-    ]
+    asked = Fields(text_field, label_field)
+    examples = read_examples(source, asked, labels="unread" if targets else "optional", known=known)
+    rows = [(f"{row.file or shown(source)}, line {row.line}", row) for row in examples]
     given = read_answers(targets, len(rows)) if targets else [(p, row.label) for p, row in rows]
     found = unify([clean_label(text) for _, text in given], known, shown(source))
     questions = []
@@ -60,11 +52,3 @@ def read_label_questions(
         )
         questions.append(Question(context, choices, answer, reasoning_of(fields), place))
     return questions
-
-
-def _rows(path: epath.Path | None, asked: Fields, seek_labels: bool) -> list[Example]:
-    """With their labels, if a field is named or they can be found. A pipe allows no second try."""
-    if seek_labels and not asked.label and path and (is_remote(path) or os.path.isfile(path)):
-        with contextlib.suppress(UserError):
-            return read_rows(path, asked, Fields(), labelled=True).rows
-    return read_rows(path, asked, Fields(), labelled=bool(asked.label)).rows

@@ -7,14 +7,13 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from lm.data.copies import one_spelling, share_of_copies
-from lm.data.formats.files import Source, find_inputs, shown
-from lm.data.formats.label_columns import Fields
-from lm.data.formats.rows import Example, Examples, read_rows
-from lm.data.formats.texts import read_inputs
+from lm.data.formats.files import Source, shown
+from lm.data.formats.texts import NO_FIELDS, Example, Fields, align, read_examples, read_targets
 from lm.data.labels import clean_label, in_order, unify
 from lm.errors import require
 
@@ -132,7 +131,8 @@ def read_labelled(
     label_field: str = "",
     targets: Source | None = None,
     known: Sequence[str] = (),
-    usual: Fields | None = None,
+    usual: Fields = NO_FIELDS,
+    encoding: str = "",
 ) -> Labelled:
     """Reads texts and their labels. Rows with no label are left out, counted and reported.
 
@@ -143,12 +143,16 @@ def read_labelled(
       targets: A file with the label of each text on a line, if `source` has none.
       known: A model's labels, whose spelling is followed.
       usual: A model's fields, which are taken if they are there and no others are set.
+      encoding: That of a file that is not Unicode.
     """
-    name = shown(source)
-    files = _read_files(source, Fields(text_field, label_field), usual or Fields(), not targets)
-    rows = [row for file in files for row in file.rows]
-    labels = list(map(clean_label, read_inputs(targets))) if targets else [r.label for r in rows]
-    whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *files[0].fields)
+    name, asked = shown(source), Fields(text_field, label_field)
+    mode: Literal["unread", "needed"] = "unread" if targets else "needed"
+    rows = list(read_examples(source, asked, usual, mode, known, encoding=encoding))
+    labels = [row.label for row in rows]
+    if targets:
+        rows, labels = align(rows, [row.text for row in rows], read_targets(targets, "", encoding))
+        labels = list(map(clean_label, labels))
+    whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *rows[0].found)
     kept = [index for index, label in enumerate(whole.labels) if label]
     require(kept, f"No row of {name} has a label. Fill them in, or set label_field.")
     if unlabelled := len(rows) - len(kept):
@@ -163,9 +167,4 @@ def read_labelled(
 
 def read_unlabelled(source: Source, text_field: str = "", usual: str = "") -> list[Example]:
     """A row for each line or record. Any labels are taken off the texts. "-" is stdin."""
-    files = _read_files(source, Fields(text_field), Fields(usual), labelled=False)
-    return [row for file in files for row in file.rows]
-
-
-def _read_files(source: Source, asked: Fields, usual: Fields, labelled: bool) -> list[Examples]:
-    return [read_rows(path, asked, usual, labelled) for path in find_inputs(source)]
+    return list(read_examples(source, Fields(text_field), Fields(usual)))

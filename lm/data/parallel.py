@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from lm.data.copies import one_spelling, share_of_copies
-from lm.data.formats.files import Source, find_inputs, shown
-from lm.data.formats.pair_records import Fields, read_pair_records
-from lm.data.formats.texts import read_inputs
+from lm.data.formats.decoding import Input, open_inputs
+from lm.data.formats.fields import SOURCE, TARGET, Record, Role, Table
+from lm.data.formats.files import Source, shown
+from lm.data.formats.records import open_table
+from lm.data.formats.texts import NO_FIELDS, Fields, align, empty, holds_records, read_targets
 from lm.errors import require
 
 
@@ -24,7 +26,7 @@ class Pair(NamedTuple):
 class Pairs:
     rows: Sequence[Pair]
     name: str = "the input"
-    fields: Fields = ("", "")  # The names that the records gave the two sides, if any.
+    fields: Fields = NO_FIELDS  # The names that the records gave the two sides, if any.
 
     @classmethod
     def of(cls, sources: Iterable[str], targets: Iterable[str] | None = None) -> "Pairs":
@@ -72,7 +74,11 @@ class Pairs:
 
 
 def read_pairs(
-    data: Source, targets: Source | None = None, text_field: str = "", label_field: str = ""
+    data: Source,
+    targets: Source | None = None,
+    text_field: str = "",
+    label_field: str = "",
+    encoding: str = "",
 ) -> Pairs:
     """Every pair, blank ones too. Only a line feed ends a line, so nothing shifts the alignment.
 
@@ -81,29 +87,64 @@ def read_pairs(
       targets: The target of each line or record of `data`.
       text_field: The field that holds the source, or its number. Unset, it is found if plain.
       label_field: Likewise for the target.
+      encoding: That of a file that is not Unicode.
     """
     if not targets:
-        return _read(data, text_field, label_field)
-    sources, others = read_sources(data, text_field), list(read_inputs(targets, label_field))
+        return _read(data, SOURCE.given(text_field), TARGET.given(label_field), encoding)
+    sources = read_sources(data, text_field, encoding=encoding)
+    others = read_targets(targets, label_field, encoding)
+    rows, others = align(list(sources.rows), sources.sources, others)
     require(
-        len(sources) == len(others),
-        f"{sources.name} has {len(sources):,} lines, but {shown(targets)} has {len(others):,}. "
-        "Each line of one must go with the same line of the other: look for a missing or a "
-        "broken line, or a blank one at the end.",
+        len(rows) == len(others),
+        f"{sources.name} has {len(rows):,} lines, but {shown(targets)} has {len(others):,}. Each "
+        "line of one must go with the same line of the other: look for a missing or a broken line.",
     )
-    rows = [row._replace(target=other) for row, other in zip(sources.rows, others, strict=True)]
-    return Pairs(rows, sources.name)
+    return Pairs([r._replace(target=t) for r, t in zip(rows, others, strict=True)], sources.name)
 
 
-def read_sources(data: Source, text_field: str = "") -> Pairs:
-    """A pair with a blank target for each line, blank ones too, or each record. "-" is stdin."""
-    return _read(data, text_field, None)
+def read_sources(data: Source, text_field: str = "", usual: str = "", encoding: str = "") -> Pairs:
+    """A pair with a blank target for each line, blank ones too, or each record. "-" is stdin.
+
+    `usual` is a model's field, which is taken if it is there and no other is set.
+    """
+    return _read(data, SOURCE.given(text_field, usual), TARGET._replace(needed=False), encoding)
 
 
-def _read(data: Source, text_field: str, label_field: str | None) -> Pairs:
-    rows: list[Pair] = []
-    for path in find_inputs(data):
-        found, fields = read_pair_records(path, text_field, label_field)
-        rows += map(Pair._make, found)
-    require(rows, f"{shown(data)} is empty. Give a file that holds text.")
+def _read(data: Source, source: Role, target: Role, encoding: str) -> Pairs:
+    rows, fields = list[Pair](), Fields()
+    for opened in open_inputs(data, encoding):
+        if table := _open(opened, source, target):
+            first, second = table.resolve()
+            second = second if target.needed else ""
+            fields = Fields() if first.isdecimal() else Fields(first, second) if first else fields
+            rows += (
+                Pair(table.text(r, first), second and table.text(r, second), r.line) for r in table
+            )
+            continue
+        require(
+            not target.needed or opened.is_blank(),
+            f"{opened.name} holds no targets. Give a file of them (--targets, or in a config "
+            "data.train_targets and data.valid_targets), or pairs as .tsv, .csv or .jsonl.",
+        )
+        rows += (Pair(line, "", number) for number, line in enumerate(opened, 1))
+    if not rows:
+        raise empty(shown(data))
     return Pairs(rows, shown(data), fields)
+
+
+def _open(opened: Input, source: Role, target: Role) -> Table | None:
+    """In a file of sources alone, tabs and braces are text unless a field is named."""
+    file, field = opened.file, source.asked or source.usual
+    is_tatoebas = "\tCC-BY" in "".join(opened.sample()[:1]) if file.format == "text" else False
+    if not (target.needed or is_tatoebas or file.is_pipe or holds_records(file, field)):
+        return None
+    table = open_table(opened, source, target)
+    return table and Table(map(_flattened, table), table.name, table.roles)
+
+
+def _flattened(record: Record) -> Record:
+    """Hugging Face's data sets nest the two sides: `{"translation": {"de": ..., "en": ...}}`."""
+    fields: dict[str, Any] = {}
+    for key, value in record.fields.items():
+        fields |= value if isinstance(value, Mapping) else {key: value}
+    return Record(record.line, fields)

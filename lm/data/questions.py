@@ -4,16 +4,15 @@ import ast
 import dataclasses
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lm.data.answers import AnswerKey, resolve_answers
-from lm.data.formats import records
-from lm.data.formats.columns import Columns
-from lm.data.formats.decoding import read_lines
-from lm.data.formats.files import Source, find_inputs, shown
-from lm.data.formats.records import Record
-from lm.data.formats.texts import as_text, clean, empty, read_inputs
+from lm.data.formats.decoding import open_inputs
+from lm.data.formats.fields import Record, Role, Table, as_text, clean
+from lm.data.formats.files import Source, shown
+from lm.data.formats.records import open_records
+from lm.data.formats.texts import empty, read_targets
 from lm.data.labels import clean_label
 from lm.errors import require
 
@@ -72,7 +71,7 @@ def read_questions(
     """A question for each record. What is not given is found by the fields' names.
 
     Args:
-      source: A file of records, a folder or a glob. "-" is JSON Lines on standard input.
+      source: A file of records, a folder or a glob. "-" is standard input.
       template: The context, with `{field}` for a field's value and `{choices}` for a list of them.
       choice_fields: A field for each choice, or one that holds a list.
       answer_field: The field that names the right choice, or that is always it.
@@ -82,10 +81,14 @@ def read_questions(
     asked = [*choice_fields, *filter(None, [answer_field, *slots(template or "")])]
     usual = [*_LISTS, *sum(_PAIRS, ()), *_PASSAGES, *_QUERIES, *_ANSWERS]
     questions, keys = [], []
-    for name, rows in _read_files(source, [f for f in asked if f != "choices"] or usual):
-        layout = _find_layout(Columns(rows, name), template, choice_fields, answer_field)
+    roles = [Role("field", "choice_fields", usual).given(f) for f in ["", *asked] if f != "choices"]
+    for opened in open_inputs(source):
+        table = open_records(opened, *roles)
+        if not (rows := table.ahead()):
+            raise empty(opened.name)
+        layout = _find_layout(table, template, choice_fields, answer_field)
         for row in rows:
-            place = f"{name}, line {row.line}"
+            place = f"{table.name}, line {row.line}"
             names, choices = _choices(row, layout.choices, place)
             context = fill(layout.template, row.fields, choices, place)
             answer = _text(row.fields.get(layout.answer), place)
@@ -103,7 +106,7 @@ def read_questions(
 
 def read_answers(targets: Source, count: int) -> list[tuple[str, str]]:
     """The place and the text of each line, of which there must be `count`."""
-    name, lines = shown(targets), list(read_inputs(targets))
+    name, lines = shown(targets), read_targets(targets)
     while len(lines) > count and not lines[-1].strip():
         lines.pop()
     require(
@@ -119,56 +122,42 @@ def slots(template: str) -> list[str]:
 
 def fill(template: str, fields: Mapping[str, Any], choices: Sequence[str], place: str) -> str:
     """`{choices}` becomes a line for each, and `{{` a brace. Values are never read as templates."""
-    columns = Columns([Record(0, fields)], place)
+    table = Table([Record(0, fields)], place)
 
     def value(slot: re.Match[str]) -> str:
         if slot[1] is None:
             return slot[0][0]
         if slot[1] == "choices":
             return "\n".join(f"- {choice.strip()}" for choice in choices)
-        return _text(fields[columns.asked(slot[1], "the template's slot")], place)
+        return _text(fields[table.asked(slot[1], "the template's slot")], place)
 
     return _SLOT.sub(value, template)
 
 
 def reasoning_of(fields: Mapping[str, Any]) -> str:
-    values = (fields[field] for field in Columns([Record(0, fields)], "").present(_REASONS))
+    values = (fields[field] for field in Table([Record(0, fields)], "").present(_REASONS))
     return next((clean(value) for value in values if isinstance(value, str)), "")
 
 
-def _read_files(source: Source, wanted: Collection[str]) -> Iterator[tuple[str, list[Record]]]:
-    for path in find_inputs(source):
-        if path is None:
-            rows = records.parse_json_lines(read_lines(path), shown(path))
-        else:  # Of Parquet, only the wanted fields would be read.
-            rows = records.read_records(
-                path, () if records.file_format(path) == "parquet" else wanted
-            )
-        # Joined tables repeat their header.
-        if not (kept := [r for r in rows if any(k != v for k, v in r.fields.items())]):
-            raise empty(shown(path))
-        yield shown(path), kept
-
-
 def _find_layout(
-    columns: Columns, template: str | None, choice_fields: Sequence[str], answer_field: str
+    table: Table, template: str | None, choice_fields: Sequence[str], answer_field: str
 ) -> _Layout:
-    choices = [columns.asked(field, "choice_fields") for field in choice_fields]
-    pair = next((found for names in _PAIRS if len(found := columns.present(names)) == 2), [])
-    series = sorted(filter(_SERIES.fullmatch, columns.names), key=lambda f: (len(f), f.lower()))
-    choices = choices or columns.present(_LISTS)[:1] or pair or series[: None if series[1:] else 0]
+    choices = [table.asked(field, "choice_fields") for field in choice_fields]
+    pair = next((found for names in _PAIRS if len(found := table.present(names)) == 2), [])
+    series = sorted(filter(_SERIES.fullmatch, table.names), key=lambda f: (len(f), f.lower()))
+    choices = choices or table.present(_LISTS)[:1] or pair or series[: None if series[1:] else 0]
     if not choices:
         cause = "cannot tell which fields hold the choices. To classify texts, give labels"
-        raise columns.doubt(cause, "choice_fields")
+        raise table.doubt(cause, "choice_fields")
     usual = pair[:1] if set(pair) == set(choices) else []
-    usual += [field for field in columns.present(_ANSWERS) if field not in choices]
-    answer = columns.asked(answer_field, "answer_field") or [*usual, ""][0]
+    usual += [field for field in table.present(_ANSWERS) if field not in choices]
+    answer = table.asked(answer_field, "answer_field") or [*usual, ""][0]
     if template is None:
-        lines = [f"{{{f}}}" for f in columns.present(_PASSAGES) if f not in choices]
-        lines += [f"Question: {{{f}}}\nAnswer:" for f in columns.present(_QUERIES)[:1]]
+        lines = [f"{{{f}}}" for f in table.present(_PASSAGES) if f not in choices]
+        lines += [f"Question: {{{f}}}\nAnswer:" for f in table.present(_QUERIES)[:1]]
         template = "\n".join(lines)
     _log.info(
-        "%s: template %r, choices %s, answer %r.", columns.place, template, choices, answer or None
+        "%s: template %r, choices %s, answer %r.", table.name, template, choices, answer or None
     )
     if answer in choices:
         return _Layout(template, choices, "", choices.index(answer))

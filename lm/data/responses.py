@@ -1,14 +1,15 @@
 """Reads prompts and their responses."""
 
-import itertools
+import contextlib
 import logging
 
-from lm.data.formats.columns import Columns
-from lm.data.formats.files import Source, find_files
-from lm.data.formats.records import read_records
+from lm.data.formats.decoding import Input
+from lm.data.formats.fields import SOURCE, TARGET
+from lm.data.formats.files import Source, find_regular
+from lm.data.formats.records import open_records
 from lm.data.formats.texts import holds_records
 from lm.data.parallel import Pairs, read_pairs
-from lm.errors import require
+from lm.errors import UserError, require
 
 _RESPONSES = ["response", "completion"]
 
@@ -17,15 +18,17 @@ _log = logging.getLogger(__name__)
 
 def holds_responses(source: Source, text_field: str = "", label_field: str = "") -> bool:
     """Whether its first record has both fields or, with none named, the usual two and no `text`."""
-    path = find_files(source)[0]
-    if not holds_records(path, text_field):
+    file = find_regular(source)[0]
+    if not holds_records(file, text_field):
         return False
     prompt, responses = text_field or "prompt", [label_field] if label_field else _RESPONSES
     if label_field.isdecimal():  # A table with no header has no names to go by.
         return True
-    columns = Columns(list(itertools.islice(read_records(path, [prompt, *responses]), 1)), "")
-    is_text = not label_field and columns.find("text")
-    return bool(not is_text and columns.find(prompt) and columns.present(responses))
+    with contextlib.suppress(UserError):  # If it is unreadable, the reader of plain text says why.
+        table = open_records(Input(file), SOURCE.given(prompt), TARGET.given(label_field))
+        is_text = not label_field and table.find("text")
+        return bool(not is_text and table.find(prompt) and table.present(responses))
+    return False
 
 
 def read_responses(

@@ -8,7 +8,6 @@ import numpy as np
 
 from lm.data import Corpus
 from lm.data.formats.files import Source
-from lm.data.formats.pair_records import Fields
 from lm.data.parallel import Pairs
 from lm.data.responses import holds_responses, read_responses
 from lm.errors import require, warn_once
@@ -32,7 +31,7 @@ class TextModel:
     split: str = "file"  # As trained. With "lines", a document has an end token.
     text_field: str = ""
     name: str = "model"
-    pair_fields: Fields | None = None  # If it learned from prompts and responses: their fields.
+    pair_fields: tuple[str, str] | None = None  # Those of the prompts and responses it learned.
     joins_pairs: bool = True  # Unless it learned from pairs whose halves were tokenized apart.
     markers: str = "auto"  # How it reads `<|endoftext|>` in a corpus: see `Corpus`.
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from lm.data import Corpus, read_inputs
 from lm.data.formats import decoding
+from lm.data.formats.files import File
 from lm.errors import UserError
 from support import made_up_prose
 
@@ -23,15 +24,21 @@ CHINESE = "春天来了，河边的柳树发芽了。孩子们在草地上放风
 JAPANESE = "今日は天気がいいので、公園へ散歩に行きました。川のそばで子供たちが遊んでいます。\n"
 RUSSIAN = "Вечером мы долго сидели у реки и говорили о том, что будет с нами через десять лет.\n"
 POLISH = "Wczoraj był piękny dzień, więc poszliśmy nad rzekę i długo łowiliśmy małe świeże ryby.\n"
+CZECH = "Děti čekají na nádraží, až přijede vlak. Příliš mnoho lidí věří, že štěstí přijde samo.\n"
+FRENCH = """Il était une fois, dans un petit village près de la forêt, une fillette qu'on appelait
+Hélène. Sa mère, très âgée, lui préparait chaque matin un café au lait et des crêpes. Où vas-tu
+donc à cette heure ? demandait-elle. L'enfant répondait qu'elle allait à l'école, où le maître leur
+enseignait l'histoire et la géographie. Noël approchait, et déjà les fenêtres étaient décorées.
+"""
 COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
 COMPRESSORS["zst"] = zstandard.ZstdCompressor(write_checksum=True).compress
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(data, name="a naïve name.txt"):
+    def read(data, name="a naïve name.txt", encoding=""):
         (tmp_path / name).write_bytes(data)
-        return "".join(chunk.text for chunk in Corpus(tmp_path / name).chunks())
+        return "".join(chunk.text for chunk in Corpus(tmp_path / name, encoding=encoding).chunks())
 
     return read
 
@@ -40,8 +47,11 @@ def read(tmp_path):
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_unicode_encodings_marks_and_line_ends(read, encoding, mark, newline):
-    for text in (WESTERN, CHINESE * 3, RUSSIAN, "plain\n", WINDOWS + "😀"):
-        assert read((mark + text.replace("\n", newline)).encode(encoding)) == text
+    for text in (FRENCH, WESTERN, CHINESE * 3, RUSSIAN, "plain\n", WINDOWS + "😀"):
+        data = (mark + text.replace("\n", newline)).encode(encoding)
+        assert read(data, encoding=encoding) == text
+        if mark or encoding == "utf-8" or text == FRENCH:
+            assert read(data) == text
 
 
 @pytest.mark.parametrize(
@@ -53,6 +63,29 @@ def test_unicode_encodings_marks_and_line_ends(read, encoding, mark, newline):
         ("café", "latin-1"),
         ("„Ein Gruß“ für Käthe", "cp1252"),  # ß“ happens to be valid UTF-8.
         ("odd \x81 byte é", "latin-1"),
+        ("Děti čekají", "cp1250"),
+        (CZECH, "cp1250"),
+        (CZECH * 10, "iso8859-2"),
+        (POLISH * 10, "iso8859-2"),
+        (FRENCH, "mac-roman"),
+        (FRENCH, "cp850"),
+        (JAPANESE, "iso2022-jp"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_code_page_is_read_rightly_or_asked_for(read, text, encoding):
+    assert read(text.encode(encoding), encoding=encoding) == text
+    try:
+        assert read(text.encode(encoding)) == text or encoding == "iso2022-jp"  # It is ASCII.
+    except UserError as error:
+        assert "--encoding" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (FRENCH, "cp1252"),
+        (FRENCH.replace("'", "’") * 30, "cp1252"),
         (RUSSIAN * 5, "cp1251"),
         (RUSSIAN * 5, "koi8-r"),
         (JAPANESE * 5, "shift-jis"),
@@ -61,13 +94,20 @@ def test_unicode_encodings_marks_and_line_ends(read, encoding, mark, newline):
     ],
     ids=lambda value: value[:9],
 )
-def test_legacy_encodings(read, text, encoding):
+def test_a_page_in_a_common_code_page_needs_no_flag(read, text, encoding):
     assert read(text.encode(encoding)) == text
+
+
+def test_a_named_encoding_leaves_unicode_alone(read):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert read(CZECH.encode(encoding), encoding="cp1250") == CZECH
+    with pytest.raises(UserError, match="Unknown encoding 'hex'"):
+        read(b"a", encoding="hex")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 def test_first_accent_comes_megabytes_in(read, encoding):
-    text = "plain words\n" * 250_000 + WINDOWS
+    text = "plain words\n" * 250_000 + FRENCH
     assert read(text.encode(encoding)) == text
 
 
@@ -76,10 +116,10 @@ def test_first_accent_comes_megabytes_in(read, encoding):
 )
 def test_only_a_guess_is_reported_and_only_once(read, caplog, encoding, reports):
     for _ in range(2):
-        read(WESTERN.encode(encoding))
+        read(FRENCH.encode(encoding))
     messages = caplog.messages
     assert len(messages) == reports
-    assert all("a naïve name.txt" in m and re.search("1252|UTF-16-LE", m) for m in messages)
+    assert all("a naïve name.txt" in m and re.search("1252|utf-16-le", m) for m in messages)
 
 
 @given(st.text("a \r\né中😀", max_size=30), st.sampled_from(["utf-8", "utf-16"]), st.integers(1, 5))
@@ -88,7 +128,7 @@ def test_block_bounds_never_show(tail, encoding, size):
     data = (head + tail).encode(encoding)
     blocks = (data[start : start + size] for start in range(0, len(data), size))
     expected = io.TextIOWrapper(io.BytesIO(data), encoding).read().lstrip("\ufeff")
-    assert "".join(decoding.decode(blocks, "x")) == expected
+    assert "".join(decoding.decode(blocks, File(None))) == expected
 
 
 def test_only_lf_and_cr_end_a_line(tmp_path):

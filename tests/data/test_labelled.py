@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lm.data import Labelled, read_labelled
 from lm.data.batches.texts import cut_passages
-from lm.data.formats.label_columns import Fields
 from lm.data.formats.spreadsheet import write_csv
+from lm.data.formats.texts import Fields
 from lm.data.labelled import read_unlabelled
 from lm.data.labels import clean_label
 from lm.errors import UserError

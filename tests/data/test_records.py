@@ -79,7 +79,7 @@ def test_reads_what_a_csv_writer_wrote(tmp_path_factory, texts, delimiter, quoti
         ',text\n0,"a, b"\n1,c d\n',
         'text,note\n"a, b"\nc d,x\n',
         "text\na, b\nc d\n",
-        'My title\ntext\n"a, b"\n\nc d\n',
+        'text\n"a, b"\n\nc d\n',
         ',kind,Review\n0,1,"a, b"\n1,text,c d\n',
         "id\tReview\n1\ta, b\n2\tc d\n",
         'Title\nid,kind,Body\n1,text,"a, b"\n2,image,c d\n',
@@ -103,11 +103,10 @@ def test_stray_quotes_in_tsv_are_text(save, texts):
     assert list(read_inputs(path)) == texts
 
 
-def test_a_table_with_no_header_needs_a_column_number(save):
+def test_a_table_with_no_header_has_numbered_columns(save):
     path = save("a.csv", '0,"It was a long,\ndull film."\n2,I liked it a lot.\n')
     assert list(read_inputs(path, "2")) == ["It was a long,\ndull film.", "I liked it a lot."]
-    with pytest.raises(UserError, match="number of a column"):
-        list(read_inputs(path))
+    assert list(read_inputs(path)) == list(read_inputs(path, "2"))
 
 
 def test_records_come_with_their_lines(save):
@@ -135,8 +134,10 @@ def test_blank_texts_are_inputs_but_not_documents(save):
         ("a.jsonl", '{"text": "a"}\n{"id": 1, "x": 2}', "", "line 2: .*no field 'text'.*'id', 'x'"),
         ("a.jsonl", '{"q": "a b", "a": "c d"}', "", "cannot tell.*'q', 'a'"),
         ("a.jsonl", '{"id": 1, "label": "pos"}', "", "cannot tell.*'id', 'label'"),
-        ("a.jsonl", '{"text": ["a"]}', "", "line 1: .*holds list"),
-        ("a.json", '[{"text": "a"}]', "", "line 1: .*jq -c"),
+        ("a.jsonl", '{"text": ["a"]}', "", "line 1, field 'text': found"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "", "line 2: broken JSON"),
+        ("a.json", '[{"text": "a"},\n7]', "", "line 2: .*not an object"),
+        ("a.json", '["a"]\n["b"]', "", "more follows"),
         ("a.csv", "id,text\n1,a\n", "body", "no field 'body'.*'id', 'text'"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "", "line 3: a quoted cell"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "", "line 3: the row has 3 cells"),
@@ -201,7 +202,6 @@ def test_parquet_names_its_extra(save, monkeypatch):
         (b"a\r\n\r\nb", "", ["a", "", "b"]),
         (gzip.compress(b"a\nb\n", mtime=0), "text", ["a", "b"]),
         (b'{"q": "a"}\n{"q": "b"}\n', "q", ["a", "b"]),
-        (b'{"q": "a"}\n', "", ['{"q": "a"}']),
     ],
 )
 def test_standard_input_and_unknown_suffixes(save, monkeypatch, data, field, expected):

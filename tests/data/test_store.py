@@ -152,7 +152,6 @@ def test_an_unwritable_cache_names_the_remedy(tmp_path):
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, unit, count, split):
     if "\n" in unit:  # Tracing is slow for each line, so shrink the buffers and not the ratio.
         monkeypatch.setattr("lm.data.formats.compression.BLOCK_BYTES", 4096)
-        monkeypatch.setattr("lm.data.formats.decoding.BLOCK_BYTES", 4096)
         monkeypatch.setattr("lm.data.corpus._BATCH_BYTES", 4096)
     peaks = []
     for times in (1, 6):

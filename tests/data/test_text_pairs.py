@@ -75,7 +75,7 @@ def test_incomplete_rows_are_reported(tmp_path, caplog):
         ("a,b,1\nc,d,high\ne,f,2\n", "", "line 2: the score 'high'"),
         ("a,b,n/a\nc,d,1\ne,f,2\n", "", "line 1: the score 'n/a'"),
         ("a,b\nc,d\n", "", "which field holds the score"),
-        ("x,y,z,s\na,b,c,1\nd,e,f,2\n", "", "which two fields.*'x', 'y', 'z', 's'"),
+        ("x,y,z,s\na,b,c,1\nd,e,f,2\n", "", "which fields.*'x', 'y', 'z', 's'"),
         ("x,y,s,t\na,b,1,5\nd,e,7,2\n", "", "which field holds the score"),
         ("x,y,s\na,b,1\n", "x,w", "no field 'w'"),
         ("x,y,s\na,b,1\n", "x", "FIRST,SECOND"),

@@ -6,6 +6,7 @@ zstandard's takes a cut-off frame for the end. So the decompressors are driven f
 
 import bz2
 import functools
+import itertools
 import lzma
 import re
 import zlib
@@ -40,20 +41,23 @@ def plain_name(name: str) -> str:
 
 def decompress(file: IO[bytes], name: str) -> Iterator[bytes]:
     """The content of `file`, in bounded blocks. Its first bytes tell how it is compressed."""
-    head = file.read(_MAGIC_BYTES)
+    read = getattr(file, "read1", file.read)  # Of a pipe, what has arrived.
+    blocks, head = iter(functools.partial(read, BLOCK_BYTES), b""), b""
+    while len(head) < _MAGIC_BYTES and not head.endswith(b"\n") and (block := next(blocks, b"")):
+        head += block
+    whole = itertools.chain([head], blocks)
     for magic, decompressor in _DECOMPRESSORS.items():
         if re.match(magic, head):
-            yield from _members(head, file, decompressor, name)
-            return
+            pieces = (b[i : i + _FEED_BYTES] for b in whole for i in range(0, len(b), _FEED_BYTES))
+            return _members(pieces, decompressor, name)
     if len(head) < _MAGIC_BYTES and _SUFFIX.search(name):
-        raise _broken(name, "cut off")
-    yield head
-    yield from iter(functools.partial(file.read, BLOCK_BYTES), b"")
+        raise broken(name, "cut off")
+    return whole
 
 
-def _members(data: bytes, file: IO[bytes], start: Callable[[], Any], name: str) -> Iterator[bytes]:
-    member = None
-    while data or (data := file.read(_FEED_BYTES)):
+def _members(pieces: Iterator[bytes], start: Callable[[], Any], name: str) -> Iterator[bytes]:
+    member, data = None, b""
+    while data or (data := next(pieces, b"")):
         if member is None:
             data = data.lstrip(b"\0")  # Padding may follow a member.
             if not data:
@@ -62,10 +66,10 @@ def _members(data: bytes, file: IO[bytes], start: Callable[[], Any], name: str) 
         try:
             yield from _feed(member, data)
         except (zlib.error, OSError, lzma.LZMAError, zstandard.ZstdError) as error:
-            raise _broken(name, f"damaged ({error})") from error
+            raise broken(name, f"damaged ({error})") from error
         data, member = (member.unused_data, None) if member.eof else (b"", member)
     if member is not None:
-        raise _broken(name, "cut off")
+        raise broken(name, "cut off")
 
 
 def _feed(member: Any, data: bytes) -> Iterator[bytes]:
@@ -77,5 +81,5 @@ def _feed(member: Any, data: bytes) -> Iterator[bytes]:
         yield member.decompress(data)
 
 
-def _broken(name: str, how: str) -> UserError:
+def broken(name: str, how: str) -> UserError:
     return UserError(f"The archive {name} is {how}. Download or copy it again.")

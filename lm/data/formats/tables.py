@@ -1,141 +1,297 @@
-"""CSV and TSV, as spreadsheets and scripts save them."""
+"""CSV and TSV as spreadsheets and scripts save them, and the one rule for a table's header."""
 
 import csv
 import itertools
+import locale
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from etils import epath
-
-from lm.data.formats.decoding import (
-    MAX_RECORD_CHARACTERS,
-    read_lines,
-    too_long,
+from lm.data.formats.decoding import MAX_RECORD_CHARACTERS, Input, read_lines, too_long
+from lm.data.formats.fields import (
+    LABEL,
+    SOURCE,
+    TARGET,
+    TEXT,
+    Record,
+    Role,
+    are_numbers,
+    are_prose,
+    field_key,
+    mostly,
+    repeats,
 )
+from lm.data.formats.files import File
+from lm.data.labels import clean_label
 from lm.errors import UserError, warn_once
 
-_SAMPLE_LINES, _SAMPLE_WIDTH = 50, 100_000
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # A delimiter that text does not hold.
+_TOP_LINES = 50
 _EXCEL_HINT = re.compile(r"sep=.")
 _DECIMAL_COMMA = re.compile(r"[;\t]-?\d+,\d+[;\t\n]")
 _CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\n]*+)'
 _WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n")
 
-NumberedCells = tuple[int, list[str]]  # The line on which it starts, and its cells.
+_NAME = re.compile(
+    r"(?!(nan|inf|n/?a|null)$)(?=.{,40}$)(# ?)?[^\W\d]\S*( \S+){,3}(?<![.!?。！？])", re.I
+)
+_USUAL = {
+    *(name for role in (TEXT, LABEL, SOURCE, TARGET) for name in role.all_names),
+    *("id", "question", "answer", "query", "passage", "instruction", "title", "word", "score"),
+}
+_LANGUAGES = {*locale.locale_alias, "chinese", "hindi", "ukrainian", "vietnamese", "eng", "deu"}
 
 
-def field_key(name: str) -> str:
-    """What two spellings of one field's name have in common."""
-    return name.strip(' \t\n\xa0"').casefold()
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def keys(self) -> set[str]:
+        return set(map(field_key, self.cells)) - {""}
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def is_names(self) -> bool:
+        return all(map(_NAME.fullmatch, self.keys))
 
 
-def read_table(
-    path: epath.Path, delimiter: str, wanted: Collection[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows below the header, with their line numbers.
+class Layout(NamedTuple):
+    start: int  # The line of the header, or of the first row if there is none.
+    header: list[str] | None
+    names: list[str]
 
-    Args:
-      path: The file.
-      delimiter: The one to prefer, where the content leaves a doubt.
-      wanted: Names that mark the header. If they are all numbers, there is no header, and the
-        columns are named 1, 2, ...
-    """
+
+class Headers:
+    """Finds where a table begins and whether it has a header, for a reader with these roles."""
+
+    def __init__(self, roles: Sequence[Role], file: File):
+        self._name, self._former, self._presumed = str(file), file.reading.former, not roles
+        asked = [role.asked for role in roles if role.asked]
+        named = [*asked, *(role.usual for role in roles if role.usual)]
+        self._given = {field_key(name) for name in named if not name.isdecimal()}
+        self._by_number = bool(asked) and all(map(str.isdecimal, asked))
+        self._may_lack = any(map(str.isdecimal, named))
+        self._known = self._given | {field_key(name) for role in roles for name in role.all_names}
+
+    def named(self, row: Row) -> int:
+        """How many of the reader's fields a row names, if it could be a header."""
+        return len(row.keys & (self._known if row.is_names else self._given))
+
+    def top(self, rows: Sequence[Row]) -> int:
+        """The index of the row below any title: the first with two cells, or with fields' names."""
+        rows, widest = rows[:_TOP_LINES], 0
+        if not _is_word_list(rows):
+            for index, row in enumerate(rows):
+                if self.named(row) > 1:
+                    return index
+        for index, row in enumerate(rows):
+            is_padded_title = row.filled == 1 and row.cells[0].strip()
+            if self.named(row) and row.filled > widest and not is_padded_title:
+                return index
+            widest = max(widest, row.filled)
+        return next((index for index, row in enumerate(rows) if row.filled > 1), 0)
+
+    def layout(self, rows: Sequence[Row], is_one_column: bool = False) -> Layout:
+        """Given the table's first rows, less the blank ones."""
+        top = 0 if is_one_column else self.top(rows)
+        is_one_column |= all(row.filled == 1 for row in rows[:_TOP_LINES])
+        if self._former and is_one_column:
+            top = next((i for i, row in enumerate(rows[:_TOP_LINES]) if self.named(row)), 0)
+        head, below = rows[top], [row for row in rows[top + 1 :] if row.cells != rows[top].cells]
+        numbers = [str(number) for number in range(1, len(head.cells) + 1)]
+        if self._former == "no_header" or (self._former and self._by_number):
+            return Layout(1, None, numbers)
+        if self._former or self._has_header(head, below, is_one_column):
+            return Layout(head.line, head.cells, numbers if self._by_number else _distinct(head))
+        # Right above the first whole row, one with as many cells only has some that are empty.
+        while top and rows[top - 1].line + 1 == rows[top].line:
+            if len(rows[top - 1].cells) < len(numbers):
+                break
+            top -= 1
+        return Layout(rows[top].line if top else 1, None, numbers)
+
+    def records(self, rows: Iterable[Row], layout: Layout, remedy: str = "") -> Iterator[Record]:
+        """Those of the `rows` from the layout's start."""
+        names, width = layout.names, len(layout.names)
+        # Files that were joined repeat their header.
+        repeated = layout.header if width > 1 and not self._former else None
+        for line, cells in rows:
+            if line < layout.start + bool(layout.header) or cells == repeated:
+                continue
+            if len(cells) > width and "".join(cells[width:]).strip():
+                raise UserError(
+                    f"{self._name}, line {line}: the row has {len(cells)} cells, but the table has "
+                    f"{width} columns. {remedy or 'Mend it.'}"
+                )
+            # In a single column, `""` is how a writer tells an empty cell from an empty line.
+            if "".join(cells).strip() or (width == 1 and cells == [""]):
+                yield Record(line, dict(itertools.zip_longest(names, cells[:width], fillvalue="")))
+
+    def _has_header(self, head: Row, below: Sequence[Row], is_one_column: bool) -> bool:
+        if head.keys & self._given and not self._by_number:
+            return True
+        usual = self._known | _USUAL
+        verdict: bool | None
+        if is_one_column:
+            verdict = None if self._by_number else bool(head.keys & usual) or None
+        else:
+            verdict = _is_header(head, below, usual, self._by_number, self._presumed)
+        if verdict is None and not (self._may_lack or self._presumed):
+            cells = [cell.strip() for cell in head.cells if cell.strip()]
+            raise UserError(
+                f"{self._name}, line {head.line}: cannot tell whether {', '.join(cells)[:80]!r} is "
+                f"a header or the first row. If it is a header, set text_field to the name of the "
+                f"text's column, as in --text_field={cells[0][:40]!r}. If not, set it to the "
+                "number of a column, as in --text_field=1. In a config it is data.text_field."
+            )
+        return self._presumed if verdict is None else verdict
+
+
+def _is_header(
+    head: Row, below: Sequence[Row], usual: set[str], by_number: bool, presumed: bool
+) -> bool | None:
+    """Whether the first row of several columns names them. None if it could be either."""
+    columns = [
+        (field_key(cell), [c for row in below for c in row.cells[i : i + 1] if c.strip()])
+        for i, cell in enumerate(head.cells)
+    ]
+    has_number, names = any(are_numbers([key]) for key in head.keys), head.keys & usual
+    are_usual = len(head.keys) > 1 and all(_is_usual(key, usual) for key in head.keys)
+    if (are_usual or len(names) > 1) and not has_number:
+        return True
+    # A cell that recurs below it, as a label does, names no column.
+    fresh = [(k, v) for k, v in columns if clean_label(k) not in map(_as_label, set(v))]
+    over_numbers = any(are_numbers(values) and _NAME.fullmatch(key) for key, values in fresh)
+    over_numbers |= not columns[0][0] and are_numbers(columns[0][1])  # As pandas saves its index.
+    if by_number:
+        return head.is_names and over_numbers
+    if len(head.keys) == head.filled and any(k in usual and are_prose(v) for k, v in fresh):
+        return True
+    if has_number or len(fresh) < len(columns):
+        return False
+    if over_numbers or any(key and len(values) > 1 and repeats(values) for key, values in columns):
+        return True if names or head.is_names else None
+    if not below:
+        return True if names else None if presumed else False
+    is_terse = _is_word_list([head]) and not _is_word_list(
+        below
+    )  # `Hallo,Hello` or `Frage,Antwort`?
+    return None if presumed or names or is_terse else False
+
+
+def _is_usual(key: str, usual: set[str]) -> bool:
+    """So are `de`, `text_en` and `English sentence`."""
+    words = re.split(r"[_-]|(?<=\w{3}) (?=\w{3})", key)
+    return key in usual or all(word in usual or word in _LANGUAGES for word in words)
+
+
+def _as_label(cell: str) -> str:
+    return clean_label(field_key(cell)) if len(cell) < 200 else cell
+
+
+_is_word_list = mostly(lambda row: row.is_names and not any(" " in key for key in row.keys))
+
+
+def table_records(rows: Sequence[Row], headers: Headers) -> Iterator[Record]:
+    """The records of rows that have been cut into cells."""
+    filled = [row for row in rows if row.filled]
+    return headers.records(filled, headers.layout(filled[:2000])) if filled else iter(())
+
+
+def delimited_records(opened: Input, preferred: str, headers: Headers) -> Iterator[Record]:
+    """Those of CSV or TSV. The `preferred` delimiter is taken where the content leaves a doubt."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    sample = [line[:_SAMPLE_WIDTH] for line in itertools.islice(_lines(path), _SAMPLE_LINES)]
-    named = {field_key(name) for name in wanted if not name.isdecimal()}
-    delimiter, (header_line, header) = _layout(sample, delimiter, named)
-    if wanted and not named:
-        header_line, header = 0, [""] * len(header)
-    names = _distinct(header)
-    lines = itertools.islice(_lines(path), header_line, None)
-    rows: Iterable[NumberedCells]
-    if delimiter == "\t" and not _is_well_quoted(path, header_line, len(names)):
-        warn_once(f"{path} does not quote its cells, so its quotation marks are read as text.")
-        rows = enumerate((line[:-1].split("\t") for line in lines), header_line + 1)
+    sample = [line + "\n" for line in opened.sample()]
+    delimiter = find_delimiter(sample, preferred, headers)
+    is_one_column, delimiter = not delimiter, delimiter or preferred.replace(",", _ONE_COLUMN)
+    if not (top := _leniently(sample, delimiter)):
+        return
+    layout = headers.layout(top, is_one_column)
+    skipped = layout.start - 1
+    if layout.header:  # It may hold line breaks.
+        skipped += 1 + "".join(layout.header).count("\n")
+    lines = (line + "\n" for line in itertools.islice(opened, skipped, None))
+    again = opened.sample() if opened.file.is_pipe else read_lines(opened.file)
+    rows: Iterable[Row]
+    if delimiter == "\t" and not _is_well_quoted(again, skipped, len(layout.names)):
+        warn_once(f"{opened.name} does not quote its cells, so its quotation marks are text.")
+        cut = (line[:-1].split("\t") if line.strip() else [] for line in lines)
+        rows = itertools.starmap(Row, enumerate(cut, skipped + 1))
     else:
         # As in `id, text, label`. Otherwise a space at the start of a cell is part of it.
-        padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-        rows = _parse(lines, delimiter, padded, header_line + 1, path)
-    for line, cells in rows:
-        if len(cells) > len(names) and _filled(cells[len(names) :]):
-            raise UserError(
-                f"{path}, line {line}: the row has {len(cells)} cells, but the table has "
-                f"{len(names)} columns. Put quotes round a cell that holds {delimiter!r}."
-            )
-        # In a single column, `""` is how a writer tells an empty cell from an empty line.
-        if "".join(cells).strip() or (delimiter == _ONE_COLUMN and cells == [""]):
-            yield line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+        padded = mostly(lambda name: name.startswith(" "))((layout.header or [])[1:])
+        rows = _parse(lines, delimiter, padded, skipped + 1, opened.name)
+    yield from headers.records(rows, layout, f"Put quotes round a cell that holds {delimiter!r}.")
 
 
-def _lines(path: epath.Path) -> Iterator[str]:
-    return (line + "\n" for line in read_lines(path))
+def find_delimiter(sample: Sequence[str], preferred: str, headers: Headers) -> str:
+    """The one by which the lines look most like a table, or "" if they are a single column."""
+    sample = sample[:_TOP_LINES]
+
+    def merits(delimiter: str) -> tuple[bool, int, int, bool, bool, str]:
+        rows = _leniently(sample, delimiter) or [Row(1, [""])]
+        titles = headers.top(rows)
+        head, named = rows[titles], headers.named(rows[titles])
+        fits = [len(row.cells) == len(head.cells) for row in rows[titles:]]
+        is_regular = 2 * sum(fits) > len(fits) and titles <= sum(fits)
+        # Below a line with no comma, a single column may well have some.
+        is_prose = titles and (head.cells[-1].startswith(" ") or headers.named(rows[0]))
+        is_table = named > bool(titles) or (is_regular and bool(named or not is_prose))
+        is_decimal = delimiter == "," and all(map(_DECIMAL_COMMA.search, sample[head.line - 1 :]))
+        is_table &= len(head.cells) > 1
+        return is_table, bool(named), sum(fits), not is_decimal, delimiter == preferred, delimiter
+
+    is_table, *_, delimiter = max(map(merits, _DELIMITERS))
+    return delimiter if is_table else ""
+
+
+def names_columns(sample: Sequence[str], delimiters: str, headers: Headers) -> bool:
+    """Whether one of the first lines, of a file that may be prose, names one of several columns."""
+    rows = (row for delimiter in delimiters for row in _leniently(sample[:5], delimiter))
+    return any(len(row.cells) > 1 and headers.named(row) for row in rows)
+
+
+def _leniently(sample: Iterable[str], delimiter: str) -> list[Row]:
+    reader, rows, line = csv.reader(sample, delimiter=delimiter), [], 1
+    for cells in reader:
+        if "".join(cells).strip() and not _EXCEL_HINT.fullmatch(delimiter.join(cells[:2])):
+            rows.append(Row(line, cells))
+        line = reader.line_num + 1
+    return rows
 
 
 def _parse(
-    lines: Iterable[str], delimiter: str, padded: bool, first: int, path: epath.Path
-) -> Iterator[NumberedCells]:
+    lines: Iterable[str], delimiter: str, padded: bool, first: int, name: str
+) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = first
     try:
         for cells in reader:
-            yield line, cells
+            yield Row(line, cells)
             line = first + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
-            raise too_long(str(path), line) from error
+            raise too_long(name, line) from error
         raise UserError(
-            f"{path}, line {line}: a quoted cell is not closed properly ({error}). Close it, and "
+            f"{name}, line {line}: a quoted cell is not closed properly ({error}). Close it, and "
             "double each quotation mark inside it."
         ) from error
 
 
-def _layout(sample: list[str], preferred: str, wanted: set[str]) -> tuple[str, NumberedCells]:
-    """The delimiter and the header: of the readings, the one that looks most like a table."""
-
-    def reading(delimiter: str) -> tuple[tuple[bool, bool, int, bool, bool], str, NumberedCells]:
-        reader = csv.reader(sample, delimiter=delimiter)
-        rows = [(reader.line_num, cells) for cells in reader if _filled(cells)]
-        rows = [row for row in rows if not _EXCEL_HINT.match(sample[row[0] - 1])] or [(1, [])]
-        line, header = _header(rows, wanted)
-        fits = [len(cells) == len(header) for number, cells in rows if number >= line]
-        named = not wanted.isdisjoint(map(field_key, header))
-        several = len(header) > 1 and (named or 2 * sum(fits) > len(fits))
-        is_decimal = delimiter == "," and all(map(_DECIMAL_COMMA.search, sample[line - 1 :]))
-        merits = named, several, sum(fits), not is_decimal, delimiter == preferred
-        return merits, delimiter, (line, header)
-
-    (_, several, *_), delimiter, header = max(map(reading, _DELIMITERS))
-    if several or preferred == "\t":
-        return delimiter if several else preferred, header
-    return reading(_ONE_COLUMN)[1:]
-
-
-def _header(rows: list[NumberedCells], wanted: set[str]) -> NumberedCells:
-    """The row that names a wanted field, or else the first with two cells: a title has one."""
-    for row in rows:  # Two names leave no doubt, whatever stands above them.
-        if len(wanted.intersection(map(field_key, row[1]))) > 1:
-            return row
-    widest_above = 0
-    for line, cells in rows:
-        names_a_field = not wanted.isdisjoint(map(field_key, cells))
-        # Below a header that names none, a row of data may hold the word "text".
-        is_data = widest_above >= _filled(cells) or any(map(str.isdecimal, cells))
-        if names_a_field and (widest_above <= 1 or not is_data):
-            return line, cells
-        widest_above = max(widest_above, _filled(cells))
-    return next((row for row in rows if _filled(row[1]) > 1), rows[0])
-
-
-def _is_well_quoted(path: epath.Path, skip: int, width: int) -> bool:
+def _is_well_quoted(lines: Iterable[str], skip: int, width: int) -> bool:
     """Whether quotation marks enclose this TSV's cells, as in CSV. Many writers let them stray."""
     record: list[str] = []
     quotes = size = 0
     doubted = proved = False
-    for line in itertools.islice(_lines(path), skip, None):
+    for line in itertools.islice(lines, skip, None):
         if not record and '"' not in line:
             continue
-        record.append(line)
+        record.append(line + "\n")
         quotes, size = quotes + line.count('"'), size + len(line)
         if size > MAX_RECORD_CHARACTERS:
             return False
@@ -151,13 +307,9 @@ def _is_well_quoted(path: epath.Path, skip: int, width: int) -> bool:
     return not record and (proved or not doubted)
 
 
-def _distinct(header: list[str]) -> list[str]:
+def _distinct(header: Row) -> list[str]:
     """A name for each column. One that has none, or repeats another's, gets its number."""
     names: dict[str, None] = {}
-    for number, name in enumerate(map(str.strip, header), 1):
+    for number, name in enumerate(map(str.strip, header.cells), 1):
         names[f"{name} ({number})" if name in names else name or str(number)] = None
     return list(names)
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)

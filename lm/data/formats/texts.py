@@ -1,114 +1,237 @@
-"""One string for each line or record."""
+"""A text for each line, record or file, perhaps with its label. All are read as they arrive."""
 
-import itertools
+import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from etils import epath
+from lm.data.formats.decoding import Input, open_inputs
+from lm.data.formats.fields import LABEL, TEXT, Role, Table, clean, mostly
+from lm.data.formats.files import File, Source, find_inputs, shown
+from lm.data.formats.records import begins_as_json, format_of, open_records, open_table
+from lm.data.labels import clean_label
+from lm.errors import UserError, require, warn_once
 
-from lm.data.formats import records
-from lm.data.formats.columns import LETTER, columns_of
-from lm.data.formats.decoding import read_text, split_lines
-from lm.data.formats.files import Source, find_inputs, shown
-from lm.data.formats.records import Record
-from lm.errors import UserError, warn_once
-from lm.text.tokenizer import prepare
+__all__ = ["clean"]
 
-USUAL_FIELDS = ("text", "content", "sentence", "body", "document")
+_BARS, _MARK = "|||", "__label__"
+_MARKED = re.compile(rf"(?<!\S){_MARK}(\S*)")
 
-LIKE_A_NAME = re.compile(r"[^\W\d][\w.-]{0,30}(?<!\.)( \w{1,20})?")
+_clean_label = functools.lru_cache(4096, typed=True)(clean_label)
 
-
-def read_inputs(source: Source, text_field: str = "") -> Iterator[str]:
-    """One string for each line of text, blank ones too, or for each record. "-" is stdin."""
-    texts = (text for path in find_inputs(source) for text in _inputs(path, text_field))
-    first = next(texts, None)
-    if first is None:
-        raise empty(shown(source))
-    yield first
-    yield from texts
+Item = TypeVar("Item")
 
 
-def holds_records(path: epath.Path, text_field: str) -> bool:
-    """Whether the name says so, or a field was asked for and the text begins like JSON Lines."""
-    if records.file_format(path) != "text":
-        return True
-    return bool(text_field) and peek_for_json(read_text(path))[0]
+class Fields(NamedTuple):
+    text: str = ""
+    label: str = ""
 
 
-def record_texts(path: epath.Path, text_field: str) -> Iterator[str]:
-    wanted = [text_field] if text_field else USUAL_FIELDS
-    return _texts(records.read_records(path, wanted), text_field, str(path))
+NO_FIELDS = Fields()
 
 
-def clean(text: str) -> str:
-    """`text` as a file would have given it: LF line ends, no mark, no half surrogate pair."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text if text.isascii() else prepare(text.lstrip("\ufeff"), lowercase=False)
+class Example(NamedTuple):
+    line: int
+    text: str
+    label: str = ""  # Empty if there is none, or none was asked for.
+    fields: Mapping[str, Any] | None = None  # All of a record's.
+    found: Fields = NO_FIELDS  # Those that the text and the label were read from.
+    file: str = ""  # Its name, if it is one of several or in a folder.
 
 
-def as_text(value: Any, place: str, spell: Callable[[Any], str] = str) -> str:
-    """A field's text, or a number as `spell` writes it. One that is missing is empty."""
-    if isinstance(value, list | dict | bytes):
-        raise UserError(
-            f"{place}: found {str(value)[:60]} where one text or number belongs. Mend the record, "
-            "or name another field."
+def read_inputs(
+    source: Source, text_field: str = "", usual: str = "", encoding: str = ""
+) -> Iterator[str]:
+    """One string for each line of text, blank ones too, or for each record. "-" is stdin.
+
+    Args:
+      source: A file, a folder or a glob, or several.
+      text_field: The field that holds the text, or its number. Unset, it is found if it is plain.
+      usual: A model's field, which is taken if it is there and no other is set.
+      encoding: That of a file that is not Unicode.
+    """
+    files = open_inputs(source, encoding)
+    return _not_empty((text for f in files for text in _texts(f, text_field, usual)), source)
+
+
+def holds_records(file: File, text_field: str) -> bool:
+    """Whether the name says so, or a field was asked for and the text begins like JSON."""
+    return file.format != "text" or (bool(text_field) and begins_as_json(Input(file)))
+
+
+def record_texts(file: File, text_field: str) -> Iterator[str]:
+    roles = TEXT.given(text_field), LABEL.optional()
+    return _field_texts(open_records(Input(file), *roles, narrow=True))
+
+
+def read_targets(source: Source, field: str = "", encoding: str = "") -> list[str]:
+    """What goes with each line or record of another file: its label, answer or translation."""
+    role = Role("target", "label_field", ("text",), (bool, *TEXT.tests), asked=field)
+    targets: list[str] = []
+    for file in find_inputs(source, encoding):
+        opened = Input(file)
+        is_text = not holds_records(file, field) if not file.is_pipe else not begins_as_json(opened)
+        targets += opened if is_text else _field_texts(open_records(opened, role))
+    return list(_not_empty(iter(targets), source))
+
+
+def align(
+    rows: list[Item], texts: Sequence[str], targets: list[str]
+) -> tuple[list[Item], list[str]]:
+    """The `rows`, which hold `texts`, and their `targets`, less the blank end of the longer."""
+    common = min(len(rows), len(targets))
+    if "".join([*texts[common:], *targets[common:]]).strip():
+        return rows, targets
+    return rows[:common], targets[:common]
+
+
+def read_examples(
+    source: Source,
+    asked: Fields = NO_FIELDS,
+    usual: Fields = NO_FIELDS,
+    labels: Literal["needed", "optional", "unread"] = "unread",
+    known: Sequence[str] = (),
+    whole_files: bool = False,
+    encoding: str = "",
+) -> Iterator[Example]:
+    """The rows of a table or of JSON, lines as `label ||| text` or fastText's, or labelled folders.
+
+    Args:
+      source: A file, a folder or a glob, or several. "-" is standard input.
+      asked: The fields that the user named.
+      usual: A model's fields, which are taken if they are there and no others are set.
+      labels: Unless they are "needed", plain text will do, and its blank lines are rows too.
+      known: A model's labels. If they are numbers, so are those of Parquet that names its own.
+      whole_files: Whether a file of plain text in a folder or an archive is one text.
+      encoding: That of a file that is not Unicode.
+    """
+    label = LABEL.given(asked.label, usual.label)
+    label = label if labels == "needed" else label.optional(by_name_only=labels == "unread")
+    roles = TEXT.given(asked.text, usual.text), label
+    files = find_inputs(source, encoding)
+    if labels != "unread" and _are_in_class_folders(files, roles):
+        return _folder_examples(files, shown(source))
+
+    def examples(file: File) -> Iterator[Example]:
+        opened, name = Input(file), str(file) if file.gathered or len(files) > 1 else ""
+        if split := _line_format(opened):
+            return _line_examples(opened, split, labels != "unread", name)
+        if table := open_table(opened, *roles):
+            return _record_examples(table, labels != "unread", known, name)
+        require(
+            labels != "needed" or opened.is_blank(),
+            f"{file}, line 1: found no labels. Write each line as 'label ||| text' or as "
+            "'__label__NAME text', or give a table, JSON, or a folder of texts for each class.",
         )
-    return clean(value) if isinstance(value, str) else "" if value is None else spell(value)
+        if whole_files and file.gathered:
+            return iter([Example(1, "".join(opened.text()).strip(), file=name)])
+        if opened.is_blank():
+            return iter(())
+        return _line_examples(opened, lambda line: ([], line), False, name)
+
+    return _not_empty((example for file in files for example in examples(file)), source)
 
 
 def empty(name: str) -> UserError:
     return UserError(f"{name} is empty, or every text in it is blank. Give a file that holds text.")
 
 
-def _inputs(path: epath.Path | None, text_field: str) -> Iterator[str]:
-    if path is not None and records.file_format(path) != "text":
-        return record_texts(path, text_field)
-    name = shown(path)
-    is_json, blocks = peek_for_json(read_text(path))  # A pipe can be opened only once.
-    lines = split_lines(blocks, name)
-    if text_field and is_json:
-        return _texts(records.parse_json_lines(lines, name), text_field, name)
-    return lines
+def _not_empty(items: Iterator[Item], source: Source) -> Iterator[Item]:
+    first = next(items, None)
+    if first is None:
+        raise empty(shown(source))
+    yield first
+    yield from items
 
 
-def peek_for_json(blocks: Iterator[str]) -> tuple[bool, Iterator[str]]:
-    head = ""
-    while len(head) < 100 and (block := next(blocks, None)) is not None:
-        head += block
-    return bool(re.match(r'\s*\{\s*"', head[:100])), itertools.chain([head], blocks)
+def _texts(opened: Input, text_field: str, usual: str) -> Iterable[str]:
+    # A file is read as a corpus reads it, so that `lm score` and `lm eval` agree.
+    if not (opened.file.is_pipe or holds_records(opened.file, text_field or usual)):
+        return opened
+    table = open_table(opened, TEXT.given(text_field, usual), LABEL.optional(), narrow=True)
+    return _field_texts(table) if table else opened
 
 
-def _texts(stream: Iterable[Record], field: str, name: str) -> Iterator[str]:
-    for record in stream:
-        field = field or _only_text_field(record, name)
-        spelling = (
-            field if field in record.fields else columns_of(record, name).asked(field, "text_field")
+def _field_texts(table: Table) -> Iterator[str]:
+    field, *_ = table.resolve()
+    return (table.text(record, field) for record in table)
+
+
+def _line_format(opened: Input) -> Callable[[str], tuple[list[str], str]] | None:
+    if opened.file.format == "text" and not begins_as_json(opened):
+        sample = [line for line in opened.sample()[:100] if line.strip()]
+        for sign, split in ((_MARK, _split_marks), (_BARS, _split_bars)):
+            if 2 * sum(sign in line for line in sample) > len(sample):
+                return split
+    return None
+
+
+def _split_bars(line: str) -> tuple[list[str], str]:
+    label, bars, text = line.partition(_BARS)
+    return ([label], text.strip()) if bars else ([], line)
+
+
+def _split_marks(line: str) -> tuple[list[str], str]:
+    return _MARKED.findall(line), _MARKED.sub("", line).strip()
+
+
+def _line_examples(
+    opened: Input, split: Callable[[str], tuple[list[str], str]], labelled: bool, name: str
+) -> Iterator[Example]:
+    for number, line in enumerate(opened, 1):
+        labels, text = split(line := line.lstrip("\ufeff"))
+        if not labelled:
+            yield Example(number, text, file=name)
+        elif line.strip():
+            yield Example(number, text, _one_label(labels, opened.name, number), file=name)
+
+
+def _record_examples(
+    table: Table, labelled: bool, known: Sequence[str], name: str
+) -> Iterator[Example]:
+    if labelled:
+        table.ahead()  # In a sorted file, the first rows have but one label.
+    text, label = table.resolve()
+    found, declared = Fields(text, label if labelled else ""), table.declared.get(label, ())
+    names = {str(index): _clean_label(each) for index, each in enumerate(declared)}
+    if declared and known and set(known) <= {*names, "-1"} and not set(known) <= set(declared):
+        names = {}  # The model has learned the numbers.
+    names |= {"-1": ""} if declared and "-1" not in known else {}
+    for record in table:
+        value = record.fields.get(found.label) if found.label else None
+        own = _one_label(value if isinstance(value, list) else [value], table.name, record.line)
+        words = table.text(record, text, clean_label)
+        yield Example(record.line, words, names.get(own, own), record.fields, found, name)
+
+
+def _one_label(values: list[Any], name: str, line: int) -> str:
+    if len(values) > 1 or (values and isinstance(values[0], list | dict)):
+        raise UserError(
+            f"{name}, line {line}: the row has several labels, {str(values)[:80]}, and a "
+            "classifier gives one. Keep one, or train a classifier for each."
         )
-        value = record.fields[spelling]
-        if not isinstance(value, str | None):
-            cause = f"the field {field!r} holds {type(value).__name__}, not text"
-            raise columns_of(record, name).doubt(cause)
-        yield clean(value or "")
+    return _clean_label(values[0]) if values else ""
 
 
-def _only_text_field(record: Record, name: str) -> str:
-    columns = columns_of(record, name)
-    if columns.find("text"):
-        return "text"
-    usual = [field for field in USUAL_FIELDS if columns.find(field)]
-    worded = [f for f, v in record.fields.items() if isinstance(v, str) and LETTER.search(v)]
-    candidates = usual or worded
-    if len(candidates) != 1 or not (usual or _is_like_text(record, candidates[0])):
-        raise columns.doubt("cannot tell which field holds the text")
-    if len(record.fields) > 1 or not usual:
-        warn_once(f"Reading the field {candidates[0]!r} of {name}. Set text_field for another.")
-    return candidates[0]
+def _are_in_class_folders(files: Sequence[File], roles: Sequence[Role]) -> bool:
+    """Whether the files in subfolders hold plain text, and so have no labels of their own."""
+    nested = [file for file in files if file.folders]
+    sample = map(Input, nested[:: len(nested) // 9 + 1])
+    return mostly(lambda o: not _line_format(o) and format_of(o, roles) == "text")(list(sample))
 
 
-def _is_like_text(record: Record, field: str) -> bool:
-    """Not so for a label, nor where a table has no header and a sentence stands for a name."""
-    value = record.fields[field].strip()
-    is_prose = " " in value or not value.isascii() or len(record.fields) == 1
-    return is_prose and bool(LIKE_A_NAME.fullmatch(field))
+def _folder_examples(files: Sequence[File], name: str) -> Iterator[Example]:
+    """Each file is a text, and its folder is its label."""
+    depth = max(len(file.folders) for file in files)
+    kept = [file for file in files if len(file.folders) == depth]
+    parents = sorted({"/".join(file.folders[:-1]) for file in kept})
+    require(
+        len(parents) == 1,
+        f"{name} has folders within {' and '.join(parents[:3])}, so cannot tell which of them are "
+        f"the classes. Give the folder right above the classes, such as {name}/{parents[-1]}.",
+    )
+    if beside := [file for file in files if len(file.folders) < depth]:
+        warn_once(f"Left out {len(beside)} file(s) in no class's folder, such as {beside[0]}.")
+    for file in kept:
+        text = "".join(Input(file).text()).strip()
+        yield Example(1, text, _clean_label(file.folders[-1]), file=str(file))

@@ -9,8 +9,7 @@ import numpy as np
 
 from lm.data import Labelled, read_labelled
 from lm.data.formats.files import Source
-from lm.data.formats.label_columns import Fields
-from lm.data.formats.texts import clean
+from lm.data.formats.texts import Fields, clean
 from lm.metrics import score_labels
 from lm.metrics.calibration import temper
 from lm.metrics.classification import ClassificationScores

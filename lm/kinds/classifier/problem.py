@@ -13,7 +13,7 @@ from lm.config import build
 from lm.config.specs import wanted
 from lm.data import Labelled, read_labelled
 from lm.data.copies import one_spelling
-from lm.data.formats.label_columns import Fields
+from lm.data.formats.texts import Fields
 from lm.data.labelled import read_unlabelled
 from lm.errors import require
 from lm.kinds.classifier.model import Classifier, LabelModel

@@ -7,8 +7,8 @@ import numpy as np
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.data.formats.rows import Example
 from lm.data.formats.spreadsheet import require_new_csv, write_csv
+from lm.data.formats.texts import Example
 from lm.data.labelled import read_unlabelled
 from lm.kinds.classifier.model import Classifier, Prediction
 from lm.metrics.classification import ClassificationScores

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from lm import storage
 from lm.errors import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_RESTART, EXIT_USER_ERROR, require
 from lm.launch import shell
+from lm.training.manifest import CheckpointFiles
 
 FINAL_STATUSES = (EXIT_USER_ERROR, EXIT_DIVERGED, EXIT_INTERRUPTED)  # A restart cures none.
 EXIT_CRASHED = 1
@@ -98,12 +99,11 @@ def flag_value(flags: Sequence[str], name: str) -> str | None:
 
 
 def saved_step(workdir: str) -> int:
-    """That of the newest whole checkpoint, or -1. Unlike `Checkpoints`, this imports no jax."""
+    """That of the newest whole checkpoint, or -1."""
     try:
-        names = {child.name for child in storage.children(storage.as_path(workdir) / "checkpoints")}
+        return max(CheckpointFiles(workdir).steps(), default=-1)
     except Exception:  # Whatever a bucket's client raises, it is for `lm train` to explain.
         return -1
-    return max((int(n) for n in names if n.isdecimal() and f"{n}.pending" not in names), default=-1)
 
 
 def bash_is_stuck(python: str, workdir: str) -> str:

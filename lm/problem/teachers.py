@@ -1,5 +1,6 @@
 """Finds the teacher that `config.distil` names, and sets it before a student."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from lm.problem.protocol import (
     Problem,
     Setup,
 )
-from lm.saved.loading import load, open_stored
+from lm.saved.loading import open_stored, require_kind
+from lm.saved.placement import Placement
 from lm.saved.stored import Stored
 from lm.tasks import Distil, NextToken
 from lm.tasks.distil import TEACHER
@@ -31,9 +33,16 @@ def distilled(setup: Setup, plan: Plan, teacher: NextToken | None = None) -> Pla
     return plan._replace(task=task)
 
 
+def _open_teacher(setup: Setup) -> Stored:
+    """It computes in the precision that it was trained in."""
+    teacher = open_stored(setup.distil.teacher, setup.distil.trust_code)
+    dtype = teacher.config["model"].get("dtype", "auto")
+    return dataclasses.replace(teacher, placement=Placement(dtype))
+
+
 def language_teacher(setup: Setup, problem: Problem, tokenizer: Tokenizer | None) -> Stored:
     """`tokenizer` is the student's, if it has one already. Otherwise it takes the teacher's."""
-    teacher = open_stored(setup.distil.teacher, setup.distil.trust_code)
+    teacher = _open_teacher(setup)
     require(
         teacher.made_by(problem) and not teacher.fitted,
         f"{teacher.name} is not a neural language model, so it cannot teach one. Change "
@@ -61,7 +70,8 @@ def taught_by(setup: Setup, plan: Plan, teacher: Stored) -> Plan:
 
 def soft_labels(setup: Setup, texts: Sequence[str], labels: Sequence[str]) -> np.ndarray:
     """The teacher's log-probabilities, `[N, K]`. It may be a classifier of any kind."""
-    teacher = load(setup.distil.teacher, setup.distil.trust_code, kinds=["classifier"])
+    teacher = _open_teacher(setup).load()
+    require_kind(teacher, ["classifier"])
     theirs = unify(teacher.labels, labels, teacher.name)
     require(
         sorted(theirs) == sorted(labels),

@@ -80,8 +80,8 @@ def train(
     stepper = Stepper(task, optimizer, options, mesh, batch_shapes(data), trainable, roles)
     with jax.set_mesh(mesh):
         leads, shapes = processes.is_leader(), stepper.abstract_state
-        if valid is not None:
-            check_best_by(stepper, None if rollout else batch_shapes(valid))
+    if valid is not None:
+        check_best_by(stepper, None if rollout else batch_shapes(valid))
     require(not rollout or shapes.carry is None, "A task that has a rollout can have no carry.")
     log, best_by = RunLog(workdir, leads), metric_of(task, options.best_by)
     frozen = [
@@ -119,8 +119,9 @@ def check_best_by(stepper: Stepper, batch: Tree) -> None:
     name = metric_of(stepper.task, stepper.options.best_by).name
     known = {"loss", *better_of(stepper.task)}
     if name not in known and batch is not None:
-        state = stepper.abstract_state
-        known.update(jax.eval_shape(stepper.validate, state.params, state.carry, batch)[0])
+        with jax.sharding.use_abstract_mesh(stepper.mesh.abstract_mesh):
+            state = stepper.abstract_state
+            known.update(jax.eval_shape(stepper.validate, state.params, state.carry, batch)[0])
     require_choice("train.best_by", name, sorted(known))
 
 

@@ -9,10 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import lm
 import toy
 from lm import training
+from lm.config import spec
 from lm.errors import UserError
+from lm.experiment import base_config
 from lm.metrics.mean import Mean
+from lm.problem import Plan, Problem, Splits
+from lm.saved.record import read_record
+from lm.text import ByteTokenizer
 
 ACTIONS, GROUP = 4, 8
 
@@ -33,6 +39,7 @@ class Reinforce:
 @dataclasses.dataclass(frozen=True)
 class Prompts:
     batch_size: int = 8
+    digest: str = "prompts"
 
     def __len__(self):
         return 2
@@ -104,6 +111,31 @@ def test_a_reward_that_collapses_is_rolled_back(tmp_path):
     assert fit(tmp_path, collapsing).step == 40
     (event,) = toy.events(tmp_path, "rollback")
     assert event["cause"].startswith("the reward fell from 0.") and event["to"] == 10
+
+
+class Bandit(Problem):
+    def read(self, setup):
+        return Splits(Prompts(), Prompts())
+
+    def plan(self, setup, data, start):
+        return Plan(Reinforce(), data.train, data.valid, 1, ByteTokenizer(), rollout=sample)
+
+    def load(self, stored):
+        return stored.params["logits"]
+
+
+def test_a_problems_plan_carries_a_rollout(tmp_path):
+    config = base_config()
+    config.problem, config.optimizer.learning_rate = spec(Bandit), 0.3
+    config.train.update(steps=30, batch_size=8, eval_every=10, best_by="regret")
+    with pytest.raises(UserError, match=r"train\.best_by.*loss, reward"):
+        lm.train(config, tmp_path)
+    config.train.best_by = "auto"
+    lm.train(config, tmp_path)
+    rows = toy.metrics(tmp_path)
+    assert read_record(tmp_path).best_row["valid_reward"] == max(r["valid_reward"] for r in rows)
+    logits = training.Checkpoints(tmp_path).best_params()[1]["logits"]
+    assert logits.argmax(1).tolist() == list(range(ACTIONS))
 
 
 def test_rows_that_the_mesh_cannot_split_are_refused(tmp_path):

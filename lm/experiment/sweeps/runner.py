@@ -258,15 +258,14 @@ def measure(problem: Problem, model: Any, data: Any, workdir: str, valid_bytes: 
     tokenizer, the context, label smoothing and a teacher, and a sweep may vary any of them.
     """
     if (metrics := problem.sweep_metrics(data)) == VALID_LOSS:
-        return _best_loss(read_record(workdir), workdir)
+        return _best_loss(read_record(workdir))
     found = problem.measure(model, data, valid_bytes)
     return found._replace(figures={name: found.figures[name] for name in metrics})
 
 
-def _best_loss(record: Record, workdir: str) -> Measurement:
+def _best_loss(record: Record) -> Measurement:
     """For a model with no better measure. It serves only between runs that define it alike."""
-    best = next(iter(Checkpoints(workdir).ranked()), 0)
-    row = {row["step"]: row for row in record.rows}.get(best, {})
+    row = record.best_row
     sections = ("data", "problem") if "valid_nll" in row else ("data", "problem", "task")
     keys = {
         key: first_name(value)

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from lm.training.processes import StopRequest
-
-__all__ = ["StopRequest"]

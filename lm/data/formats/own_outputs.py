@@ -50,7 +50,9 @@ def _is_own_folder(path: epath.Path) -> bool:
 
 
 def _is_own_file(path: epath.Path) -> bool:
-    if re.fullmatch(r"slurm-\d+\.out", path.name):  # The log of a launched run.
+    if re.fullmatch(
+        r"slurm-\d+\.out|.*\.(xplane\.pb|trace\.json\.gz)", path.name
+    ):  # A log, a profile.
         return True
     # Opening a pipe would wait, and opening each object of a bucket would be slow.
     if not (path.name.endswith(_LIKELY) if storage.is_remote(path) else os.path.isfile(path)):

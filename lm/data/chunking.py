@@ -10,6 +10,7 @@ END_OF_TEXT, END_OF_LINE = "<|endoftext|>", "</s>"
 
 _HEAD_CHARACTERS = 1 << 18  # Of a file, in which its markers must show.
 _EDGE_CHARACTERS = 64  # How far the true edge of a repeated passage may lie from the one found.
+_BITS = list(itertools.product((0, 1), repeat=8))
 _LINE_BOUNDS = re.compile(r"^[ \t]*<s> ?| ?</s>[ \t]*$", re.MULTILINE)
 _INNER_BOUNDS = re.compile(r"</s>[ \t]*<s>")
 _LAST_WORD = re.compile(r".*\S(?= )", re.DOTALL)
@@ -107,9 +108,9 @@ def bounded(parts: Iterable[Part]) -> Iterator[Part]:
             yield pending, not started, True, is_line
 
 
-def documents(parts: Iterable[Part], sides: Iterable[bool], side: bool) -> Iterator[Part]:
-    """The documents whose entry in `sides` is `side`."""
-    entries, wanted = iter(sides), False
+def documents(parts: Iterable[Part], bits: Iterable[int], side: int) -> Iterator[Part]:
+    """The documents whose bit is `side`. The first has the highest bit of the first byte."""
+    entries, wanted = itertools.chain.from_iterable(map(_BITS.__getitem__, bits)), False
     for part in parts:
         if part[1]:
             wanted = next(entries, None) == side
@@ -117,7 +118,7 @@ def documents(parts: Iterable[Part], sides: Iterable[bool], side: bool) -> Itera
             yield part
 
 
-def without(parts: Iterable[Part], spans: Sequence[tuple[int, int]]) -> Iterator[Part]:
+def without(parts: Iterable[Part], spans: Sequence[Sequence[int]]) -> Iterator[Part]:
     """All but `spans` of the joined documents, each widened to a line or a word. Not `bounded`."""
     offset = 0
     for text, first, last, is_line in parts:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -36,29 +36,33 @@ def one_spelling(texts: Sequence[str], group_copies: bool = True) -> Sequence[st
     return [spelling[text] for text in texts]
 
 
-class HeldOut:
-    """Whether each document is held out: every tenth distinct one is, with all its copies.
+def document_hashes(parts: Iterable[Part]) -> Iterator[int]:
+    """64 bits that copies share. For a short line, two checksums are quicker than a SHA."""
+    crc, adler = 0, 1
+    for text, _, last, _ in parts:
+        data = normal_form(text)
+        crc, adler = zlib.crc32(data, crc), zlib.adler32(data, adler)
+        if last:
+            yield adler << 32 | crc
+            crc, adler = 0, 1
 
-    A document takes one bit. After `COUNTED_DOCUMENTS` distinct ones, a new one's hash decides.
+
+def held_out_documents(parts: Callable[[], Iterable[Part]], every: int = 10) -> np.ndarray:
+    """Packed bits: whether each document is every tenth distinct one, or a copy of such a one.
+
+    After `COUNTED_DOCUMENTS` distinct ones, a new one's hash decides. Of fewer than ten, the last
+    is held out, unless it is the only one.
     """
-
-    def __init__(self, parts: Iterable[Part], every: int = 10):
-        known, held = np.zeros(0, np.uint64), np.zeros(0, np.uint64)
-        self._bits, self.documents = list[tuple[np.ndarray, int]](), 0
-        for hashes in _document_hashes(parts):
-            if room := COUNTED_DOCUMENTS - len(known):
-                new = hashes[np.sort(np.unique(hashes, return_index=True)[1])]
-                new = new[~_among(known, new)][:room]
-                held = np.sort(np.append(held, new[(-1 - len(known)) % every :: every]))
-                known = np.sort(np.append(known, new))
-            sides = np.where(_among(known, hashes), _among(held, hashes), hashes % every == 0)
-            self._bits.append((np.packbits(sides), len(sides)))
-            self.documents += len(sides)
-        self.distinct = len(known)
-
-    def __iter__(self) -> Iterator[bool]:
-        sides = (np.unpackbits(bits, count=count).tolist() for bits, count in self._bits)
-        return itertools.chain.from_iterable(sides)
+    known, held, bits = np.zeros(0, np.uint64), np.zeros(0, np.uint64), []
+    for hashes in _hash_batches(parts()):
+        if room := COUNTED_DOCUMENTS - len(known):
+            new = hashes[np.sort(np.unique(hashes, return_index=True)[1])]
+            new = new[~_among(known, new)][:room]
+            held = np.sort(np.append(held, new[(-1 - len(known)) % every :: every]))
+            known = np.sort(np.append(known, new))
+        sides = np.where(_among(known, hashes), _among(held, hashes), hashes % every == 0)
+        bits.append(np.packbits(sides))
+    return held_out_documents(parts, len(known)) if 1 < len(known) < every else np.concatenate(bits)
 
 
 def share_of_copies(train: Iterable[str], valid: Iterable[str]) -> float:
@@ -69,18 +73,15 @@ def share_of_copies(train: Iterable[str], valid: Iterable[str]) -> float:
 
 def share_of_documents(train: Iterable[Part], valid: Iterable[Part]) -> float:
     """`share_of_copies` for documents in parts. It looks at `valid`'s first `COUNTED_DOCUMENTS`."""
-    first = itertools.islice(_document_hashes(valid), -(-COUNTED_DOCUMENTS // _BATCH_DOCUMENTS))
-    wanted = np.concatenate([np.zeros(0, np.uint64), *first])
+    wanted = np.fromiter(itertools.islice(document_hashes(valid), COUNTED_DOCUMENTS), np.uint64)
     distinct, counts = np.unique(wanted, return_counts=True)
-    for hashes in _document_hashes(train):
+    for hashes in _hash_batches(train):
         counts[distinct.searchsorted(hashes[_among(distinct, hashes)])] = 0
     return float(len(wanted) - counts.sum()) / max(len(wanted), 1)
 
 
-def repeated_passages(
-    train: Iterable[Part], valid: Iterable[Part], size: int
-) -> list[tuple[int, int]]:
-    """The long stretches of `valid` that `train` has too, as offsets in its joined documents.
+def repeated_passages(train: Iterable[Part], valid: Iterable[Part], size: int) -> np.ndarray:
+    """`[N, 2]`: where, in `valid`'s joined documents, a long passage of `train` starts and stops.
 
     As in Bentley and McIlroy (1999), windows of `train` are hashed at even steps, and those of
     `valid` at every place. The step grows with `size`, the characters of `train`, so that the
@@ -110,22 +111,11 @@ def repeated_passages(
             if spans and start - spans[-1][1] < 3 * step:  # The gap may be only their edges.
                 start = spans.pop()[0]
             spans.append((start, stop))
-    return spans
+    return np.array(spans, np.int64).reshape(-1, 2)
 
 
-def _document_hashes(parts: Iterable[Part]) -> Iterator[np.ndarray]:
-    """uint64, some at a time. Two checksums cost a third of what a short line's SHA would."""
-
-    def each() -> Iterator[int]:
-        crc, adler = 0, 1
-        for text, _, last, _ in parts:
-            data = normal_form(text)
-            crc, adler = zlib.crc32(data, crc), zlib.adler32(data, adler)
-            if last:
-                yield adler << 32 | crc
-                crc, adler = 0, 1
-
-    hashes = each()
+def _hash_batches(parts: Iterable[Part]) -> Iterator[np.ndarray]:
+    hashes = document_hashes(parts)
     while len(batch := np.fromiter(itertools.islice(hashes, _BATCH_DOCUMENTS), np.uint64)):
         yield batch
 

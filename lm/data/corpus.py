@@ -1,10 +1,10 @@
 """A corpus: documents that can be streamed again and again."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import hashlib
-import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,11 +19,13 @@ from lm.data.formats import texts
 from lm.data.formats.decoding import read_text
 from lm.data.formats.files import File, Source, find_regular, source_names, stamp
 from lm.errors import require, require_choice, warn_once
+from lm.storage import atomic_writer, cache_dir
 
 SPLITS = ("auto", "file", "lines")
 MARKERS = ("auto", "only", "text")
 
 _LONG_LINE = 40  # Characters. In running text, a shorter line may well recur by chance.
+_REMEMBERED_BYTES = 10_000_000
 _BATCH_BYTES = 1 << 18
 _CHUNK_BYTES = 50  # About what Python needs for a chunk, beside its text.
 _END = b"\xff"  # Marks the end of a document, as UTF-8 never holds it.
@@ -124,11 +126,9 @@ class Corpus:
     @functools.cached_property
     def split(self) -> str:
         """Either "file" or "lines"."""
-        if self._split == "auto":
-            return (
-                "lines" if self._all_marked(chunking.END_OF_TEXT, chunking.END_OF_LINE) else "file"
-            )
-        return self._split
+        if self._split != "auto":
+            return self._split
+        return "lines" if self._all_marked(chunking.END_OF_TEXT, chunking.END_OF_LINE) else "file"
 
     @property
     def markers(self) -> str:
@@ -174,19 +174,19 @@ class Corpus:
         the other nine. Without `group_copies`, copies count as any other text does.
         """
         names = f"the training part of {self}", f"the held-out tenth of {self}"
-        if sides := self._held_out_documents(group_copies):
-            train = self._select(names[0], lambda parts: chunking.documents(parts, sides(), False))
-            valid = self._select(names[1], lambda parts: chunking.documents(parts, sides(), True))
+        if self._has_documents and any(bits := self._held_out_documents(group_copies)):
+            train = self._select(names[0], lambda parts: chunking.documents(parts, bits, 0))
+            valid = self._select(names[1], lambda parts: chunking.documents(parts, bits, 1))
             valid._apart_from = train if group_copies else None
             return train, valid
-        size = sum(len(part[0]) for part in self._parts())
+        size = self.summary.characters
         require(size >= 10, f"{self} is too short to hold a tenth out. Give more text.")
         cut = int(0.9 * size)
-        train = self._select(names[0], lambda p: chunking.bounded(chunking.characters(p, 0, cut)))
-        valid = self._select(
-            names[1], lambda p: chunking.bounded(chunking.characters(p, cut, size))
-        )
-        return train, valid._less_passages_of(train, cut) if group_copies else valid
+        train, valid = self._stretch(names[0], 0, cut), self._stretch(names[1], cut, size)
+        if not group_copies:
+            return train, valid
+        passages = functools.partial(copies.repeated_passages, train._parts(), valid._parts(), cut)
+        return train, valid._without(self._remembered("passages", passages).tolist(), train)
 
     def overlap(self, train: "Corpus") -> float:
         """The share of this corpus that is in `train` too.
@@ -198,7 +198,7 @@ class Corpus:
         if self._has_documents:
             return copies.share_of_documents(train._parts(), self._parts())
         spans = copies.repeated_passages(train._parts(), self._parts(), train.summary.characters)
-        in_passages = sum(stop - start for start, stop in spans) / self.summary.characters
+        in_passages = int(np.diff(spans).sum()) / self.summary.characters
         return max(in_passages, copies.share_of_copies(train._long_lines(), self._long_lines()))
 
     def head(self, max_bytes: int) -> "Corpus":
@@ -214,24 +214,36 @@ class Corpus:
         part._name, part._selections = name, (*self._selections, selection)
         return part
 
-    def _held_out_documents(self, group_copies: bool) -> Callable[[], Iterable[bool]] | None:
-        """What gives the side of each document, or None if they are too few to deal out."""
-        if not self._has_documents:
-            return None
-        if not group_copies:
-            tenth = [False] * 9 + [True]
-            return (lambda: itertools.cycle(tenth)) if self.summary.documents >= 10 else None
-        held = copies.HeldOut(self._parts())
-        if held.distinct < 2 or held.distinct == held.documents < 10:
-            return None
-        if held.distinct < 10:
-            held = copies.HeldOut(self._parts(), every=held.distinct)
-        return lambda: held
+    def _stretch(self, name: str, start: int, stop: int) -> "Corpus":
+        return self._select(name, lambda p: chunking.bounded(chunking.characters(p, start, stop)))
 
-    def _less_passages_of(self, train: "Corpus", train_size: int) -> "Corpus":
-        """If next to nothing would be left, it stays whole, and `overlap` tells."""
+    def _held_out_documents(self, group_copies: bool) -> bytes:
+        """A bit for each. None is set if they are too few to deal out."""
+        count = self.summary.documents
+        if not group_copies:
+            every_tenth = np.packbits(np.arange(40) % 10 == 9).tobytes()
+            return every_tenth * (count // 40 + 1) if count >= 10 else b""
+        if count < 10 and len(set(copies.document_hashes(self._parts()))) == count:
+            return b""
+        bits = self._remembered("documents", lambda: copies.held_out_documents(self._parts))
+        return bits.tobytes()
+
+    def _remembered(self, name: str, find: Callable[[], np.ndarray]) -> np.ndarray:
+        """So that a large corpus is searched for copies only at its first start."""
+        if self.summary.bytes < _REMEMBERED_BYTES:
+            return find()
+        file = cache_dir() / "tokens" / f"{self.summary.digest[:32]}-{name}" / "copies.npz"
+        with contextlib.suppress(Exception), np.load(file) as saved:  # Missing, or damaged.
+            return np.asarray(saved["found"])
+        found = find()
+        with contextlib.suppress(OSError), atomic_writer(file) as writer:
+            np.savez(writer, found=found)
+        return found
+
+    def _without(self, spans: list[list[int]], train: "Corpus") -> "Corpus":
+        """Less `train`'s passages. If next to nothing would be left, all stays: see `overlap`."""
         rest = self
-        if spans := copies.repeated_passages(train._parts(), self._parts(), train_size):
+        if spans:
             left = sum(len(part[0].strip()) for part in chunking.without(self._parts(), spans))
             if left < copies.PASSAGE_LETTERS:
                 return self

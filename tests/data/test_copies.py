@@ -138,3 +138,20 @@ def test_records_with_no_end_token_keep_copies_together_too(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(rows))
     train, valid = map(texts, Corpus(tmp_path / "a.jsonl", "file").hold_out())
     assert len(valid) == 12 and not plain(train) & plain(valid)
+
+
+@pytest.mark.parametrize("split", ["lines", "file"])
+def test_a_large_corpus_is_searched_for_copies_once(split, monkeypatch, tmp_path):
+    def parts():
+        return list(map(texts, Corpus.from_text(text, split).hold_out()))
+
+    text = "\n".join(sentences(300) + sentences(300)[:10])
+    expected = parts()
+    monkeypatch.setenv("LM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("lm.data.corpus._REMEMBERED_BYTES", 0)
+    assert parts() == expected
+    with mock.patch.multiple(copies, document_hashes=None, _folded=None):
+        assert parts() == expected
+    [file] = tmp_path.glob("tokens/*/*")
+    file.write_bytes(file.read_bytes()[:-30])
+    assert parts() == expected

@@ -92,7 +92,8 @@ def require_sizes(
                     f"{value:,}. Give the weights and the config of one model.",
                 )
 
-    check(network, "model.")
+    if shapes:  # If they are missing, reading them says so.
+        check(network, "model.")
 
 
 def is_part(name: str, place: tuple[str, ...] | None = None) -> bool:

@@ -5,24 +5,34 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from etils import epath
 
 from lm import storage
+from lm.config.specs import plain
 from lm.data import Corpus
-from lm.data.cache import RunTokens
 from lm.data.formats.files import Source
 from lm.errors import require
+from lm.experiment.configs import base_config
+from lm.experiment.export import save
 from lm.inference import TextModel, fit_mixture_weights, mixture_of
 from lm.inference.mixture import mix_logprobs
 from lm.inference.scoring import in_groups
 from lm.inference.text_model import common_corpus
-from lm.saved.directory import RunDirectory
-from lm.saved.loading import load
-from lm.saved.mixture import COMPONENTS, FORMAT, MIXTURE_FILE
+from lm.saved.directory import RunDirectory, write_code
+from lm.saved.loading import (
+    COMPONENTS,
+    FORMAT,
+    MIXTURE_FILE,
+    is_mixture,
+    load,
+    open_stored,
+    require_kind,
+)
 from lm.saved.placement import MeshLike
-from lm.storage import HUB
+from lm.saved.weights import DESCRIPTION, WEIGHTS, is_quantized, write_fitted, write_network
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +54,7 @@ class Mixed:
 
 
 def mix(
-    models: Sequence[storage.PathLike],
+    models: Sequence[Any],
     data: Corpus | Source,
     output: storage.PathLike,
     split: str | None = None,
@@ -55,23 +65,25 @@ def mix(
 ) -> Mixed:
     """Fits the weights of `models` on held-out `data`, and writes a model that `lm.load` reads.
 
-    `output` must be new or empty.
+    Each is a path, or a model that is in memory. `output` must be new or empty.
     """
     require(
         not isinstance(models, str | os.PathLike) and len(models) >= 2,
         "A mixture needs at least two models: lm mix M1 M2 --data=FILE --output=DIR.",
     )
-    sources, directory = [storage.as_path(model) for model in models], storage.as_path(output)
-    _require_vacant(directory, sources)
-    for model in map(str, models):
+    directory = storage.new_folder(output).resolve()
+    for path in filter(_is_path, models):
         require(
-            not model.startswith(HUB), f"A mixture holds copies. Use lm export on {model} first."
+            not directory.is_relative_to(storage.as_path(path).resolve()),
+            f"{output} is inside the model {path}. Choose an --output outside it.",
         )
-    loaded = [load(model, trust_code, ["language_model"], dtype, mesh) for model in models]
+    loaded = [load(m, trust_code, (), dtype, mesh) if _is_path(m) else m for m in models]
+    for model in loaded:
+        require_kind(model, ["language_model"])
     corpus = common_corpus(loaded, data, split, text_field)
     mixed = _fit(loaded, corpus)
-    del loaded  # Makes room for checking the copies.
-    places = [f"{number}-{source.name}" for number, source in enumerate(sources, 1)]
+    places = [f"{n}-{storage.as_path(model.name).name}" for n, model in enumerate(loaded, 1)]
+    del loaded, model  # Makes room for the copies.
     description = {
         "format": FORMAT,
         "components": [
@@ -83,10 +95,8 @@ def mix(
         "fitted_on": {"data": str(corpus), "digest": corpus.summary.digest, "tokens": mixed.tokens},
     }
     with storage.output_folder(output, last=MIXTURE_FILE) as staged:
-        (staged / COMPONENTS).mkdir()
-        for source, place in zip(sources, places, strict=True):
-            _copy(source, staged / COMPONENTS / place)
-            load(staged / COMPONENTS / place, trust_code, dtype=dtype, mesh=mesh)
+        for source, place in zip(models, places, strict=True):
+            _store(source, staged / COMPONENTS / place, trust_code)
         storage.write_json(staged / MIXTURE_FILE, description)
     return mixed
 
@@ -109,22 +119,35 @@ def _fit(models: Sequence[TextModel], corpus: Corpus) -> Mixed:
     return Mixed(tuple(components), together, logprobs.shape[1])
 
 
-def _require_vacant(directory: epath.Path, sources: Sequence[epath.Path]) -> None:
-    storage.new_folder(directory)
-    for source in sources:
-        require(
-            not directory.resolve().is_relative_to(source.resolve()),
-            f"{directory} is inside the model {source}. Choose an --output outside it.",
-        )
+def _store(model: Any, target: epath.Path, trust_code: bool) -> None:
+    """Writes it anew from what loading reads, so that nothing else in its folder travels."""
+    if not _is_path(model):
+        save(model, target)
+    elif is_mixture(model):
+        source = storage.as_path(model)
+        _copy(source / MIXTURE_FILE, target / MIXTURE_FILE)
+        for part in storage.read_versioned(source / MIXTURE_FILE, FORMAT)["components"]:
+            place = f"{COMPONENTS}/{part['name']}"
+            _store(source / place, target / place, trust_code)
+    elif storage.is_file(model):
+        _copy(storage.as_path(model), target)
+    elif (stored := open_stored(model, trust_code)).fitted:
+        write_fitted(stored.load().model, stored, RunDirectory(target))
+    elif is_quantized(model):
+        assert stored.tokenizer is not None, "a network has a tokenizer"
+        stored.tokenizer.save(target / "tokenizer")
+        write_code(stored.parts, target / "code")
+        for name in (WEIGHTS, DESCRIPTION):
+            _copy(storage.as_path(model) / name, target / name)
+    else:
+        config = plain(base_config()) | stored.config  # An imported model has only a few keys.
+        write_network(dataclasses.replace(stored, config=config), RunDirectory(target))
 
 
 def _copy(source: epath.Path, target: epath.Path) -> None:
-    """Follows links, so that the copy depends on nothing outside it."""
-    if source.is_dir():
-        target.mkdir()
-        for child in storage.children(source):
-            if child.name != RunTokens.FOLDER or not RunDirectory(source).has_begun:
-                _copy(child, target / child.name)
-    else:
-        with source.open("rb") as reader, target.open("wb") as writer:
-            shutil.copyfileobj(reader, writer)
+    with source.open("rb") as reader, storage.atomic_writer(target) as writer:
+        shutil.copyfileobj(reader, writer)
+
+
+def _is_path(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)

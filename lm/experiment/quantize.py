@@ -1,18 +1,20 @@
 """Makes a smaller copy of a network, and measures what that costs."""
 
 import dataclasses
+import os
 from typing import Any
 
 from lm import storage
 from lm.data import Corpus
 from lm.data.formats.files import Source
 from lm.errors import require
+from lm.experiment.export import network_of
 from lm.experiment.use import evaluate
 from lm.inference import Decoding, TextModel, complete
 from lm.problem.show import require_settings
-from lm.saved.loading import is_stored, load, open_placed
+from lm.saved.loading import is_stored, load, open_stored
 from lm.saved.placement import MeshLike, Placement
-from lm.saved.quantized import DESCRIPTION, is_quantized, write_quantized
+from lm.saved.weights import DESCRIPTION, is_quantized, write_quantized
 
 _SAMPLES = Decoding(max_tokens=128, n=8)
 
@@ -32,7 +34,7 @@ class Quantization:
 
 
 def quantize(
-    model: storage.PathLike,
+    model: Any,
     output: storage.PathLike,
     bits: int = 8,
     data: Corpus | Source | None = None,
@@ -43,19 +45,28 @@ def quantize(
 ) -> Quantization:
     """Writes a folder that `lm.load` opens, and evaluates both models on `data`.
 
+    `model` is a path, or a model that is in memory.
     With no `data`, a language model is measured on text drawn from the original, where the
     logarithm of the ratio of the perplexities estimates the divergence between the two.
     `reading` is passed to `lm.evaluate`, as in `stride=1024`.
     """
     import jax
 
+    from lm.layers.weights import Weight
     from lm.models.quantization import quantized
 
     folder = storage.new_folder(output)
     require(data or not reading, f"There is no data to read with {', '.join(reading)}. Add --data.")
-    require(is_stored(model), f"{model} is not a neural network, and only those can be quantized.")
-    require(not is_quantized(model), f"{model} is quantized already. Give its original.")
-    stored = open_placed(model, trust_code, Placement.of(dtype, mesh))
+    if isinstance(model, str | os.PathLike):
+        require(is_stored(model), f"{model} is not a neural network, and this needs one.")
+        require(not is_quantized(model), f"{model} is quantized already. Give its original.")
+        stored = open_stored(model, trust_code)
+    else:
+        stored, trust_code = network_of(model), True  # Its code is running already.
+        leaves = jax.tree.leaves(stored.params, lambda x: isinstance(x, Weight))
+        is_rounded = any(isinstance(x, Weight) for x in leaves)
+        require(not is_rounded, f"{model.name} is quantized already. Give its original.")
+    stored = dataclasses.replace(stored, placement=Placement.of(dtype, mesh))
     params = quantized(stored.params, bits, stored.facts.get("roles"))
 
     # Through a copy, so that its weights leave the devices with it.

@@ -19,10 +19,14 @@ from lm.layers.weights import unpacked
 from lm.models import Encoder, EncoderDecoder
 from lm.pretrained.family import Architecture, Config, Family, Pretrained, checked, inner_width
 from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE
-from lm.pretrained.portable import portable
 from lm.pretrained.reading import WRITTEN
 from lm.pretrained.sentences import sentence_files, sentence_head
-from lm.pretrained.vocabularies import TEMPLATE_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
+from lm.pretrained.vocabularies import (
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    TOKENIZER_SETTINGS_FILE,
+    portable,
+)
 from lm.pretrained.weights import INDEX_FILE, WEIGHTS_FILE, named_weights
 from lm.text.imported import ImportedTokenizer
 

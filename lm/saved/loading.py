@@ -4,27 +4,33 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from lm import storage
 from lm.classical import read_arpa
 from lm.config.names import edited_since
 from lm.config.specs import called
-from lm.config.trust import StoredName
+from lm.config.trust import StoredName, require_sizes
 from lm.data.formats.vector_files import holds_vectors, read_vectors
-from lm.errors import require
-from lm.inference import TextModel, WordVectors
+from lm.errors import UserError, require
+from lm.inference import TextModel, WordVectors, mixture_of
+from lm.inference.text_model import common_markers
 from lm.saved.directory import RunDirectory
-from lm.saved.mixture import is_mixture, load_mixture
 from lm.saved.placement import MeshLike, Placement, as_trained
-from lm.saved.quantized import is_quantized, open_quantized
 from lm.saved.stored import Stored, Tree
+from lm.saved.weights import is_quantized, open_quantized, read_arrays, shapes_in
 from lm.storage import HUB
+from lm.training.manifest import CheckpointFiles, Damaged
 
 _commits = contextvars.ContextVar[dict[str, str]]("commits")
+FORMAT = 1
+MIXTURE_FILE = "mixture.json"
+COMPONENTS = "components"
 
 
 def load(
@@ -156,7 +162,17 @@ def _open_run(directory: RunDirectory, trust_code: bool) -> Stored:
     fitted = directory.fitted if directory.fitted.exists() else None
     read_params = None if fitted else functools.partial(_read_params, directory, record)
     contents = record["config"], directory.tokenizer(), record["facts"], read_params
-    return Stored(directory.name, *contents, fitted, directory.code)
+    if not fitted:
+        require_sizes(directory.name, record["config"]["model"], _shapes(directory))
+    return Stored(directory.name, *contents, fitted)
+
+
+def _shapes(directory: RunDirectory) -> dict[str, list[int]]:
+    files = CheckpointFiles(directory.path)
+    for step in [] if directory.weights.exists() else files.steps()[::-1]:
+        with contextlib.suppress(Damaged):
+            return {name: row[0] for name, row in files.manifest(step)["arrays"].items()}
+    return shapes_in(directory.weights)
 
 
 def _read_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
@@ -167,10 +183,40 @@ def _read_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
     from lm.training.checkpoints import Checkpoints
 
     if "weights" in record:
-        return directory.read_weights()
+        return read_arrays(directory.weights, record["weights"])
     config, saved = record["config"], Checkpoints(directory.path, lazy=True)
     count = config["train"].get("average", 1)
     params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
     if ADAPTERS in params:
         params = unpacked(attached(params, config["lora"]["alpha"] / config["lora"]["rank"]))
     return without_teacher(params)
+
+
+def is_mixture(model: storage.PathLike) -> bool:
+    return (storage.as_path(model) / MIXTURE_FILE).exists()
+
+
+def load_mixture(directory: storage.PathLike, load: Callable[[epath.Path], TextModel]) -> TextModel:
+    """Reads what `mix` wrote. `load` reads one component."""
+    path = storage.as_path(directory) / MIXTURE_FILE
+    saved = storage.read_versioned(path, FORMAT)
+    try:
+        names = [component["name"] for component in saved["components"]]
+        weights = [float(component["weight"]) for component in saved["components"]]
+        split, text_field = saved["split"], saved["text_field"]
+        require(
+            split in ("file", "lines") and isinstance(text_field, str), "no such split or field"
+        )
+        require(min(weights) >= 0 and abs(sum(weights) - 1) < 1e-6, "the weights do not sum to 1")
+        for name in names:
+            require(name.strip(".") and "/" not in name, f"{name!r} is not a file's name")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error}). Run `lm mix` again.") from error
+    places = [path.parent / COMPONENTS / name for name in names]
+    for place in places:
+        require(place.exists(), f"{place} is missing. Copy a mixture's directory whole.")
+    models = [load(place) for place in places]
+    parameters = sum(model.parameters for model in models) + len(models) - 1
+    mixture, name = mixture_of(models, weights), os.fspath(directory)
+    loaded = TextModel(mixture, models[0].tokenizer, parameters, split, text_field, name)
+    return dataclasses.replace(loaded, markers=common_markers(models))

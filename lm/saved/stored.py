@@ -46,7 +46,6 @@ class Stored:
     facts: dict[str, Any]  # What its problem learned from the data, such as the labels.
     read_params: Callable[[], Tree] | None = None  # For a network.
     fitted: epath.Path | None = None  # Otherwise, where the model saved itself.
-    code: epath.Path | None = None  # The user's files that `config` names.
     placement: Placement = dataclasses.field(default=Placement(), kw_only=True)
     commit: str = dataclasses.field(default="", kw_only=True)  # Of a model on the Hub.
 
@@ -59,6 +58,11 @@ class Stored:
         if self.read_params is None:
             raise UserError(f"{self.name} is not a neural network, and this needs one.")
         return self.read_params()
+
+    @property
+    def parts(self) -> list[Any]:
+        """The specs that loading it builds."""
+        return [self.config[key] for key in ("problem", "model", "head")]
 
     @property
     def body_params(self) -> Tree:

@@ -9,7 +9,7 @@ import numpy as np
 from lm import storage
 from lm.config import build
 from lm.data.formats.vector_files import read_vectors
-from lm.errors import require
+from lm.errors import require, require_finite
 from lm.inference.embedding.similarity import Embedder
 from lm.inference.embedding.word_vectors import WordVectors, token_words
 from lm.saved.loading import open_placed, open_stored
@@ -44,7 +44,8 @@ def embedding_table(stored: Stored) -> WordVectors:
     table = stored.body_params.get("decoder", stored.body_params).get("embedding")
     require(table is not None, f"{stored.name} has no embedding table. Give another model.")
     assert stored.tokenizer is not None, "a network has a tokenizer"
-    return WordVectors.of_tokens(stored.tokenizer, np.asarray(full(table)), stored.name)
+    table = require_finite(np.asarray(full(table)), f"embedding of {stored.name}")
+    return WordVectors.of_tokens(stored.tokenizer, table, stored.name)
 
 
 def text_reader(stored: Stored) -> Any:

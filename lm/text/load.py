@@ -9,7 +9,7 @@ from etils import epath
 from lm import storage
 from lm.errors import UserError, require
 from lm.text.definitions import Rejected
-from lm.text.imported import DEFINITION_FILE, ImportedTokenizer
+from lm.text.imported import DEFINITION_FILE, GENERATION_FILE, ImportedTokenizer
 from lm.text.masking import WithMask
 from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
 from lm.text.sentinels import WithSentinels
@@ -76,9 +76,12 @@ def _from_description(saved: dict[str, Any], path: epath.Path) -> Tokenizer:
     if not settings:
         return SubwordTokenizer(model, kind, lowercase)
     try:
-        return ImportedTokenizer(model.decode(), **settings, lowercase=lowercase)
+        imported = ImportedTokenizer(model.decode(), **settings, lowercase=lowercase)
     except Rejected as error:
         raise UserError(
             f"{model_path} is intact, but the installed library cannot run it ({error}). Install "
             "the release of tokenizers that it was made with."
         ) from error
+    if (generation := path.with_name(GENERATION_FILE)).exists():
+        imported.generation = field("settings", dict, storage.read_versioned(generation, 1))
+    return imported

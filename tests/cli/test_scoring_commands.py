@@ -11,7 +11,6 @@ import pytest
 import lm
 from lm.cli.main import _exit_status
 from lm.errors import UserError
-from lm.experiment import mixing
 from support import made_up_prose, run_lm
 
 
@@ -200,7 +199,7 @@ def test_a_failed_copy_leaves_nothing(home, tmp_path, monkeypatch, existing):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(mixing.shutil, "copyfileobj", interrupt)
+    monkeypatch.setattr(lm.storage, "write_json", interrupt)
     output = tmp_path if existing else tmp_path / "new"
     with pytest.raises(KeyboardInterrupt):
         lm.mix([home / "words", home / "unigram"], home / "valid.txt", output)

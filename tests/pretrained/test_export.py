@@ -19,7 +19,7 @@ from lm.kinds.language_model import LanguageModelling
 from lm.layers import LSTM, MLP, Attention
 from lm.models import Decoder
 from lm.pretrained import writing
-from lm.pretrained.portable import portable
+from lm.pretrained.vocabularies import portable
 from lm.saved.imported import export_network
 from lm.saved.loading import open_stored
 from lm.saved.stored import Stored

@@ -3,10 +3,14 @@ import numpy as np
 import pytest
 from scipy import special
 
+import lm
 from lm.errors import UserError
+from lm.experiment.run import read_data, resolve
 from lm.models.likelihood import Predictions
+from lm.saved.directory import RunDirectory
 from lm.tasks import Distil
 from lm.tasks.distil import WithLogits, divergence
+from support import made_up_prose
 
 
 class Table:
@@ -62,3 +66,13 @@ def test_a_teacher_may_be_certain_and_may_have_spare_outputs():
 def test_settings_out_of_range_are_refused(setting):
     with pytest.raises(UserError, match=f"distil.{next(iter(setting))}"):
         Distil(Table(), **setting)
+
+
+def test_a_teacher_computes_in_the_precision_that_it_was_trained_in(tmp_path):
+    (tmp_path / "prose.txt").write_text(made_up_prose(60))
+    settings = {"data.train": tmp_path / "prose.txt", "data.context": 8, "train.steps": 1}
+    settings |= {"model.width": 8, "model.layers": 0, "tokenizer.kind": "bytes"}
+    lm.train(lm.load_config("text", settings | {"model.dtype": "bfloat16"}), tmp_path / "teacher")
+    config = lm.load_config("text", settings | {"distil.teacher": str(tmp_path / "teacher")})
+    plan = resolve(*read_data(config), RunDirectory(tmp_path / "student")).plan
+    assert plan.task.task.teacher.model.dtype == "bfloat16"

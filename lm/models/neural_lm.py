@@ -16,7 +16,7 @@ from lm.errors import require
 from lm.layers import State
 from lm.layers.weights import takes_weights
 from lm.models.few_rows import FEW_ROWS, for_few_rows
-from lm.models.likelihood import target_logprobs
+from lm.models.likelihood import target_logprobs, token_logprobs
 from lm.models.networks import UNLIMITED, Decoder, compute_dtype
 from lm.models.running import apply, running
 
@@ -66,8 +66,19 @@ class NeuralLM:
     def context(self) -> int | None:
         return None if self.streams else self.decoder.context
 
-    def score(self, tokens: ArrayLike, mask: ArrayLike) -> np.ndarray:
-        return self.score_at(tokens, mask, mask)[0]
+    def score(self, tokens: ArrayLike, mask: ArrayLike) -> Any:
+        """A NumPy array or, under `jax.jit` or `jax.grad`, a traced one."""
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((self, tokens, mask))):
+            return self.score_at(tokens, mask, mask)[0]
+        tokens, real = jnp.where(mask, tokens, 0), jnp.asarray(mask, bool)[:, 1:]
+        inputs, targets = tokens[:, :-1], tokens[:, 1:]
+        self._require_room(inputs.shape[1])
+        positions = jnp.where(real, jnp.arange(inputs.shape[1]), -1)
+        if self.memory is not None:
+            logits = self._logits(self._read(inputs, positions, None, 0)[0])
+            return jnp.where(real, target_logprobs(logits, targets), 0)
+        with running(self.decoder, self.params) as decoder:
+            return token_logprobs(decoder, self.params, inputs, targets, positions)
 
     def score_at(
         self, tokens: ArrayLike, mask: ArrayLike, chosen: ArrayLike
@@ -211,14 +222,15 @@ class NeuralLM:
 
     def _parts(self, real: np.ndarray) -> list[slice]:
         longest = int(real.sum(1).max())
-        if self.context is None:
-            return _chunks(longest)
+        self._require_room(longest)
+        return _chunks(longest) if self.streams else [slice(0, None)]
+
+    def _require_room(self, length: int) -> None:
         require(
-            longest <= self.context,
-            f"{longest} tokens exceed the context of {self.context}. Wrap the model in "
+            self.context is None or length <= self.context,
+            f"{length} tokens exceed the context of {self.context}. Wrap the model in "
             "lm.inference.sliding.unlimited.",
         )
-        return [slice(0, None)]
 
 
 def _chunks(length: int) -> list[slice]:

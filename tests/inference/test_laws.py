@@ -3,6 +3,8 @@
 The oracle is `score`, which reads a whole row in one pass and keeps no state.
 """
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -141,6 +143,20 @@ def test_a_network_can_be_traced_and_a_row_with_no_room_predicts_nan():
     )
     assert found[0, TOKENS[0, 3]] == pytest.approx(model.score(TOKENS, TOKENS >= 0)[0, 2], abs=1e-4)
     assert np.isnan(found[1]).all()
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_networks_score_has_the_gradient_of_its_finite_differences(bound):
+    model = MODELS["translator"]() if bound else network(RNN())
+    tokens, mask = pad([TOKENS[0, :5], TOKENS[1, :2], TOKENS[2, :4]])
+
+    def total(scale):
+        params = model.params | {"embedding": scale * model.params["embedding"]}
+        return dataclasses.replace(model, params=params).score(tokens, mask).sum()
+
+    value, slope = jax.jit(jax.value_and_grad(total))(1.0)
+    assert value == pytest.approx(total(1.0), rel=1e-5)
+    assert slope == pytest.approx((total(1.01) - total(0.99)) / 0.02, rel=0.01)
 
 
 PROMPTS = [TOKENS[0, :2], TOKENS[1, :4], TOKENS[2, :1], TOKENS[0, :2]]

@@ -200,8 +200,10 @@ def _requests(
 def _request(model: TextModel, prompt: Prompt, decoding: Decoding, name: str) -> _Request:
     tokenizer, context, spaced = model.tokenizer, longest_prompt(model.model), False
     if isinstance(prompt, str):
-        spaced = tokenizer.kind == "words" and prompt[-1:].isspace()
-        prompt = tokenizer.prompt(prompt)
+        # Tuning on pairs taught a model to write the space before a response itself.
+        writes_space = model.pair_fields is not None and model.joins_pairs and prompt[-1:] == " "
+        spaced = writes_space or (tokenizer.kind == "words" and prompt[-1:].isspace())
+        prompt = tokenizer.prompt(prompt[:-1] if writes_space else prompt)
     require(
         np.ndim(prompt) == 1 and (not len(prompt) or _is_ids(np.asarray(prompt))),
         f"{name} is neither a text nor an array of ids. Give one of those.",

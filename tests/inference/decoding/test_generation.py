@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy_models import Rule, chaotic, constant, counted
 
+from lm.data.batches.responses import encode_exchange
 from lm.errors import UserError
 from lm.inference import Chat, Decoding, TextModel, complete, generate, mixture_of, stream, tempered
 from lm.text import ByteTokenizer
@@ -50,6 +51,15 @@ def test_the_seed_decides_the_text():
 def test_words_follow_the_prompt_after_one_space(prompt, text):
     model = TextModel(constant([0, 0, 0, 1]), WordTokenizer(["a"]), 0)
     assert generate(model, prompt, max_tokens=2) == text
+
+
+def test_a_model_tuned_on_pairs_reads_a_prompt_as_it_did_in_training():
+    model = dataclasses.replace(reciting("Q: Rome"), pair_fields=("", ""))
+    read, logits = [], model.model.logits
+    model.model.logits = lambda history: read.append(history) or logits(history)
+    assert generate(model, "Q: ") == "Rome" and generate(model, "Q:") == " Rome"
+    ids, given = encode_exchange(model.tokenizer, "Q: ", "Rome")
+    assert read[0] == tuple(ids[:given])
 
 
 @pytest.mark.parametrize(

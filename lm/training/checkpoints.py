@@ -211,7 +211,7 @@ class Checkpoints(CheckpointFiles):
         self, step: int, saved: Manifest, wanted: dict[str, jax.ShapeDtypeStruct]
     ) -> dict[str, Any]:
         frozen = saved.get("frozen", {"folder": "", "arrays": ()})
-        shared, arrays = wanted.keys() & frozen["arrays"], {}
+        shared, arrays = wanted.keys() & frozen["arrays"], dict[str, Any]()
         for folder, names in (str(step), wanted.keys() - shared), (frozen["folder"], shared):
             if names:
                 arrays |= _read_arrays(

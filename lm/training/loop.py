@@ -241,8 +241,9 @@ class _Attempt:
                 return jax.device_put(x, by_rows(mesh))
             return jax.make_array_from_callback(x.shape, by_rows(mesh), x.__getitem__)
 
+        means = {name: x if isinstance(x, Mean) else Mean(x, 1) for name, x in metrics.items()}
         # Decisions rest on these, so every process takes process 0's.
-        agreed = processes.exchange({name: list(map(float, x)) for name, x in metrics.items()})[0]
+        agreed = processes.exchange({name: list(map(float, x)) for name, x in means.items()})[0]
         return jax.tree.map(put, batch), {name: Mean(*pair) for name, pair in agreed.items()}
 
     def _log_row(self, report: Report, scores: dict[str, float]) -> None:

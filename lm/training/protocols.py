@@ -48,14 +48,14 @@ class Rollout(Protocol):
     """Makes each step's batch on the host, from the weights as they are, as in policy gradients.
 
     All processes call it together, and each gets the whole batch of `prompts`, as NumPy arrays.
-    It gives the whole batch too, with any number of rows that the mesh can split, and `Mean`s for
-    the log. A resume is exact if it depends on nothing but its arguments. The next step consumes
-    `params`, so it must not keep them.
+    It gives the whole batch too, with any number of rows that the mesh can split, and numbers or
+    `Mean`s for the log. A resume is exact if it depends on nothing but its arguments. The next step
+    consumes `params`, so it must not keep them.
     """
 
     def __call__(
         self, params: Tree, prompts: Tree, key: Array, /
-    ) -> tuple[Tree, dict[str, Mean]]: ...
+    ) -> tuple[Tree, Mapping[str, Mean | float]]: ...
 
 
 class Metric(NamedTuple):

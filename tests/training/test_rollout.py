@@ -106,7 +106,7 @@ def test_a_reward_that_collapses_is_rolled_back(tmp_path):
 
     def collapsing(params, prompts, key):
         batch, metrics = sample(params, prompts, key)
-        return batch, {"reward": Mean(-1, 1)} if 27 <= next(calls) < 39 else metrics
+        return batch, {"reward": -1.0} if 27 <= next(calls) < 39 else metrics
 
     assert fit(tmp_path, collapsing).step == 40
     (event,) = toy.events(tmp_path, "rollback")

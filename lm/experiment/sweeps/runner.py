@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from lm import errors, storage
 from lm.config import build
-from lm.config.moved import first_name
+from lm.config.moved import BEFORE_KEY, first_name
 from lm.config.specs import flatten
 from lm.errors import require
 from lm.experiment.configs import config_module
@@ -227,6 +227,7 @@ class Attempts:
             )
             figures |= record.spent._asdict() if record.spent else {}
             figures["rollbacks"] = len(record.events_of("rollback"))
+            figures["valid_overlap"] = record.overlap
         figures["parameters"] = model.parameters
         figures |= self.plan.measure(model, data, config) if self.plan.measure else {}
         for name in self.plan.better:
@@ -267,10 +268,11 @@ def _best_loss(record: Record) -> Measurement:
     """For a model with no better measure. It serves only between runs that define it alike."""
     row = record.best_row
     sections = ("data", "problem") if "valid_nll" in row else ("data", "problem", "task")
+    read_by = {*DATA_PATHS, *(f"data.{key}" for key in BEFORE_KEY["data"])}  # The hash tells.
     keys = {
         key: first_name(value)
         for key, value in flatten(record.config).items()
-        if key in _LOSS_KEYS or (key.partition(".")[0] in sections and key not in DATA_PATHS)
+        if key in _LOSS_KEYS or (key.partition(".")[0] in sections and key not in read_by)
     }
     defined_by = json.dumps([keys, record.tokenizer], sort_keys=True)
     loss = row.get("valid_nll", row.get("valid_loss"))  # The first is without label smoothing.

@@ -1,10 +1,8 @@
 # The public API. `__init__.py` reads these imports, and makes each on first use.
 
 from .experiment.configs import load_config
+from .experiment.convert import export, mix, quantize, save
 from .experiment.dry_run import dry_run
-from .experiment.export import export, save
-from .experiment.mixing import mix
-from .experiment.quantize import quantize
 from .experiment.reports.page import report
 from .experiment.run import train
 from .experiment.sweeps.runner import sweep

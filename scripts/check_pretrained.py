@@ -20,7 +20,7 @@ import numpy as np
 
 import lm
 from lm.config import build
-from lm.experiment.export import export
+from lm.experiment.convert import export
 from lm.models import Headed
 from lm.saved.loading import open_stored
 from lm.saved.stored import Stored

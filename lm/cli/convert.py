@@ -7,9 +7,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data.formats.vector_files import FORMATS
-from lm.experiment.export import export
-from lm.experiment.mixing import mix
-from lm.experiment.quantize import quantize
+from lm.experiment.convert import export, mix, quantize
 from lm.ui.flags import (
     define_json,
     define_model,

@@ -37,7 +37,7 @@ class Needed:
     """What the `wanted` names need, by file. A `script` is a file that is running as a program."""
 
     def __init__(self, wanted: Mapping[str, Collection[str]], read: Read, script: str = ""):
-        self._read, self._script = read, script
+        self._wanted, self._read, self._script = wanted, read, script
         self._kept: dict[str, set[int]] = {}
         waiting = [(file, name) for file, names in wanted.items() for name in names]
         seen = set()
@@ -56,15 +56,22 @@ class Needed:
                     waiting += [(file, other) for other in uses | changes]
                     waiting += self._imported(file, node)
 
-    def meaning(self) -> dict[str, list[str]]:
-        """By file, something that only a change to the needed code changes."""
-        return {
-            file: sorted(
-                (ast.unparse(_undocumented(node)) for node in self._nodes(file)),
-                key=lambda text: text if text.startswith(("import ", "from ")) else "",
-            )
-            for file in self._kept
-        }
+    def differences(self, read: Read) -> list[str]:
+        """The files in which `read` gives other code for the same names."""
+        ours, theirs = self._meaning(), Needed(self._wanted, read, self._script)._meaning()
+        return [file for file in ours if ours[file] != theirs.get(file)]
+
+    def edited_since(self, copy: Read) -> list[str]:
+        """`differences`, but a file of which there is no `copy` passes."""
+        return self.differences(lambda f: self._read(f) if (old := copy(f)) is None else old)
+
+    def joined(self, other: "Needed") -> "Needed | None":
+        """What both need, if these files hold the other's code too."""
+        if other.differences(self._read):
+            return None
+        files = self._wanted.keys() | other._wanted.keys()
+        wanted = {f: {*self._wanted.get(f, ()), *other._wanted.get(f, ())} for f in files}
+        return Needed(wanted, self._read, self._script)
 
     def files(self) -> dict[str, bytes]:
         """Enough to import the names elsewhere.
@@ -82,6 +89,16 @@ class Needed:
             return {file: self._read(file) or b"" for file in self._kept}
         texts = {file: "\n\n".join(map(ast.unparse, self._nodes(file))) for file in self._kept}
         return {file: f"{text}\n".encode() for file, text in texts.items()}
+
+    def _meaning(self) -> dict[str, list[str]]:
+        """By file, something that only a change to the needed code changes."""
+        return {
+            file: sorted(
+                (ast.unparse(_undocumented(node)) for node in self._nodes(file)),
+                key=lambda text: text if text.startswith(("import ", "from ")) else "",
+            )
+            for file in self._kept
+        }
 
     def _statements(self, file: str) -> list[_Statement]:
         try:

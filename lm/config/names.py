@@ -12,7 +12,7 @@ import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -72,8 +72,13 @@ def import_file(path: storage.PathLike) -> ModuleType:
 
 def code_of(names: Iterable[str]) -> dict[str, bytes]:
     """The user's files that these names need, by their paths in a run's `code/`."""
-    files: dict[str, bytes] = {}
-    for needed in _needed(names):
+    needs, files = _needed(names), dict[str, bytes]()
+    while needs:
+        needed = needs.pop()
+        for other in list(needs):  # Such as a file, and its earlier copy in `init`.
+            if both := needed.joined(other) or other.joined(needed):
+                needed = both
+                needs.remove(other)
         for file, content in needed.files().items():
             require(
                 files.setdefault(file, content) == content,
@@ -82,11 +87,10 @@ def code_of(names: Iterable[str]) -> dict[str, bytes]:
     return files
 
 
-def edited_since(names: Sequence[str], copies: epath.Path) -> list[str]:
+def edited_since(names: Iterable[str], copies: epath.Path) -> list[str]:
     """The files in which what `names` need differs from its copy. Files with no copy pass."""
-    pairs = zip(_needed(names), _needed(names, copies), strict=True)
-    meanings = [(now.meaning(), then.meaning()) for now, then in pairs]
-    return sorted({file for now, then in meanings for file in now if now[file] != then.get(file)})
+    read = _Folder(copies).read
+    return sorted({file for needed in _needed(names) for file in needed.edited_since(read)})
 
 
 class _Folder:
@@ -174,7 +178,8 @@ def _module_of(name: str) -> ModuleType:
     if isinstance(name, StoredName) and not name.startswith("lm."):
         copies = _Folder.at(name.code)
         # A package that is as it was goes before its copy, which lacks its data files.
-        if (copy := file_of(package, copies.read)) and not _is_unchanged(name, copy, copies):
+        copy = file_of(package, copies.read)
+        if copy and Needed({copy: [_attribute(name)]}, copies.read).differences(_importable):
             return copies.run(copy)
     try:
         return importlib.import_module(package)
@@ -182,41 +187,38 @@ def _module_of(name: str) -> ModuleType:
         raise UserError(f"Cannot import {name}: {error}. Install it, or mend the name.") from error
 
 
-def _is_unchanged(name: str, file: str, copies: _Folder) -> bool:
-    wanted = {file: [_attribute(name)]}
-    return Needed(wanted, _importable).meaning() == Needed(wanted, copies.read).meaning()
-
-
-def _needed(names: Iterable[str], copies: epath.Path | None = None) -> list[Needed]:
-    """For each folder that they come from. Given `copies`, its files stand in for the user's."""
-    main = sys.modules["__main__"]
+def _needed(names: Iterable[str]) -> list[Needed]:
+    """For each folder that they come from, and for those that Python imported by itself."""
+    main, imported = sys.modules["__main__"], dict[str, ModuleType]()
     wanted: dict[_Folder | None, dict[str, set[str]]] = {}
     for name in (name for name in names if not name.startswith("lm.")):
         module = _module_of(name)
         if module is main or _file_name(module):
             package = "" if ":" in name else (module.__package__ or "").replace(".", "/")
             file = f"{package}/{_file_name(module) or _MAIN}".lstrip("/")
-            folder = module.__loader__ if isinstance(module.__loader__, _Folder) else None
-            wanted.setdefault(folder, {}).setdefault(file, set()).add(_attribute(name))
+            loader: Any = module.__loader__
+            folder = loader if isinstance(loader, _Folder) else None
+            imported |= {} if folder else {file: module}
+            outermost = _attribute(name).partition(".")[0]
+            wanted.setdefault(folder, {}).setdefault(file, set()).add(outermost)
 
-    def needed(folder: _Folder | None, entries: dict[str, set[str]]) -> Needed:
-        script = "" if folder else _file_name(main)
+    def read(folder: _Folder | None, file: str) -> bytes | None:
+        if folder:
+            own = folder.read(file) if file in wanted[folder] else folder.own(file)
+            return _importable(file) if own is None else own
+        if file not in imported:
+            return _importable(file)
+        has_file = _file_name(imported[file])
+        return _as_imported(imported[file]) if has_file else notebook_source(wanted[None][file])
 
-        @functools.cache
-        def read(file: str) -> bytes | None:
-            if copies and (copy := _read(copies / file)) is not None:
-                return copy
-            if folder:
-                own = folder.read(file) if file in entries else folder.own(file)
-                return _importable(file) if own is None else own
-            if file == _MAIN and not script:
-                return notebook_source(entries.get(_MAIN, ()))
-            return _as_imported(main) if file == script else _importable(file)
-
-        outermost = {f: {name.partition(".")[0] for name in each} for f, each in entries.items()}
-        return Needed(outermost, read, script)
-
-    return [needed(folder, entries) for folder, entries in wanted.items()]
+    return [
+        Needed(
+            entries,
+            functools.cache(functools.partial(read, folder)),
+            "" if folder else _file_name(main),
+        )
+        for folder, entries in wanted.items()
+    ]
 
 
 def _importable(file: str) -> bytes | None:

@@ -23,7 +23,7 @@ from lm.cli.failures import explain
 from lm.cli.main import _exit_status
 from lm.data import Corpus, cache
 from lm.errors import UserError
-from lm.experiment.export import export
+from lm.experiment.convert import export
 from lm.saved.loading import open_stored
 from lm.training import Checkpoints, processes
 from lm.training.logs import RunLog

@@ -130,6 +130,18 @@ def test_a_package_that_has_changed_gives_way_to_the_copy(tmp_path, monkeypatch)
     assert stored(name_of(order), "code")() == 2 and order() == 3
 
 
+def test_a_starting_points_copy_and_the_edited_file_may_be_one_file(tmp_path):
+    edit("mine.py", "import keys", "")
+    write_code(spec(import_file("mine.py").fit), tmp_path / "code")
+    inherited = name_of(stored("mine.py:fit", "code"))
+    edit("mine.py", "def get_config", "def head():\n    return 1\ndef get_config")
+    for names in ([inherited, "mine.py:head"], ["mine.py:head", inherited]):
+        assert code_of(names)["mine.py"] == Path("mine.py").read_bytes()
+    edit("mine.py", "+ extra", "- extra")
+    with pytest.raises(UserError, match=r"two different files named mine\.py"):
+        code_of([inherited, "mine.py:head"])
+
+
 def as_main(monkeypatch, text, file):
     main = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", main)

@@ -101,14 +101,17 @@ def make_optimizer(
         return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), rule)
 
     rising = round(warmup * steps)
-    falling = max(steps - rising, 1)
-    decays = {
-        "linear": optax.linear_schedule(1.0, final, falling),
-        "cosine": optax.cosine_decay_schedule(1.0, falling, final),
+    decays = {  # Each is a function of the share of the decay that is done.
+        "linear": optax.linear_schedule(1.0, final, 1),
+        "cosine": optax.cosine_decay_schedule(1.0, 1, final),
         "constant": optax.constant_schedule(1.0),
     }
     # optax's own warm-up begins at 0, which wastes the first step.
-    share = optax.join_schedules([lambda n: (n + 1) / max(rising, 1), decays[decay]], [rising])
+    phases = [
+        lambda step: (step + 1) / max(rising, 1),
+        lambda step: decays[decay](step / max(steps - rising, 1)),
+    ]
+    share = optax.join_schedules(phases, [rising])
     return Optimizer(_ByRole(rule_for), lambda step: learning_rate * share(step))
 
 

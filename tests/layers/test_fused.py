@@ -131,6 +131,8 @@ def test_each_device_runs_the_kernel_on_its_own_rows_and_heads(kernel, window, s
         spread = jax.jit(attend)()
     assert spread.addressable_shards[0].data.shape == (1, 140, 2, 8)
     assert_close(spread, alone)
+    with jax.set_mesh(make_mesh(MeshShape(4, 1, 1), batch_size=4)):  # Too few rows to split.
+        assert_close(jax.jit(attend)(), alone)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,6 @@ from lm.ui.flags import (
     define_text_field,
     placement,
     require_needed,
-    text_field,
 )
 from lm.ui.output import arriving_batches, print_json, print_table, print_text
 
@@ -219,8 +218,8 @@ def run_correct(flags: FlagValues) -> None:
     lines = read_inputs(flags.words) if flags.words else ()
     words = {word for line in lines for word in WORD.findall(line)}
     model = load(flags.model, flags.trust_code, kinds=["language_model"], **placement(flags))
-    field = text_field(flags, model.text_field)
-    texts = [flags.text] if flags.input is None else read_inputs(flags.input, field)
+    fields = flags.text_field or "", model.text_field
+    texts = [flags.text] if flags.input is None else read_inputs(flags.input, *fields)
     batches = arriving_batches(texts, flags.input, LINES_AT_ONCE)
     for result in correct_batches(model, batches, settings, words):
         if flags.json:

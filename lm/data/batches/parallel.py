@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm.data.batches.buckets import SHORTEST_BUCKET, Padded
+from lm.data.batches.buckets import SHORTEST_BUCKET, Padded, bucket_rows
 from lm.data.batches.examples import ExampleBatches, bucket_boundaries, padded_rows
 from lm.data.batches.windows import TokenBatch
 from lm.text import Tokenizer
@@ -99,6 +99,6 @@ def bucket_by_length(
     widths = min(choices, key=lambda w: w.sum() + len(set(w)) * _BATCHES_PER_SHAPE * budget)
     for width in np.unique(widths).tolist():
         members = keys[widths == width].tolist()
-        rows = min(max(budget // width, 1), 1 << (len(members) - 1).bit_length())
+        rows = bucket_rows(len(members), budget // width)
         for first in range(0, len(members), rows):
             yield members[first : first + rows], rows, width

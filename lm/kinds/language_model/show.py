@@ -35,7 +35,7 @@ from lm.kinds.language_model.plots import plot_ablation, plot_reliability
 from lm.problem.panels import attention, word_map
 from lm.ui.decoding_flags import decoding_from
 from lm.ui.figures import check_plot
-from lm.ui.flags import define_label_field, define_split, text_field
+from lm.ui.flags import define_label_field, define_split
 from lm.ui.output import arriving_batches, print_json, print_table
 from lm.ui.texts import print_results, print_scored, print_stream
 
@@ -118,7 +118,7 @@ def define_score(flags: FlagValues) -> None:
 
 
 def run_score(model: TextModel, flags: FlagValues) -> None:
-    inputs = read_inputs(flags.input, text_field(flags, model.text_field))
+    inputs = _inputs(model, flags)
     for texts in arriving_batches(inputs, flags.input, _SCORED_AT_ONCE, lambda t: len(t) + 16):
         results = zip(score(model, texts, flags.stride), texts, strict=True)
         print_scored(results, model.tokenizer, flags)
@@ -145,8 +145,7 @@ def run_generate(model: TextModel, flags: FlagValues) -> None:
     if chat and converses:
         return _converse(chat, flags.json)
 
-    field = text_field(flags, model.text_field)
-    given = [flags.prompt or ""] if flags.input is None else read_inputs(flags.input, field)
+    given = [flags.prompt or ""] if flags.input is None else _inputs(model, flags)
     first = 1
     for texts in arriving_batches(given, flags.input, flags.batch_size):
         prompts = [chat.prompt(text) if chat else text for text in texts]
@@ -158,6 +157,10 @@ def run_generate(model: TextModel, flags: FlagValues) -> None:
             print_results(text, results, decoding.n, flags.json)
         first += len(texts)
     return None
+
+
+def _inputs(model: TextModel, flags: FlagValues) -> Iterator[str]:
+    return read_inputs(flags.input, flags.text_field or "", usual=model.text_field)
 
 
 def _ablation_settings(flags: FlagValues) -> tuple[list[str], list[int]]:

@@ -89,7 +89,8 @@ def format_of(opened: Input, roles: Sequence[Role]) -> str:
     bare = _BARE_NAMES.fullmatch(sample[0])
     if not (is_alone or bare) or len(sample := list(filter(None, opened.sample(2)))) < 2:
         return "text"
-    return "csv" if is_alone or (bare and bare[1] in sample[1]) else "text"
+    heads_a_row = bare and bare[1] in sample[1] and not _BARE_NAMES.fullmatch(sample[1])
+    return "csv" if is_alone or heads_a_row else "text"
 
 
 def begins_as_json(opened: Input) -> bool:

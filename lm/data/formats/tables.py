@@ -253,7 +253,8 @@ def find_delimiter(sample: Sequence[str], preferred: str, headers: Headers) -> s
 def names_columns(sample: Sequence[str], delimiters: str, headers: Headers) -> bool:
     """Whether one of the first lines, of a file that may be prose, names one of several columns."""
     rows = (row for delimiter in delimiters for row in _leniently(sample[:5], delimiter))
-    return any(len(row.cells) > 1 and headers.named(row) for row in rows)
+    named = (row for row in rows if len(row.cells) > 1 and headers.named(row))
+    return any(not row.cells[1].startswith(" ") or row.keys <= _USUAL for row in named)
 
 
 def _leniently(sample: Iterable[str], delimiter: str) -> list[Row]:

@@ -65,7 +65,9 @@ def test_commas_in_one_column_hide_no_rows(save, answers):
         list(read_inputs(path))
 
 
-@pytest.mark.parametrize("title", ["", "My pairs\n", "My pairs\t\n\t\n", "Pairs\nof 2026\n\n"])
+@pytest.mark.parametrize(
+    "title", ["", "My pairs\n", "My pairs\t\n", "My pairs\t\n\t\n", "Pairs\nof 2026\n\n"]
+)
 @pytest.mark.parametrize("header", ["", "de\ten\n", "Source text\tEnglish sentence\n"])
 def test_a_title_is_never_a_pair(save, title, header):
     rows = [("Guten Morgen", "Good morning"), *PAIRS, ("Text", "text")]

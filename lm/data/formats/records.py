@@ -1,6 +1,7 @@
 """Opens a file of records, whatever its format: JSON, CSV, TSV, a workbook or Parquet."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -173,7 +174,8 @@ def _sheet(file: File, headers: Headers) -> list[Row]:
             if file.member and not file.is_packed:
                 require(file.member in book.sheet_names, f"{file}: the sheets are {names}.")
                 names = [file.member]
-            cells = {name: book.get_sheet_by_name(name).to_python(False) for name in names}
+            sheet = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
+            cells = {name: sheet(name).to_python(skip_empty_area=False) for name in names}
         except calamine.CalamineError as error:
             raise UserError(f"{file} is damaged, locked or no workbook ({error}).") from error
     sheets = {

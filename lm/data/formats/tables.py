@@ -75,6 +75,7 @@ class Headers:
         named = [*asked, *(role.usual for role in roles if role.usual)]
         self._given = {field_key(name) for name in named if not name.isdecimal()}
         self._by_number = bool(asked) and all(map(str.isdecimal, asked))
+        self._needs_two = sum(role.needed for role in roles) > 1
         self._may_lack = any(map(str.isdecimal, named))
         self._known = self._given | {field_key(name) for role in roles for name in role.all_names}
 
@@ -108,9 +109,8 @@ class Headers:
             return Layout(1, None, numbers)
         if self._former or self._has_header(head, below, is_one_column):
             return Layout(head.line, head.cells, numbers if self._by_number else _distinct(head))
-        # Right above the first whole row, one with as many cells only has some that are empty.
         while top and rows[top - 1].line + 1 == rows[top].line:
-            if len(rows[top - 1].cells) < len(numbers):
+            if self._is_title(rows[top - 1], len(numbers)):
                 break
             top -= 1
         return Layout(rows[top].line if top else 1, None, numbers)
@@ -131,6 +131,11 @@ class Headers:
             # In a single column, `""` is how a writer tells an empty cell from an empty line.
             if "".join(cells).strip() or (width == 1 and cells == [""]):
                 yield Record(line, dict(itertools.zip_longest(names, cells[:width], fillvalue="")))
+
+    def _is_title(self, row: Row, width: int) -> bool:
+        """Right above the first whole row, it may instead be a row with empty cells."""
+        is_phrase = re.fullmatch(r"\S+ .*[^.!?]", row.cells[0].strip())
+        return len(row.cells) < width or bool(is_phrase and self._needs_two)
 
     def _has_header(self, head: Row, below: Sequence[Row], is_one_column: bool) -> bool:
         if head.keys & self._given and not self._by_number:

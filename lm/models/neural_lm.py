@@ -15,10 +15,9 @@ from lm.data.batches.buckets import Padded, bucket_length
 from lm.errors import require
 from lm.layers import State
 from lm.layers.weights import takes_weights
-from lm.models.few_rows import FEW_ROWS, for_few_rows
 from lm.models.likelihood import target_logprobs, token_logprobs
 from lm.models.networks import UNLIMITED, Decoder, compute_dtype
-from lm.models.running import apply, running
+from lm.models.running import FEW_ROWS, apply, for_few_rows, running
 
 _STREAM_CHUNK = 1024  # Tokens of a row that a model with no limit on its context reads at once.
 _OUTPUT_ROWS = 512  # Predictions that are made at once, to bound the size of the logits.

@@ -6,9 +6,8 @@ from lm.tasks.contrast import InBatchNegatives
 from lm.tasks.distil import Distil
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
-from lm.tasks.next_token import BothWays, NextToken
+from lm.tasks.next_token import BothWays, NextToken, Translate
 from lm.tasks.tag import Tag
-from lm.tasks.translate import Translate
 from lm.tasks.word2vec import Word2Vec
 
 __all__ = [

@@ -1,19 +1,27 @@
 """Sources and their targets, held in memory: two line-aligned files, or records."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lm.data.copies import one_spelling, share_of_copies
 from lm.data.formats.decoding import Input, open_inputs
 from lm.data.formats.fields import SOURCE, TARGET, Record, Role, Table
-from lm.data.formats.files import Source, shown
-from lm.data.formats.records import open_table
+from lm.data.formats.files import Source, find_regular, shown
+from lm.data.formats.records import open_records, open_table
 from lm.data.formats.texts import NO_FIELDS, Fields, align, empty, holds_records, read_targets
-from lm.errors import require
+from lm.errors import UserError, require
+
+INSTRUCTED = "instruction+input"  # As a `text_field`: the instruction, and any input after it.
+INSTRUCTION = Role("instruction", "text_field", ("instruction",), needed=False)
+_INPUTS = ("input", "context", "article", "document")
+
+_log = logging.getLogger(__name__)
 
 
 class Pair(NamedTuple):
@@ -90,7 +98,7 @@ def read_pairs(
       encoding: That of a file that is not Unicode.
     """
     if not targets:
-        return _read(data, SOURCE.given(text_field), TARGET.given(label_field), encoding)
+        return _read(data, _source_role(text_field), TARGET.given(label_field), encoding)
     sources = read_sources(data, text_field, encoding=encoding)
     others = read_targets(targets, label_field, encoding)
     rows, others = align(list(sources.rows), sources.sources, others)
@@ -107,29 +115,107 @@ def read_sources(data: Source, text_field: str = "", usual: str = "", encoding: 
 
     `usual` is a model's field, which is taken if it is there and no other is set.
     """
-    return _read(data, SOURCE.given(text_field, usual), TARGET._replace(needed=False), encoding)
+    return _read(data, _source_role(text_field, usual), TARGET._replace(needed=False), encoding)
+
+
+def stream_sources(data: Source, text_field: str = "", usual: str = "") -> Iterator[Pair]:
+    """The rows of `read_sources`, each as soon as it has arrived."""
+    roles = _source_role(text_field, usual), TARGET._replace(needed=False)
+    return (row for row, _ in _rows(open_inputs(data), *roles, shown(data)))
+
+
+def holds_responses(source: Source, text_field: str = "", label_field: str = "") -> bool:
+    """Whether its first record has both fields or, with none named, the usual two and no `text`."""
+    file, prompt = find_regular(source)[0], text_field.removesuffix("+input")
+    if not holds_records(file, prompt):
+        return False
+    if label_field.isdecimal():  # A table with no header has no names to go by.
+        return True
+    with contextlib.suppress(UserError):  # If it is unreadable, the reader of plain text says why.
+        roles = SOURCE.given("", prompt or "prompt"), TARGET.given(label_field)
+        table = open_records(Input(file), *roles, INSTRUCTION)
+        is_instructed = table.find("instruction") and not file.reading.former
+        responses = ["response", "completion", *["output"] * bool(is_instructed)]
+        has_prompt = table.find(prompt) if prompt else table.find("prompt") or is_instructed
+        is_text = not label_field and table.find("text")
+        return bool(
+            not is_text
+            and has_prompt
+            and table.present([label_field] if label_field else responses)
+        )
+    return False
+
+
+def read_responses(
+    data: Source, targets: Source | None = None, text_field: str = "", label_field: str = ""
+) -> Pairs:
+    """As `read_pairs`, less those with a blank response, which are counted and reported."""
+    pairs = read_pairs(data, targets, text_field, label_field)
+    answered = [bool(text.strip()) for text in pairs.targets]
+    require(any(answered), f"All the pairs of {pairs.name} have no response. Fill them in.")
+    if not all(answered):
+        _log.warning(
+            "Left out %d of %d pairs of %s, which have no response. The first is on line %d.",
+            *(answered.count(False), len(pairs), pairs.name),
+            pairs.rows[answered.index(False)].line,
+        )
+    return pairs.select(answered)
+
+
+def _source_role(asked: str, usual: str = "") -> Role:
+    return SOURCE.given(*("" if field == INSTRUCTED else field for field in (asked, usual)))
 
 
 def _read(data: Source, source: Role, target: Role, encoding: str) -> Pairs:
-    rows, fields = list[Pair](), Fields()
-    for opened in open_inputs(data, encoding):
+    rows, fields = zip(
+        *_rows(open_inputs(data, encoding), source, target, shown(data)), strict=True
+    )
+    return Pairs(list(rows), shown(data), fields[-1])
+
+
+def _rows(
+    files: Iterable[Input], source: Role, target: Role, name: str
+) -> Iterator[tuple[Pair, Fields]]:
+    """Each row, with the names of its fields if it has any."""
+    row = None
+    for opened in files:
         if table := _open(opened, source, target):
-            first, second = table.resolve()
-            second = second if target.needed else ""
-            fields = Fields() if first.isdecimal() else Fields(first, second) if first else fields
-            rows += (
-                Pair(table.text(r, first), second and table.text(r, second), r.line) for r in table
+            rows = _record_rows(table, source, target, bool(opened.file.reading.former))
+        else:
+            require(
+                not target.needed or opened.is_blank(),
+                f"{opened.name} holds no targets. Give a file of them (--targets, or in a config "
+                "data.train_targets and data.valid_targets), or pairs as .tsv, .csv or .jsonl.",
             )
-            continue
-        require(
-            not target.needed or opened.is_blank(),
-            f"{opened.name} holds no targets. Give a file of them (--targets, or in a config "
-            "data.train_targets and data.valid_targets), or pairs as .tsv, .csv or .jsonl.",
+            rows = ((Pair(line, "", number), Fields()) for number, line in enumerate(opened, 1))
+        for row in rows:
+            yield row
+    if row is None:
+        raise empty(name)
+
+
+def _record_rows(
+    table: Table, source: Role, target: Role, is_former: bool
+) -> Iterator[tuple[Pair, Fields]]:
+    inputs: tuple[str, ...] = ()
+    if table.find("instruction") and not (source.asked or table.find(source.usual) or is_former):
+        # Beside anything but a `target`, a `source` says where the record came from.
+        inputs = (*_INPUTS, "source") if table.find("target") else _INPUTS
+        given = Role("input", "text_field", inputs, needed=False)
+        first, second, _ = table.resolve(INSTRUCTION._replace(needed=True), target, given)
+        inputs = tuple(
+            field for field in dict.fromkeys([*table.present(inputs), *inputs]) if field != second
         )
-        rows += (Pair(line, "", number) for number, line in enumerate(opened, 1))
-    if not rows:
-        raise empty(shown(data))
-    return Pairs(rows, shown(data), fields)
+    else:
+        first, second = table.resolve(source, target)
+    second = second if target.needed else ""
+    fields = Fields() if first.isdecimal() else Fields(INSTRUCTED if inputs else first, second)
+    for record in table:
+        text = table.text(record, first)
+        if inputs:
+            parts = [text, *(table.text(record, f) for f in inputs if f in record.fields)]
+            text = "\n\n".join(filter(str.strip, parts))
+        yield Pair(text, second and table.text(record, second), record.line), fields
 
 
 def _open(opened: Input, source: Role, target: Role) -> Table | None:
@@ -138,7 +224,7 @@ def _open(opened: Input, source: Role, target: Role) -> Table | None:
     is_tatoebas = "\tCC-BY" in "".join(opened.sample()[:1]) if file.format == "text" else False
     if not (target.needed or is_tatoebas or file.is_pipe or holds_records(file, field)):
         return None
-    table = open_table(opened, source, target)
+    table = open_table(opened, source, target, INSTRUCTION)
     return table and Table(map(_flattened, table), table.name, table.roles)
 
 

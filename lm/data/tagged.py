@@ -1,19 +1,30 @@
 """Sentences with a tag on each word, held in memory."""
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import logging
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from lm.data.copies import one_spelling, share_of_copies
-from lm.data.formats.conll import NO_TAG, Conll, parse_conll, read_files
+from lm.data.formats.conll import NO_TAG, parse_conll
+from lm.data.formats.decoding import Input, open_inputs
+from lm.data.formats.fields import TEXT, Role, Table, mostly
 from lm.data.formats.files import Source, shown
+from lm.data.formats.records import begins_as_json, format_of, open_records
 from lm.data.labels import in_order
 from lm.errors import require
 from lm.metrics.entities import OUTSIDE, find_scheme, in_scheme, split_tag, standard_tag
+
+WORDS = Role("words", "text_field", ("tokens", "words", *TEXT.names, "token word"), TEXT.tests)
+TAGS = Role("tags", "label_field", ("tags labels ner_tags ner upos pos_tags", "tag label"))
+
+Sentence = tuple[list[str], list[str], Sequence[int]]  # The words, their tags and their lines.
 
 _log = logging.getLogger(__name__)
 
@@ -106,7 +117,7 @@ class Tagged:
 def read_tagged(
     source: Source, text_field: str = "", label_field: str = "", labels: Collection[str] = ()
 ) -> Tagged:
-    """Reads CoNLL-U or column CoNLL. Words whose tag is `_` are counted and reported.
+    """Reads CoNLL, or records that hold lists. Words whose tag is `_` are counted and reported.
 
     Args:
       source: A file, a folder or a glob.
@@ -116,13 +127,17 @@ def read_tagged(
     """
     words, tags, name = [], [], shown(source)
     firsts: dict[str, tuple[str, int]] = {}
-    for file in (parse_conll(*named) for named in read_files(source)):
-        own = _tags(file, text_field, label_field, labels)
-        words += file.words(text_field)
-        tags += own
-        for rows, sentence in zip(file.sentences, own, strict=True):
-            for row, tag in zip(rows, sentence, strict=True):
-                firsts.setdefault(tag, (file.name, row.line))
+    for opened in open_inputs(source):
+        roles = WORDS.given(text_field), TAGS.given(label_field)
+        if holds_sentences(opened, *roles):
+            sentences = _from_records(open_records(opened, *roles))
+        else:
+            sentences = _from_conll(opened, text_field, label_field, labels)
+        for own_words, own_tags, lines in sentences:
+            words.append(own_words)
+            tags.append(own_tags)
+            for tag, line in zip(own_tags, lines, strict=True):
+                firsts.setdefault(tag, (opened.name, line))
     places = {tag: f"{file}, line {line}" for tag, (file, line) in firsts.items()}
     require(any(firsts), f"No word of {name} has a tag. Fill them in, or set label_field.")
     if "" in places:
@@ -133,15 +148,83 @@ def read_tagged(
     return Tagged(words, tags, name, next(at[1] for tag, at in firsts.items() if tag), places)
 
 
-def _tags(
-    file: Conll, text_field: str, label_field: str, labels: Collection[str]
-) -> list[list[str]]:
-    column = file.tag_column(label_field, labels)
+def holds_sentences(opened: Input, *roles: Role) -> bool:
+    """Whether it has a record for each sentence, where CoNLL has a line for each word."""
+    if opened.file.format in ("json", "parquet", "workbook") or begins_as_json(opened):
+        return True
+    lines = first_words(opened)
+    if mostly(lambda line: "\t" in line)(lines):
+        long = mostly(lambda line: any(len(cell.split()) > 2 for cell in line.split("\t")))
+        return long(lines[1:]) and format_of(opened, roles) == "tsv"
+    return format_of(opened, roles) == "csv"
+
+
+def first_words(opened: Input) -> list[str]:
+    """Its first lines, less blank ones and comments. After a tab, a pipe is given time for two."""
+    least, lines = 0, list[str]()
+    while len(lines) < 1 + ("\t" in "".join(lines)):
+        sample = list(filter(str.strip, opened.sample(least := least + 1)))
+        lines = [line for line in sample if line[0] != "#"]
+        if len(sample) < least:
+            break
+    return lines
+
+
+def listed(value: Any) -> list[Any] | None:
+    """A field's list, even one that a table holds as text."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            value = ast.literal_eval(value)
+    return value if isinstance(value, list) else None
+
+
+def _from_records(table: Table) -> Iterator[Sentence]:
+    table.ahead()
+    fields, longest = table.resolve(), 0
+    names = dict(enumerate(table.declared.get(fields[1], ())))
+    for record in table:
+        words, tags = (
+            table.text(record, field).split() if found is None else found
+            for field in fields
+            for found in [listed(record.fields.get(field))]
+        )
+        place = f"{table.name}, line {record.line}"
+        require(
+            len(words) == len(tags),
+            f"{place}: {len(words)} words and {len(tags)} tags. Give a tag for each word.",
+        )
+        tags = [names.get(tag, tag) if isinstance(tag, int) else tag for tag in tags]
+        require(
+            all(isinstance(tag, str) for tag in tags),
+            f"{place}: the tags are not all names, and numbers do not say which mark entities. "
+            "Write them as O, B-PER or NOUN.",
+        )
+        longest = max(longest, len(words))
+        if words:
+            yield list(map(str, words)), _filled(tags), [record.line] * len(tags)
+    require(
+        longest != 1,
+        f"{table.name} has one word in each record, and a record is a sentence. For a word on each "
+        "line, save it with tabs, and with a blank line after each sentence.",
+    )
+
+
+def _from_conll(
+    opened: Input, text_field: str, label_field: str, labels: Collection[str]
+) -> Iterator[Sentence]:
+    file = parse_conll(list(opened), opened.name)
+    column = file.tag_column(label_field, labels, nested=not opened.file.reading.former)
     require(
         column != file.word_column(text_field),
         f"{file.name}, line {file.sentences[0][0].line}: column {column + 1} would be both the "
         "words and their tags. Put a tab and a tag after each word, or set label_field.",
     )
-    if file.names[column] in ("feats", "misc"):  # There `_` is a value: no features.
-        return file.cells(column)
-    return [[tag if tag != NO_TAG else "" for tag in tags] for tags in file.cells(column)]
+    tags = file.cells(column)
+    if file.names[column] not in ("feats", "misc"):  # There `_` is a value: no features.
+        tags = list(map(_filled, tags))
+    lines = ([row.line for row in rows] for rows in file.sentences)
+    return zip(file.words(text_field), tags, lines, strict=True)
+
+
+def _filled(tags: list[str]) -> list[str]:
+    return ["" if tag == NO_TAG else tag for tag in tags]

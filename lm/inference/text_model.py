@@ -8,8 +8,7 @@ import numpy as np
 
 from lm.data import Corpus
 from lm.data.formats.files import Source
-from lm.data.parallel import Pairs
-from lm.data.responses import holds_responses, read_responses
+from lm.data.parallel import Pairs, holds_responses, read_responses
 from lm.errors import require, warn_once
 from lm.inference import scoring
 from lm.inference.protocol import LanguageModel

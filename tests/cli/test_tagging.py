@@ -120,6 +120,21 @@ def test_predict_writes_conll_back_and_keeps_a_row_for_each_line_of_text(run, tm
     assert last["words"] == ["and", ",", "and"] and len(last["probabilities"]) == 3
 
 
+@pytest.mark.parametrize(
+    "content", ['{"id": 1, "text": "Bdkmpzville saw"}\n', "id,text\n1,Bdkmpzville saw\n"]
+)
+def test_predict_reads_records_from_a_pipe(run, content):
+    done = call_lm("predict", f"--model={run}", "--input=-", input=content)
+    assert done.stdout == "Bdkmpzville/B-LOC saw/O\n"
+
+
+def test_conll_is_tagged_alike_in_parts(run, tmp_path, monkeypatch):
+    data = write(tmp_path / "in.conll", made_up_entities(3, seed=1))
+    whole = call_lm("predict", f"--model={run}", f"--input={data}").stdout
+    monkeypatch.setattr("lm.kinds.tagger.show._WORDS_AT_ONCE", 1)
+    assert call_lm("predict", f"--model={run}", f"--input={data}").stdout == whole
+
+
 @pytest.mark.parametrize(("tag", "keeps"), [("B-LOC", True), ("B-CITY", False)])
 def test_init_keeps_a_head_whose_labels_cover_the_data(run, tmp_path, tag, keeps):
     data = write(tmp_path / "more.conll", [[(word, tag), ("saw", "O")] for word in "AB"])

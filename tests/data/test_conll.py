@@ -4,8 +4,10 @@ import pytest
 
 from lm.data import Tagged, read_tagged
 from lm.data.formats.conll import parse_conll
+from lm.data.formats.decoding import open_inputs
+from lm.data.tagged import WORDS as WORDS_FIELD
 from lm.errors import UserError
-from lm.kinds.tagger.inputs import column_for_tags, find_unit, read_untagged, split_words
+from lm.kinds.tagger.inputs import column_for_tags, find_unit, is_conll, read_sentences, split_words
 from support import data_file
 
 CONLLU = """\
@@ -138,7 +140,7 @@ def test_a_column_of_something_else_is_not_overwritten():
 
 
 @pytest.mark.parametrize(
-    ("content", "sentences", "is_conll"),
+    ("content", "sentences", "has_columns"),
     [
         (COLUMNS, WORDS, True),
         (TABS, WORDS, True),
@@ -148,9 +150,43 @@ def test_a_column_of_something_else_is_not_overwritten():
         ("Hello\nWorld\n", [["Hello"], ["World"]], False),
     ],
 )
-def test_prose_is_told_from_columns(file, content, sentences, is_conll):
-    (read,) = read_untagged(file(content), ["O", "I-ORG", "."])
-    assert (read.sentences, read.conll is not None) == (sentences, is_conll)
+def test_prose_is_told_from_columns(file, content, sentences, has_columns):
+    [opened] = open_inputs(file(content))
+    assert is_conll(opened, ["O", "I-ORG", "."], WORDS_FIELD) == has_columns
+    if has_columns:
+        assert parse_conll(list(opened), "it").words() == sentences
+    else:
+        assert list(read_sentences(opened, WORDS_FIELD)) == sentences
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"id": 7, "tokens": ["EU", "is", "in"], "ner_tags": ["I-ORG", "O", "O"]}'),
+        ("a.txt", '{"text": "EU is in", "tags": ["I-ORG", "O", "O"]}'),
+        ("a.csv", "id,text,tags\n7,EU is in,I-ORG O O\n"),
+        ("a.csv", "tokens,tags\n\"['EU', 'is', 'in']\",\"['I-ORG', 'O', 'O']\"\n"),
+        ("a.tsv", "id\ttext\ttags\n7\tEU is in\tI-ORG O O\n"),
+    ],
+)
+def test_a_record_is_a_sentence(file, name, content):
+    data, [opened] = read_tagged(file(content, name)), open_inputs(file(content, name))
+    assert (data.words, data.tags) == ([["EU", "is", "in"]], [["I-ORG", "O", "O"]])
+    assert not is_conll(opened, ["O", "I-ORG"], WORDS_FIELD)
+    assert list(read_sentences(opened, WORDS_FIELD)) == data.words
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"tokens": ["a", "b"], "tags": [0, 1]}', "line 1: the tags are not all names"),
+        ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: 2 words and 1 tags"),
+        ("a.csv", "token,tag\nEU,I-ORG\nrejects,O\n", "one word in each record"),
+    ],
+)
+def test_records_that_are_not_tagged_sentences_are_refused(file, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read_tagged(file(content, name))
 
 
 @pytest.mark.parametrize(

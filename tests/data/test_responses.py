@@ -1,9 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 from tiny_models import write_model, write_tokenizer
 
 from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
-from lm.data.responses import holds_responses, read_responses
+from lm.data.parallel import holds_responses, read_pairs, read_responses, stream_sources
 from lm.saved.loading import open_stored
 from lm.text import ByteTokenizer
 
@@ -61,6 +63,23 @@ def test_a_cut_pair_keeps_the_prompts_end_and_the_responses_start(prompt, respon
     assert (ids[-1] == BYTES.eos_id) == kept.endswith(response)
 
 
+@pytest.mark.parametrize("names", ["input output", "context response", "source target"])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_an_instruction_is_read_before_its_input(tmp_path, names, suffix):
+    header = ["instruction", *names.split()]
+    rows = [["Say hello.", "", "hello"], ["Reverse the words.", "red green", "green red"]]
+    lines = [",".join(row) for row in (header, *rows)]
+    if suffix == "jsonl":  # The first record has no input at all.
+        lines = [json.dumps({k: v for k, v in zip(header, row, strict=True) if v}) for row in rows]
+    (file := tmp_path / f"pairs.{suffix}").write_text("\n".join(lines))
+    pairs = read_pairs(file)
+    assert pairs.sources == ["Say hello.", "Reverse the words.\n\nred green"]
+    assert pairs.targets == ["hello", "green red"]
+    assert read_pairs(file, None, *pairs.fields) == pairs and holds_responses(file, *pairs.fields)
+    assert [row.source for row in stream_sources(file, usual=pairs.fields[0])] == pairs.sources
+    assert read_pairs(file, text_field="instruction").sources == [row[0] for row in rows]
+
+
 def test_pairs_with_no_response_are_counted_and_located(tmp_path, caplog):
     file = tmp_path / "pairs.csv"
     file.write_text("Prompt,Response\nshort one,yes\nno answer,\na rather longer one,no\n")
@@ -75,6 +94,8 @@ def test_pairs_with_no_response_are_counted_and_located(tmp_path, caplog):
         ("a.tsv", "PROMPT\tresponse\na b\tc", (), True),
         ("a.jsonl", '{"prompt": "a", "response": "c", "text": "a c"}', (), False),
         ("a.csv", "id,sentence\n1,a b", (), False),
+        ("a.jsonl", '{"instruction": "a b", "input": "", "output": "c"}', (), True),
+        ("a.csv", "instruction,context,response\na b,,c", (), True),
         ("a.txt", "prompt,response\na,b", (), False),
         ("a.jsonl", '{"q": "a b", "a": "c"}', ("q", "a"), True),
         ("a.csv", "id,sentence\n1,a b", ("q", "a"), False),

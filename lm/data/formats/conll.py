@@ -3,19 +3,17 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from lm.data.formats.compression import plain_name
-from lm.data.formats.decoding import read_lines
-from lm.data.formats.files import Source, find_inputs, shown
 from lm.errors import UserError, require
 from lm.metrics.entities import OUTSIDE, marks_entities, split_tag
 
 CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 NO_TAG = "_"
-WORD_NAMES = ("form", "word", "words", "token", "tokens", "text")
-TAG_NAMES = ("upos", "xpos", "tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "chunk")
+_WORD_NAMES = ("form", "word", "words", "token", "tokens", "text")
+_TAG_NAMES = ("upos", "xpos", "tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "chunk")
 
 _PHRASES = {"NP", "VP", "PP", "NC", "VC", "PC"}  # CoNLL-2003 has such chunks beside its entities.
 _SPACES = re.compile("[ \t]+")  # A no-break space belongs to its word.
@@ -62,25 +60,24 @@ class Conll:
         """By default the first, or the second if the first numbers the words."""
         if field:
             return self._column(field, "text_field")
-        named = [self.names.index(name) for name in WORD_NAMES if name in self.names]
+        named = [self.names.index(name) for name in _WORD_NAMES if name in self.names]
         return named[0] if named else int(len(self.names) > 2 and _numbered(self.sentences))
 
-    def tag_column(self, field: str = "", labels: Collection[str] = ()) -> int:
+    def tag_column(self, field: str = "", labels: Collection[str] = (), nested: bool = True) -> int:
         """By default CoNLL-U's `upos`, the last that a header names as tags, or the last.
 
-        Of nested entities it is the outer ones. A model's `labels` can settle any other doubt,
-        and so does the field "last".
+        Of `nested` entities it is the outer ones. A model's `labels` can settle any other doubt.
         """
-        if field not in ("", "last"):
+        if field:
             return self._column(field, "label_field")
         if self.names == CONLLU:
             return CONLLU.index("upos")
         others = [i for i, name in enumerate(self.names) if name != "id"]
-        named = [i for i in others if self.names[i] in TAG_NAMES]
+        named = [i for i in others if self.names[i] in _TAG_NAMES]
         usual = self.names.index("upos") if self.is_conllu and "upos" in self.names else None
         usual = max(named or others, default=0) if usual is None else usual
         values = {i: {tag for tags in self.cells(i) for tag in tags} - {NO_TAG} for i in others}
-        if field or not (self.is_conllu or (not named and marks_entities(values[usual]))):
+        if not (nested and (self.is_conllu or (not named and marks_entities(values[usual])))):
             return usual
         kinds = {i: _kinds(values[i]) for i in set(others) - {self.word_column(), usual}}
         rivals = sorted([usual, *(i for i in kinds if kinds[i] and not kinds[i] & _PHRASES)])
@@ -181,9 +178,16 @@ class Conll:
         return bool(_METADATA.match(line) or (_REMARK.match(line) and not fits))
 
 
-def read_files(source: Source) -> Iterator[tuple[list[str], str]]:
-    """The lines and the name of each file. "-" is standard input."""
-    return ((list(read_lines(path)), shown(path)) for path in find_inputs(source))
+def whole_sentences(lines: Iterable[str]) -> Iterator[list[str]]:
+    """The lines, cut after the blank one that ends each sentence."""
+    block, has_words = [], False
+    for line in lines:
+        block.append(line)
+        if has_words and not line.strip():
+            yield block
+            block, has_words = [], False
+        has_words |= bool(line.strip()) and not line.startswith(("#", "-DOCSTART-"))
+    yield from [block] if block else []
 
 
 def parse_conll(lines: Sequence[str], name: str) -> Conll:
@@ -207,7 +211,7 @@ def parse_conll(lines: Sequence[str], name: str) -> Conll:
     require(file.sentences, no_words)
     (top, *rest), *others = file.sentences
     titles = [cell.lower() for cell in top.cells]
-    if file.is_conllu or not (set(titles) & set(WORD_NAMES) and set(titles) & set(TAG_NAMES)):
+    if file.is_conllu or not (set(titles) & set(_WORD_NAMES) and set(titles) & set(_TAG_NAMES)):
         return file
     require(rest or others, f"{name} holds a header and no words. Give a file that has some.")
     sentences = [rest, *others] if rest else others

@@ -12,8 +12,7 @@ from lm.config import build
 from lm.data import Corpus, TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.batches.examples import document_batches
 from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
-from lm.data.parallel import Pairs
-from lm.data.responses import holds_responses, read_responses
+from lm.data.parallel import Pairs, holds_responses, read_responses
 from lm.errors import UserError, require
 from lm.inference import LanguageModel, TextModel, evaluate, generate
 from lm.kinds.language_model.compare import NEGLIGIBLE, information_lost

@@ -1,16 +1,18 @@
-"""What a tagger is asked to tag: CoNLL files, or plain text with a sentence on each line."""
+"""What a tagger is asked to tag: CoNLL, or a sentence in each line or record, cut into words."""
 
 import functools
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
 
 from lm.data.formats.compression import plain_name
-from lm.data.formats.conll import CONLLU, NO_TAG, Conll, parse_conll, read_files
-from lm.data.formats.files import Source
+from lm.data.formats.conll import CONLLU, NO_TAG, Conll
+from lm.data.formats.decoding import Input
+from lm.data.formats.fields import Role
+from lm.data.formats.records import open_table
 from lm.data.formats.texts import empty
-from lm.errors import require, require_choice
+from lm.data.tagged import first_words, holds_sentences, listed
+from lm.errors import require
 from lm.metrics.entities import OUTSIDE
 
 FORMATS = ("auto", "conll", "text", "words")
@@ -22,32 +24,47 @@ _LONGEST_WORD = 4  # Of Chinese, but for a few.
 _CLITIC = re.compile(r"(?<=\w)(n['’]t|['’](?:s|m|d|re|ve|ll))$", re.IGNORECASE)
 
 
-class Untagged(NamedTuple):
-    sentences: list[list[str]]
-    conll: Conll | None  # The file, if it is one to write the tags into.
+def is_conll(opened: Input, labels: Collection[str], words: Role) -> bool:
+    """`labels`, a model's tags, help to tell columns from short lines."""
+    if _CONLL_SUFFIX.fullmatch(plain_name(opened.name)):
+        return True
+    if holds_sentences(opened, words):
+        return False
+    lines = first_words(opened)
+    rows = [line.split() for line in lines]
+    tabbed = sum("\t" in line.strip() and len(line.split("\t")[0].split()) < 3 for line in lines)
+    # Some tags are punctuation, which ends a line of prose too.
+    tags = {NO_TAG, OUTSIDE, *(label for label in labels if label[0].isalnum())}
+    tagged = sum(len(row) > 1 and row[-1] in tags for row in rows)
+    if 2 * max(tabbed, tagged) > len(rows):
+        return True
+    breaks = "\n".join(map(str.strip, opened.sample())).strip().count("\n\n")
+    widths = set(map(len, rows))
+    # A few lines of prose may have one width by chance, but that width is seldom 1.
+    is_even = widths == {1} or (len(widths) == 1 and len(rows) >= 20 and breaks > 1)
+    return is_even and 0 < breaks < len(rows) - 1
 
 
-def read_untagged(
-    source: Source,
-    labels: Collection[str],
-    text_field: str = "",
-    format: str = "auto",
-    unit: str = "",
-) -> Iterator[Untagged]:
-    """Each file's sentences. `labels`, a model's tags, help to tell columns from short lines.
+def read_sentences(
+    opened: Input, words: Role, format: str = "auto", unit: str = ""
+) -> Iterator[list[str]]:
+    """The words of each line or record, as it arrives. "words" splits at white space alone."""
 
-    The `format` is "conll", "text" for `split_words`, or "words" to split at white space alone.
-    """
-    require_choice("format", format, FORMATS)
-    for lines, name in read_files(source):
-        if not any(map(str.strip, lines)):
-            raise empty(name)
-        if format == "conll" or (format == "auto" and _is_conll(lines, name, labels)):
-            file = parse_conll(lines, name)
-            yield Untagged(file.words(text_field if len(file.names) > 1 else ""), file)
-        else:
-            split = str.split if format == "words" else lambda text: split_words(text, unit)
-            yield Untagged(list(map(split, lines)), None)
+    def split(text: str) -> list[str]:
+        return text.split() if format == "words" else split_words(text, unit)
+
+    is_plain = format != "auto" and opened.file.format == "tsv" and not words.asked
+    if is_plain or not (table := open_table(opened, words)):
+        if opened.is_blank():
+            raise empty(opened.name)
+        yield from map(split, opened)
+        return
+    if not table.ahead(1):
+        raise empty(opened.name)
+    [field] = table.resolve()
+    for record in table:
+        found = listed(record.fields.get(field))
+        yield split(table.text(record, field)) if found is None else list(map(str, found))
 
 
 def column_for_tags(file: Conll, labels: Collection[str], usual: str = "") -> int | None:
@@ -56,9 +73,7 @@ def column_for_tags(file: Conll, labels: Collection[str], usual: str = "") -> in
     None asks for a new one, so that no other annotation is overwritten.
     """
     numbers = [str(number + 1) for number in range(len(file.names))]
-    column = file.tag_column(
-        usual if usual.lower() in (*file.names, *numbers, "last") else "", labels
-    )
+    column = file.tag_column(usual if usual.lower() in (*file.names, *numbers) else "", labels)
     fits = [cell in labels or cell == NO_TAG for cells in file.cells(column) for cell in cells]
     if file.names == CONLLU:
         require(
@@ -120,20 +135,3 @@ def _word(by_character: bool, is_cut: bool) -> re.Pattern[str]:
         | [.!?]+ | -+ | \S[\ufe0f\U0001f3fb-\U0001f3ff]*""",
         re.VERBOSE,
     )
-
-
-def _is_conll(lines: Sequence[str], name: str, labels: Collection[str]) -> bool:
-    if _CONLL_SUFFIX.fullmatch(plain_name(name)):
-        return True
-    rows = [line.split() for line in lines if line.strip() and not line.startswith("#")]
-    tabbed = sum("\t" in line.strip() and len(line.split("\t")[0].split()) < 3 for line in lines)
-    # Some tags are punctuation, which ends a line of prose too.
-    tags = {NO_TAG, OUTSIDE, *(label for label in labels if label[0].isalnum())}
-    tagged = sum(len(row) > 1 and row[-1] in tags for row in rows)
-    if 2 * max(tabbed, tagged) > len(rows):
-        return True
-    breaks = "\n".join(map(str.strip, lines)).strip().count("\n\n")
-    widths = set(map(len, rows))
-    # A few lines of prose may have one width by chance, but that width is seldom 1.
-    is_even = widths == {1} or (len(widths) == 1 and len(rows) >= 20 and breaks > 1)
-    return is_even and 0 < breaks < len(rows) - 1

@@ -38,14 +38,13 @@ VALID_WORK = 1e12  # The most words times parameters that a run's closing figure
 class Tagging(Problem):
     # The share of the sentences with no entity to train on. Fewer cost less, and raise the recall.
     without_entities: float = 1.0
-    default_column: str = ""  # Of the tags, if `data.label_field` is unset: "last" ends all doubt.
 
     def read(self, setup: Setup) -> Splits[Tagged]:
         data, share = setup.data, self.without_entities
         setup.refuse("A tagger", *TARGETS, *RUNNING_TEXT, "tokenizer.sampling")
         require_data(data, "sentences")
         require(0 <= share <= 1, f"problem.without_entities is from 0 to 1, and not {share}.")
-        fields = data.text_field, data.label_field or self.default_column
+        fields = data.text_field, data.label_field
         train = read_tagged(located(data.train), *fields)
         train.require_classes()
         if not data.valid:
@@ -85,7 +84,7 @@ class Tagging(Problem):
             stored.name,
             stored.parameters,
             data["text_field"],
-            data["label_field"] or self.default_column,
+            data["label_field"],
             stored.facts["unit"] if "unit" in stored.facts else _unit(stored.tokenizer),
         )
 

@@ -1,6 +1,7 @@
 """A tagger's scores, and its tags for CoNLL files and plain text."""
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -9,11 +10,14 @@ import numpy as np
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from lm.kinds.tagger.inputs import FORMATS, column_for_tags, read_untagged
+from lm.data.formats.conll import Conll, parse_conll, whole_sentences
+from lm.data.formats.decoding import Input, open_inputs
+from lm.data.tagged import WORDS
+from lm.kinds.tagger.inputs import FORMATS, column_for_tags, is_conll, read_sentences
 from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
 from lm.problem.show import compare as compare
 from lm.ui.flags import define_label_field, text_field
-from lm.ui.output import print_json, print_table, print_text
+from lm.ui.output import arriving_batches, print_json, print_table, print_text
 from lm.ui.panels import Panel
 
 if TYPE_CHECKING:
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 FLAG_GROUP = "For a tagger"
 LOSS_PER_TOKEN = False
 _WORDS_AROUND = 8
+_WORDS_AT_ONCE = 100_000
 
 
 define_eval = define_compare = define_label_field
@@ -48,24 +53,38 @@ def run_eval(model: "Tagger", flags: FlagValues) -> None:
 
 
 def run_predict(model: "Tagger", flags: FlagValues) -> None:
-    words = text_field(flags, model.text_field)
-    for sentences, file in read_untagged(
-        flags.input, model.labels, words, flags.format, model.unit
-    ):
-        answers = model.predict(sentences)
+    words = WORDS.given(flags.text_field, model.text_field)
+    for opened in open_inputs(flags.input):
+        is_open = flags.format == "auto"
+        if flags.format == "conll" or (is_open and is_conll(opened, model.labels, words)):
+            _tag_conll(model, opened, flags)
+            continue
+        sentences = read_sentences(opened, words, flags.format, model.unit)
+        for batch in arriving_batches(sentences, flags.input, _WORDS_AT_ONCE, lambda s: len(s) + 1):
+            for answer in model.predict(batch):
+                if flags.json:
+                    print_json(answer._asdict())
+                else:
+                    pairs = zip(answer.words, answer.tags, strict=True)
+                    print_text(" ".join(map("/".join, pairs)))
+
+
+def _tag_conll(model: "Tagger", opened: Input, flags: FlagValues) -> None:
+    """The first part of the file settles its columns."""
+    batches = arriving_batches(whole_sentences(opened), flags.input, _WORDS_AT_ONCE, len)
+    parts = ([line for sentence in batch for line in sentence] for batch in batches)
+    first = parse_conll(next(parts, []), opened.name)
+    words = first.word_column(text_field(flags, model.text_field) if len(first.names) > 1 else "")
+    column = first.tag_column(flags.label_field) if flags.label_field else None
+    if not (flags.label_field or flags.json):
+        column = column_for_tags(first, model.labels, model.label_field)
+    for part in itertools.accumulate(parts, Conll.read, initial=first):
+        answers = model.predict(part.cells(words))
         if flags.json:
             for answer in answers:
                 print_json(answer._asdict())
-        elif file:
-            column = (
-                file.tag_column(flags.label_field)
-                if flags.label_field
-                else column_for_tags(file, model.labels, model.label_field)
-            )
-            _write(file.with_tags([answer.tags for answer in answers], column))
         else:
-            for answer in answers:
-                print_text(" ".join(map("/".join, zip(answer.words, answer.tags, strict=True))))
+            _write(part.with_tags([answer.tags for answer in answers], column))
 
 
 def _write(lines: list[str]) -> None:

@@ -29,8 +29,8 @@ from lm.problem.show import require_settings
 from lm.saved.directory import RunDirectory, write_code
 from lm.saved.loading import (
     COMPONENTS,
+    FORMAT,
     MIXTURE_FILE,
-    MIXTURE_FORMAT,
     is_mixture,
     is_stored,
     load,
@@ -256,7 +256,7 @@ def mix(
     places = [f"{n}-{storage.as_path(model.name).name}" for n, model in enumerate(loaded, 1)]
     del loaded, model  # Makes room for the copies.
     description = {
-        "format": MIXTURE_FORMAT,
+        "format": FORMAT,
         "components": [
             {"name": place, "weight": component.weight}
             for place, component in zip(places, mixed.components, strict=True)
@@ -297,7 +297,7 @@ def _store(model: Any, target: epath.Path, trust_code: bool) -> None:
     elif is_mixture(model):
         source = storage.as_path(model)
         _copy(source / MIXTURE_FILE, target / MIXTURE_FILE)
-        for part in storage.read_versioned(source / MIXTURE_FILE, MIXTURE_FORMAT)["components"]:
+        for part in storage.read_versioned(source / MIXTURE_FILE, FORMAT)["components"]:
             place = f"{COMPONENTS}/{part['name']}"
             _store(source / place, target / place, trust_code)
     elif storage.is_file(model):

@@ -28,7 +28,7 @@ from lm.storage import HUB
 from lm.training.manifest import CheckpointFiles, Damaged
 
 _commits = contextvars.ContextVar[dict[str, str]]("commits")
-MIXTURE_FORMAT = 1
+FORMAT = 1
 MIXTURE_FILE = "mixture.json"
 COMPONENTS = "components"
 
@@ -199,7 +199,7 @@ def is_mixture(model: storage.PathLike) -> bool:
 def load_mixture(directory: storage.PathLike, load: Callable[[epath.Path], TextModel]) -> TextModel:
     """Reads what `mix` wrote. `load` reads one component."""
     path = storage.as_path(directory) / MIXTURE_FILE
-    saved = storage.read_versioned(path, MIXTURE_FORMAT)
+    saved = storage.read_versioned(path, FORMAT)
     try:
         names = [component["name"] for component in saved["components"]]
         weights = [float(component["weight"]) for component in saved["components"]]

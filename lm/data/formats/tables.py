@@ -43,6 +43,9 @@ _USUAL = {
 _LANGUAGES = {*locale.locale_alias, "chinese", "hindi", "ukrainian", "vietnamese", "eng", "deu"}
 
 
+Rows = Iterable[tuple[int, list[str]]]  # As `Row`s, which cost more to make.
+
+
 class Row(NamedTuple):
     line: int
     cells: list[str]
@@ -115,22 +118,22 @@ class Headers:
             top -= 1
         return Layout(rows[top].line if top else 1, None, numbers)
 
-    def records(self, rows: Iterable[Row], layout: Layout, remedy: str = "") -> Iterator[Record]:
-        """Those of the `rows` from the layout's start."""
+    def records(self, rows: Rows, layout: Layout, remedy: str = "Mend it.") -> Iterator[Record]:
+        """Those of the `rows` below any title and header."""
         names, width = layout.names, len(layout.names)
         # Files that were joined repeat their header.
         repeated = layout.header if width > 1 and not self._former else None
         for line, cells in rows:
-            if line < layout.start + bool(layout.header) or cells == repeated:
-                continue
-            if len(cells) > width and "".join(cells[width:]).strip():
-                raise UserError(
-                    f"{self._name}, line {line}: the row has {len(cells)} cells, but the table has "
-                    f"{width} columns. {remedy or 'Mend it.'}"
-                )
+            if len(cells) != width:
+                if "".join(cells[width:]).strip():
+                    raise UserError(
+                        f"{self._name}, line {line}: the row has {len(cells)} cells, but the table "
+                        f"has {width} columns. {remedy}"
+                    )
+                cells = cells and [*cells, *[""] * width][:width]
             # In a single column, `""` is how a writer tells an empty cell from an empty line.
-            if "".join(cells).strip() or (width == 1 and cells == [""]):
-                yield Record(line, dict(itertools.zip_longest(names, cells[:width], fillvalue="")))
+            if ("".join(cells).strip() or cells == [""]) and cells != repeated:
+                yield Record(line, dict(zip(names, cells, strict=True)))
 
     def _is_title(self, row: Row, width: int) -> bool:
         """Right above the first whole row, it may instead be a row with empty cells."""
@@ -205,7 +208,11 @@ _is_word_list = mostly(lambda row: row.is_names and not any(" " in key for key i
 def table_records(rows: Sequence[Row], headers: Headers) -> Iterator[Record]:
     """The records of rows that have been cut into cells."""
     filled = [row for row in rows if row.filled]
-    return headers.records(filled, headers.layout(filled[:2000])) if filled else iter(())
+    if not filled:
+        return iter(())
+    layout = headers.layout(filled[:2000])
+    first = layout.start + bool(layout.header)
+    return headers.records((row for row in filled if row.line >= first), layout)
 
 
 def delimited_records(opened: Input, preferred: str, headers: Headers) -> Iterator[Record]:
@@ -222,11 +229,11 @@ def delimited_records(opened: Input, preferred: str, headers: Headers) -> Iterat
         skipped += 1 + "".join(layout.header).count("\n")
     lines = (line + "\n" for line in itertools.islice(opened, skipped, None))
     again = opened.sample() if opened.file.is_pipe else read_lines(opened.file)
-    rows: Iterable[Row]
+    rows: Rows
     if delimiter == "\t" and not _is_well_quoted(again, skipped, len(layout.names)):
         warn_once(f"{opened.name} does not quote its cells, so its quotation marks are text.")
         cut = (line[:-1].split("\t") if line.strip() else [] for line in lines)
-        rows = itertools.starmap(Row, enumerate(cut, skipped + 1))
+        rows = enumerate(cut, skipped + 1)
     else:
         # As in `id, text, label`. Otherwise a space at the start of a cell is part of it.
         padded = mostly(lambda name: name.startswith(" "))((layout.header or [])[1:])
@@ -271,14 +278,12 @@ def _leniently(sample: Iterable[str], delimiter: str) -> list[Row]:
     return rows
 
 
-def _parse(
-    lines: Iterable[str], delimiter: str, padded: bool, first: int, name: str
-) -> Iterator[Row]:
+def _parse(lines: Iterable[str], delimiter: str, padded: bool, first: int, name: str) -> Rows:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = first
     try:
         for cells in reader:
-            yield Row(line, cells)
+            yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):

@@ -74,9 +74,12 @@ def make_room(
     for pairs, own in parts:
         if not len(long := np.flatnonzero(own > context)):
             continue
+        room = f"a data.context of {context:,} tokens"
+        if not setup.context_is_set:
+            room = f"{max(most, context):,} tokens, beyond which data.context does not grow"
         finding = (
             f"{pairs.name}, line {pairs.rows[long[0]].line}: {len(long):,} of {len(own):,} pairs "
-            f"are longer than a data.context of {context:,} tokens, and this is the first."
+            f"are longer than {room}. This is the first."
         )
         longest = int(lengths.max())
         remedy = f"Set data.context={longest} to read them whole, or"

@@ -30,13 +30,11 @@ class Level(NamedTuple):
 
 def find(keys: np.ndarray, contexts: np.ndarray, tokens: np.ndarray, vocab_size: int) -> np.ndarray:
     """The index in `keys` of each context followed by its token, or `ABSENT`."""
-    found = np.full(contexts.shape, ABSENT, np.int64)
-    if len(keys):
-        known = contexts != ABSENT
-        wanted = contexts[known].astype(np.int64) * vocab_size + tokens[known]
-        nearest = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
-        found[known] = np.where(keys[nearest] == wanted, nearest, ABSENT)
-    return found
+    if not len(keys):
+        return np.full(contexts.shape, ABSENT, np.int64)
+    wanted = contexts.astype(np.int64) * vocab_size + tokens  # Negative for an absent context.
+    nearest = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
+    return np.where(keys[nearest] == wanted, nearest, ABSENT)
 
 
 def find_all(

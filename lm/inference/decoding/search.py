@@ -231,7 +231,7 @@ def run_steps(
 ) -> tuple[S, State]:
     """At most `count` more tokens for each row. `state` has read all but each row's newest."""
     xp, rows = backend.xp, len(search.tokens)
-    width = rows // len(search.done)
+    width, can_idle = rows // len(search.done), extensible(model) is model
 
     def going(carry: tuple[Array, S, State]) -> Array:
         return (carry[0] > 0) & ~carry[1].done.all()
@@ -242,7 +242,7 @@ def run_steps(
             state = backend.follow(state, search.parents)
         live = ~search.done.repeat(width)
         token = xp.where(live, search.tokens[xp.arange(rows), search.steps.repeat(width) - 1], 0)
-        if extensible(model) is model:
+        if can_idle:
             logprobs, state = model.extend(state, token[:, None], live[:, None])
         else:
             logprobs, state = model.step(state, token)

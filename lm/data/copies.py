@@ -129,7 +129,7 @@ def _among(ascending: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _folded(parts: Iterable[Part]) -> Iterator[np.ndarray]:
     """A uint16 for each character, some at a time: the same in either case, and 0 for a space."""
-    texts, size = [], 0
+    texts, size = list[str](), 0
     for part in itertools.chain(parts, [None]):
         if part is None or size >= _BATCH_CHARACTERS:
             yield _folding().take(np.frombuffer("".join(texts).encode("utf-32-le"), "<u2")[::2])

@@ -25,6 +25,7 @@ SPLITS = ("auto", "file", "lines")
 MARKERS = ("auto", "only", "text")
 
 _LONG_LINE = 40  # Characters. In running text, a shorter line may well recur by chance.
+_EVERY_TENTH = np.packbits(np.arange(40) % 10 == 9).tobytes()
 _REMEMBERED_BYTES = 10_000_000
 _BATCH_BYTES = 1 << 18
 _CHUNK_BYTES = 50  # About what Python needs for a chunk, beside its text.
@@ -174,10 +175,12 @@ class Corpus:
         the other nine. Without `group_copies`, copies count as any other text does.
         """
         names = f"the training part of {self}", f"the held-out tenth of {self}"
-        if self._has_documents and any(bits := self._held_out_documents(group_copies)):
+        apart = self._distinct_tenth() if group_copies and self._has_documents else b""
+        if any(apart) or (self._has_documents and self.summary.documents >= 10):
+            bits = apart if any(apart) else _EVERY_TENTH * (self.summary.documents // 40 + 1)
             train = self._select(names[0], lambda parts: chunking.documents(parts, bits, 0))
             valid = self._select(names[1], lambda parts: chunking.documents(parts, bits, 1))
-            valid._apart_from = train if group_copies else None
+            valid._apart_from = train if any(apart) else None
             return train, valid
         size = self.summary.characters
         require(size >= 10, f"{self} is too short to hold a tenth out. Give more text.")
@@ -217,12 +220,9 @@ class Corpus:
     def _stretch(self, name: str, start: int, stop: int) -> "Corpus":
         return self._select(name, lambda p: chunking.bounded(chunking.characters(p, start, stop)))
 
-    def _held_out_documents(self, group_copies: bool) -> bytes:
-        """A bit for each. None is set if they are too few to deal out."""
+    def _distinct_tenth(self) -> bytes:
+        """A bit for each document. None is set if they are too few to deal out, or all alike."""
         count = self.summary.documents
-        if not group_copies:
-            every_tenth = np.packbits(np.arange(40) % 10 == 9).tobytes()
-            return every_tenth * (count // 40 + 1) if count >= 10 else b""
         if count < 10 and len(set(copies.document_hashes(self._parts()))) == count:
             return b""
         bits = self._remembered("documents", lambda: copies.held_out_documents(self._parts))

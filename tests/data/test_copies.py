@@ -155,3 +155,8 @@ def test_a_large_corpus_is_searched_for_copies_once(split, monkeypatch, tmp_path
     [file] = tmp_path.glob("tokens/*/*")
     file.write_bytes(file.read_bytes()[:-30])
     assert parts() == expected
+
+
+def test_one_line_over_and_over_is_held_out_whole_and_says_so():
+    train, valid = Corpus.from_text("a b c\n" * 25, "lines").hold_out()
+    assert (texts(valid), valid.overlap(train)) == (["a b c"] * 2, 1)

@@ -119,12 +119,12 @@ class NeuralLM:
     def extend(
         self, state: DecoderState, tokens: Any, mask: Any, each: bool = False
     ) -> tuple[Array, DecoderState]:
-        """It can be traced, and so cannot refuse a row that has no room. That row predicts NaN."""
+        """It can be traced, so a row that outgrows its capacity is not refused: it predicts NaN."""
         if not isinstance(tokens, Array) and not isinstance(mask, Array):
             tokens, mask = self._checked(tokens, mask), np.asarray(mask, bool)
-        if each or not self.streams:
-            return self._extend(state, tokens, mask, 0, each)
-        return self._in_parts(state, tokens, mask, 0, _chunks(tokens.shape[1]))
+            if not each:
+                return self._in_parts(state, tokens, mask, 0)
+        return self._extend(state, tokens, mask, 0, each)
 
     def start(
         self, prompt: ArrayLike, mask: ArrayLike, capacity: int
@@ -135,7 +135,7 @@ class NeuralLM:
         require(
             capacity >= mask.sum(1).max(), f"A capacity of {capacity} does not hold the prompt."
         )
-        return self._in_parts(None, prompt, mask, capacity, self._parts(mask))
+        return self._in_parts(None, prompt, mask, capacity)
 
     def step(self, state: DecoderState, token: Array) -> tuple[Array, DecoderState]:
         return self.extend(state, token[:, None], np.ones((len(token), 1), bool))
@@ -193,10 +193,11 @@ class NeuralLM:
         return DecoderState(mixers, jnp.zeros(rows, jnp.int32), jnp.full(rows, room, jnp.int32))
 
     def _in_parts(
-        self, state: Any, tokens: Any, mask: Any, capacity: int, parts: list[slice]
+        self, state: Any, tokens: np.ndarray, mask: np.ndarray, capacity: int
     ) -> tuple[Array, DecoderState]:
-        logprobs, state = self._extend(state, tokens[:, parts[0]], mask[:, parts[0]], capacity)
-        for part in parts[1:]:
+        first, *others = self._parts(mask)
+        logprobs, state = self._extend(state, tokens[:, first], mask[:, first], capacity)
+        for part in others:
             latest, state = self._extend(state, tokens[:, part], mask[:, part], 0)
             logprobs = jnp.where(mask[:, part.start, None], latest, logprobs)
         return logprobs, state
@@ -222,7 +223,8 @@ class NeuralLM:
     def _parts(self, real: np.ndarray) -> list[slice]:
         longest = int(real.sum(1).max())
         self._require_room(longest)
-        return _chunks(longest) if self.streams else [slice(0, None)]
+        size = _STREAM_CHUNK if self.streams else real.shape[1]
+        return [slice(first, first + size) for first in range(0, longest or 1, size)]
 
     def _require_room(self, length: int) -> None:
         require(
@@ -230,7 +232,3 @@ class NeuralLM:
             f"{length} tokens exceed the context of {self.context}. Wrap the model in "
             "lm.inference.sliding.unlimited.",
         )
-
-
-def _chunks(length: int) -> list[slice]:
-    return [slice(first, first + _STREAM_CHUNK) for first in range(0, length, _STREAM_CHUNK)]

@@ -15,6 +15,7 @@ from tiny_models import references, weight, weights, write_model
 import lm
 from lm import xla
 from lm.errors import UserError
+from lm.inference import put_rows, take_rows
 from lm.saved.loading import open_stored
 from lm.saved.placement import Placement, mesh_shape
 from lm.training import Checkpoints, MeshShape, checkpoints, manifest
@@ -118,6 +119,10 @@ def test_rows_are_split_over_the_data_axis():
     model = lm.load("llama", mesh=MeshShape(data=4)).model
     _, state = model.start(np.ones((8, 4), np.int32), np.ones((8, 4), bool), 8)
     assert state.mixers[0].keys.addressable_shards[0].data.shape[0] == 2
+    tokens = np.ones((8, 1), np.int32)
+    first, _ = model.extend(model.empty(8, 8), tokens, tokens > 0)
+    again = put_rows(state, np.arange(2), take_rows(model.empty(8, 8), np.arange(2)))
+    np.testing.assert_allclose(model.step(again, tokens[:, 0])[0][:2], first[:2], atol=1e-5)
 
 
 def test_a_command_makes_the_virtual_devices_that_it_needs():

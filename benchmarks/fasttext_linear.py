@@ -19,7 +19,7 @@ import lm
 from lm.config import build
 from lm.data import read_labelled
 from lm.data.download import data_path
-from lm.text.terms import split_terms
+from lm.text.plain import split_terms
 
 CONFIG, ROWS = "classify:linear", 100_000
 # Ten dimensions, as in its paper (Joulin et al., 2017). Its default of 100 is slower.

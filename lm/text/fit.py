@@ -11,11 +11,16 @@ import numpy as np
 import sentencepiece
 
 from lm.errors import require, require_choice
-from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
+from lm.text.plain import (
+    ByteTokenizer,
+    CharTokenizer,
+    TermTokenizer,
+    WordCache,
+    WordTokenizer,
+    split_terms,
+)
 from lm.text.subword import SubwordTokenizer
-from lm.text.terms import split_terms
 from lm.text.tokenizer import SPACE_MARK, SPECIALS, Tokenizer, prepare
-from lm.text.word_cache import WordCache
 
 KINDS = ("bytes", "chars", "words", "terms", "bpe", "unigram")
 

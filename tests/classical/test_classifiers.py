@@ -17,7 +17,7 @@ from lm.errors import UserError
 from lm.kinds.classifier.model import Classifier
 from lm.metrics.calibration import temper
 from lm.text import fit_tokenizer
-from lm.text.terms import split_terms
+from lm.text.plain import split_terms
 from support import data_file
 
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.text import ByteTokenizer, fit, fit_tokenizer
-from lm.text.plain import TermTokenizer, WordTokenizer
-from lm.text.word_cache import WordCache
+from lm.text.plain import TermTokenizer, WordCache, WordTokenizer
 
 # Words that differ only around the edges of the cache's two halves, or in zero bytes.
 words = st.builds(

@@ -14,8 +14,7 @@ from scipy import sparse
 from lm.classical.counts import sorting_order
 from lm.classical.ngram import ABSENT, find
 from lm.errors import require
-from lm.text.terms import split_terms
-from lm.text.word_cache import WordCache
+from lm.text.plain import WordCache, split_terms
 
 _FEW_COLUMNS, _MANY_ENTRIES = 4, 500_000
 

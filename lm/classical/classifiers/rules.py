@@ -18,7 +18,7 @@ from lm.data import Labelled
 from lm.data.formats.decoding import read_text
 from lm.data.labels import clean_label
 from lm.errors import did_you_mean, require
-from lm.text.terms import split_terms
+from lm.text.plain import split_terms
 
 FORMAT = 1
 LISTS_FILE = "rules.txt"

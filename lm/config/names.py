@@ -235,7 +235,7 @@ def _as_imported(module: Any) -> bytes | None:
     if spec is not module.__spec__:
         source = _read(Path(module.__file__))
         module.__lm_source__ = module.__spec__, source
-    return source  # type: ignore[no-any-return]
+    return source
 
 
 def _roots(file: str) -> list[Path] | None:

@@ -12,7 +12,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from lm import storage
-from lm.classical import read_arpa
+from lm.classical.arpa import open_arpa
 from lm.config.names import edited_since
 from lm.config.specs import called
 from lm.config.trust import StoredName, require_sizes
@@ -153,8 +153,8 @@ def _load(model: storage.PathLike, trust_code: bool, placement: Placement) -> An
     path = storage.as_path(model)
     if holds_vectors(path):
         return WordVectors(*read_vectors(path), name=str(model))
-    ngram, tokenizer = read_arpa(path)
-    return TextModel(ngram, tokenizer, ngram.parameters, "lines", name=str(model))
+    ngram, tokenizer, reading = open_arpa(path)
+    return TextModel(ngram, tokenizer, ngram.parameters, name=str(model), **reading)
 
 
 def _open_run(directory: RunDirectory, trust_code: bool) -> Stored:

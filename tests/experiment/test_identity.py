@@ -15,6 +15,7 @@ from lm.config import spec
 from lm.config.names import code_of, edited_since, import_file, name_of, resolve
 from lm.config.trust import stored_config
 from lm.errors import UserError
+from lm.experiment.sweeps.directory import SweepDirectory
 from lm.saved.directory import write_code
 from support import ROOT, call_lm, made_up_prose, train_flags
 
@@ -112,6 +113,18 @@ def test_a_sweep_does_not_mix_two_versions_of_the_code():
         assert "parts/sizes.py has changed" in command(f"{sweep} --seeds={seeds}", status=2)
 
 
+def test_an_edit_in_the_middle_of_a_sweep_stops_it(monkeypatch):
+    record = SweepDirectory.record
+
+    def record_and_edit(*arguments):
+        record(*arguments)
+        Path("parts/sizes.py").write_text("SIZES = {'order': 3}")
+
+    monkeypatch.setattr(SweepDirectory, "record", record_and_edit)
+    sweep = "sweep --config=mine.py --config.data.train=book.txt --workdir=s --seeds=2"
+    assert "parts/sizes.py has changed" in command(f"{sweep} --vary=model.extra=0,1", status=2)
+
+
 def test_code_that_never_trained_can_be_mended():
     command(TRAIN)
     shutil.rmtree("run/checkpoints")
@@ -195,3 +208,15 @@ def test_another_model_at_the_same_path_is_refused(tmp_path, key):
     shutil.rmtree("origin")
     shutil.copytree("old/llama", "origin")
     call_lm("train", *flags)
+
+
+def test_other_word_vectors_at_the_same_path_are_refused():
+    rows = made_up_prose(40).splitlines()
+    Path("labelled.txt").write_text("".join(f"{i % 2} ||| {row}\n" for i, row in enumerate(rows)))
+    Path("vectors.txt").write_text("the 1 2 3 4\ncat 4 3 2 1\n")
+    keys = {"data.train": "labelled.txt", "vectors": "vectors.txt", "model.width": 4}
+    config = lm.load_config("classify:cnn", keys | {"train.steps": 1})
+    lm.train(config, "run")
+    edit("vectors.txt", "4 3", "4 5")
+    with pytest.raises(UserError, match=r"vectors\.txt \(vectors\) is not the model"):
+        lm.train(config, "run")

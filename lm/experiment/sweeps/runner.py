@@ -21,7 +21,13 @@ from lm.config.specs import flatten
 from lm.errors import require
 from lm.experiment.configs import config_module
 from lm.experiment.run import read_data, train
-from lm.experiment.sweeps.checks import Recipe, Target, check_runs, design_sweep
+from lm.experiment.sweeps.checks import (
+    Recipe,
+    Target,
+    check_runs,
+    design_sweep,
+    require_same_sources,
+)
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, Outcome, SweepDirectory
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
@@ -129,6 +135,7 @@ def _carry_out(attempts: "Attempts", design: Design, directory: SweepDirectory) 
             if measured or before.status == "diverged" or before.workdir in tried:
                 continue
             tried.add(before.workdir)
+            require_same_sources(attempts.recipe, design, directory, settings)  # After an edit.
             _log.info("%s, seed %d:", name, seed)
             outcome = attempts.attempt(settings, before)
             directory.record(settings, outcome)

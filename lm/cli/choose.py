@@ -63,7 +63,7 @@ def define_choose(flags: FlagValues) -> None:
         absl_flags.DEFINE_string(name, None, text, **own)
     text = "A field for each choice, or one that holds a list. Default: found by name."
     absl_flags.DEFINE_list("choice_fields", [], text, **own)
-    text = "How the answers name a choice. Default: the first way that fits them all."
+    text = "How the answers name a choice. Default: the way that fits them all."
     absl_flags.DEFINE_enum("answers_are", None, list(READINGS), text, **own)
     text = "Classify each text as one of these: negative,positive, or with words, 0=bad,1=good."
     absl_flags.DEFINE_list("labels", [], text, **own)

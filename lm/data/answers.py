@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lm.data.labels import clean_label
-from lm.errors import UserError, require_choice, warn_once
+from lm.errors import UserError, require_choice
 
 
 class AnswerKey(NamedTuple):
@@ -17,7 +17,7 @@ class AnswerKey(NamedTuple):
     names: Sequence[str]  # Of the choices' fields, or as the record lists them.
 
 
-# How each reading spells a question's choices. Of those that fit a file, the first is taken.
+# How each reading spells a question's choices.
 READINGS: dict[str, Callable[[AnswerKey], Sequence[object]]] = {
     "names": lambda key: key.names,
     "texts": lambda key: key.choices,
@@ -46,12 +46,12 @@ def resolve_answers(keys: Sequence[AnswerKey], reading: str = "") -> list[int | 
             f"{': ' if spellings else ''}{spellings}. Give all answers in one way: as the "
             "choice's text, field, number or letter."
         )
-    for name in read:
-        if not misfits[name] and read[name] != read[best]:
-            warn_once(
-                f"The answers, as at {keys[0].place}, fit two readings. Taking {best}; set "
-                f"answers_are={name} for the other."
-            )
+    rivals = [name for name in read if not misfits[name] and read[name] != read[best]]
+    if rivals and best != "names":  # A file's own names for its choices leave no doubt.
+        raise UserError(
+            f"The answers, as at {keys[0].place}, can be read in more than one way. Pass "
+            f"--answers_are={best} or --answers_are={rivals[0]}."
+        )
     return read[best]
 
 

@@ -1,5 +1,4 @@
 import json
-import logging
 
 import pytest
 
@@ -29,7 +28,7 @@ def plain(questions):
     [
         ({"sentence_bad": "y", "sentence_good": "x", "field": "syntax"}, "", 0),
         ({"goal": "Q", "sol2": "y", "sol1": "x"}, ASKED, None),
-        ({"ctx": "C", "endings": ["x", "y"], "label": "1"}, "C", 1),
+        ({"ctx": "C", "endings": ["x", "y"], "label": "0"}, "C", 0),
         (
             {
                 "question": "Q",
@@ -57,7 +56,10 @@ def test_usual_layouts_are_found(saved, record, context, answer):
     ("table", "settings"),
     [
         ("Quiz\n\nquestion;A;B;C;answer\nQ;x;y;;B\n", {}),
-        ("question,choices,answer\nQ,\"['x', 'y']\",1.0\nquestion,choices,answer\n", {}),
+        (
+            "question,choices,answer\nQ,\"['x', 'y']\",1.0\nquestion,choices,answer\n",
+            {"answers_are": "from0"},
+        ),
         (
             "Q,x,y,2\n",
             {
@@ -88,18 +90,17 @@ def test_a_template_fills_slots_and_never_reads_a_value_as_one(saved):
     assert question.context == "{{b}} 3\n- x\n- y"
 
 
-def test_one_reading_of_the_answers_serves_a_whole_file(saved, caplog):
+def test_one_reading_of_the_answers_serves_a_whole_file(saved):
     def answers(*given, choices=("x", "y"), **settings):
         path = saved([{"choices": choices, "answer": answer} for answer in given])
         return [question.answer for question in read_questions(path, **settings)]
 
-    with caplog.at_level(logging.WARNING):
-        assert answers(1, 0, None) == [1, 0, None]
-        assert answers(1, 2) == [0, 1]
-        assert answers("a", "A", choices=["A", "a"], answers_are="texts") == [1, 0]
-        assert not caplog.text
-        assert answers(1, 1) == [1, 1]
-    assert "answers_are=from1" in caplog.text
+    assert answers(1, 0, None) == [1, 0, None]
+    assert answers(1, 2) == [0, 1]
+    assert answers("a", "A", choices=["A", "a"], answers_are="texts") == [1, 0]
+    with pytest.raises(UserError, match="--answers_are=from0 or --answers_are=from1"):
+        answers(1, 1)
+    assert answers(1, 1, answers_are="from0") == [1, 1]
     assert answers(1, 1, answers_are="from1") == [0, 0]
     with pytest.raises(UserError, match="line 3: the answer '2' is none of the choices: '0', '1'"):
         answers(0, 1, 2)

@@ -56,10 +56,13 @@ def main() -> NoReturn:
 
 def command(name: str) -> tuple[Any, Any]:
     """The function that runs it, and its `FlagValues`."""
-    from absl.flags import FlagValues
+    from absl.flags import DEFINE_string, FlagValues
 
     module, flags = importlib.import_module(f"lm.cli.{COMMANDS[name][0]}"), FlagValues()
     getattr(module, f"define_{name}")(flags)
+    if name not in ("data", "launch", "doctor"):  # All the others may read a file of text.
+        text = "That of any file that is not Unicode, such as windows-1250. Default: detected."
+        DEFINE_string("encoding", None, text, flag_values=flags)
     return getattr(module, f"run_{name}"), flags
 
 
@@ -109,13 +112,19 @@ def _dispatch(argv: list[str]) -> int:
         arguments = flags(argv, known_only=True)[1:]
     except absl_flags.Error as error:
         raise errors.UserError(f"{error} See `lm {argv[0]} --help`.") from error
-    if "arguments" in inspect.signature(run).parameters:
-        return run(flags, arguments) or 0
-    if arguments:
+    takes_arguments = "arguments" in inspect.signature(run).parameters
+    if arguments and not takes_arguments:
         from lm.ui.flags import refuse_argument
 
         refuse_argument(arguments[0], flags)
-    return run(flags) or 0
+    with contextlib.ExitStack() as stack:
+        if "encoding" in flags and flags.encoding:
+            from lm.data import encoded_as
+
+            stack.enter_context(encoded_as(flags.encoding))
+            if takes_arguments and "config" in flags and flags.config:  # Its runs record it.
+                arguments.append(f"--config.data.encoding={flags.encoding}")
+        return (run(flags, arguments) if takes_arguments else run(flags)) or 0
 
 
 class _Stderr(logging.Handler):

@@ -1,15 +1,20 @@
 """A run goes on with the settings that it stored, so that a built-in default is free to improve."""
 
+import contextlib
 import copy
+import itertools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from lm.config.sections import builtin_of, given_keys
 from lm.config.specs import CALL, called, completed, flatten, from_plain, plain
+from lm.data.formats.files import encoded_as
+from lm.errors import UserError, require_choice
 from lm.experiment.configs import base_config
+from lm.problem import Problem, Setup, Splits
 from lm.saved.directory import DATA_PATHS, RunDirectory
 
 # What a run reads, and how this machine carries it out. Each command says these anew.
@@ -22,7 +27,15 @@ _NOT_INHERITED = (
 _SETTLED = (
     *("train.steps", "train.epochs"),
     *("data.split", "data.markers", "data.text_field", "data.label_field"),
+    *("data.encoding", "data.former_reading"),
 )
+# Release 0.1 took a file that is not UTF-8 for one of these, and did not record which.
+_FORMER_ENCODINGS = (
+    *("cp1252", "cp1250", "iso8859-2", "cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256"),
+    *("cp874", "cp932", "euc-jp", "cp949", "gb18030", "big5"),
+    *("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"),
+)
+_FORMER_READINGS = ("", "header", "no_header")
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +49,54 @@ def resumed(config: ConfigDict, directory: RunDirectory) -> ConfigDict:
     if kept := [key for key in new if new[key] != old.get(key) and key not in _SETTLED]:
         _log.info("The run keeps its own %s.", ", ".join(f"{key}={new[key]}" for key in kept))
     return merged
+
+
+def read_as_begun(
+    problem: Problem, setup: Setup, digests: Mapping[str, str]
+) -> tuple[Splits[Any], dict[str, str]]:
+    """The problem's data, and the settings that record how its files were read.
+
+    A run of release 0.1 has only the `digests` of its data to tell that by.
+    """
+    encoding, former, guessed = setup.data.encoding, setup.data.former_reading, set[str]()
+    require_choice("data.former_reading", former, [*_FORMER_READINGS, "unknown"])
+
+    def read(encoding: str, former: str) -> tuple[Splits[Any], dict[str, str], bool]:
+        with encoded_as(encoding, former) as reading:
+            try:
+                data = problem.read(setup)
+                found = data.digests  # This reads a corpus.
+            finally:
+                guessed.update(reading.guessed)
+        used = reading.encoding or ",".join(sorted(reading.guessed - {""}))
+        is_same = all(digests.get(part, digest) == digest for part, digest in found.items())
+        return data, {"data.encoding": used, "data.former_reading": former}, is_same
+
+    def trials() -> Iterator[tuple[str, str]]:
+        yield encoding, ""
+        others = [*_FORMER_ENCODINGS, ",".join(_FORMER_ENCODINGS)] if guessed else []
+        yield from list(itertools.product([encoding, *others], _FORMER_READINGS))[1:]
+
+    if former != "unknown":
+        return read(encoding, former)[:2]
+    with _silenced():  # What a wrong trial has to say would mislead.
+        for trial in trials():
+            with contextlib.suppress(UserError):
+                data, settings, is_same = read(*trial)
+                if is_same:
+                    return data, settings
+    return read(encoding, "")[:2]  # The data has changed, which the run will say.
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    logger = logging.getLogger("lm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def with_stored(

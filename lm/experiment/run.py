@@ -24,7 +24,7 @@ from lm.experiment.assembly import (
 )
 from lm.experiment.configs import base_config
 from lm.experiment.idle import warn_if_idle
-from lm.experiment.resuming import resumed
+from lm.experiment.resuming import read_as_begun, resumed
 from lm.layers.weights import unpacked
 from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.limits import require_spelt
@@ -62,7 +62,7 @@ def train(
     processes.start_devices()
     commits, tokens = processes.on_all(directory.commits), RunTokens(directory.path)
     with pinned(commits):
-        config, data = processes.on_all(lambda: read_data(resumed(config, directory)))
+        config, data = processes.on_all(lambda: read_data(resumed(config, directory), directory))
         _require_agreement(config, processes.on_all(lambda: data.digests))
         # Process 0 plans while the others wait. They then find its tokenizer and its tokens.
         with tokens.in_use():
@@ -80,13 +80,17 @@ def train(
     return Run(str(directory.path), outcome.step, outcome.signal, data)
 
 
-def read_data(config: ConfigDict) -> tuple[ConfigDict, Splits[Any]]:
+def read_data(
+    config: ConfigDict, directory: RunDirectory | None = None
+) -> tuple[ConfigDict, Splits[Any]]:
     """The problem's data, and a copy of `config` with the keys that the data settles."""
     problem, setup = build(config.problem), Setup.of(config)
     if problem.can_check_early(setup):  # A mistyped setting should not wait for a large corpus.
         abstract_stepper(config, vocab_size=256, steps=1)
-    data = problem.read(setup)
-    return with_settings(config, data.settings), data
+    is_begun = directory and directory.has_begun and not directory.is_foreign
+    digests = directory.read()["data"] if directory and is_begun else {}
+    data, settings = read_as_begun(problem, setup, digests)
+    return with_settings(config, {**settings, **data.settings}), data
 
 
 def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> Resolved:

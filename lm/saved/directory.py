@@ -33,6 +33,8 @@ DATA_PATHS = tuple(
 # compared in place of its paths, and `train.steps` may rise.
 _FREE_KEYS = (
     *DATA_PATHS,
+    "data.encoding",
+    "data.former_reading",
     "if_pretrained",
     "mesh",
     "recovery",

@@ -30,6 +30,8 @@ DATA_DEFAULTS = {  # The section `data` of every config.
     "group_copies": True,
     "text_field": "",
     "label_field": "",
+    "encoding": "",
+    "former_reading": "",  # How a run of release 0.1 read its tables, if not as they are now.
     "context": 128,
     "carry": False,
     "buckets": False,

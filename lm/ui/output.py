@@ -1,6 +1,7 @@
 """Results on stdout, as JSON or as tables, and as soon as their input has arrived."""
 
 import contextlib
+import contextvars
 import json
 import math
 import os
@@ -56,7 +57,7 @@ def _with_pauses(items: Iterable[T]) -> Iterator[Any]:
         except BaseException as error:
             arrived.put(error)
 
-    threading.Thread(target=read, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[read], daemon=True).start()
     while True:
         item, until = arrived.get(), time.monotonic() + _LINGER
         with contextlib.suppress(queue.Empty):

@@ -19,7 +19,7 @@ MAX_RECORD_CHARACTERS = 64_000_000
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 2000, 200_000
 _HEAD_BYTES, _EVIDENCE_BYTES, _CHARDET_BYTES = 1 << 12, 1 << 20, 1 << 12
 # chardet 6 and 7 have different scales, so its lead over the next reading says most.
-_LEAST_CONFIDENCE, _LEAST_LEAD = 0.1, 1.025
+_LEAST_LEAD, _LEAST_CONFIDENCE, _LEAST_BYTES = 1.025, 0.11, 40
 
 _MARKS = {  # UTF-32's begins with UTF-16's, so it goes first.
     codecs.BOM_UTF8: "utf-8",
@@ -172,13 +172,14 @@ def _encoding_by_start(head: bytes, file: File) -> str:
     if is_text:
         return ""
     encoding, _ = _chardet(head, "")
+    file.reading.guessed.add("")  # Nothing to record: it is told again in the same way.
     require(
         encoding.startswith(("utf-16", "utf-32"))
         and not _CONTROL.search(_as(head, encoding).encode()),
         f"{file} is binary, not text. Pick a folder's files with a glob such as '*.txt'. If it is "
         "UTF-16 with no byte-order mark, add --encoding=utf-16-le.",
     )
-    return _guessed(encoding, file, is_recorded=False)
+    return _reported(encoding, file)
 
 
 def _narrow_encoding(evidence: bytes, file: File) -> str:
@@ -194,13 +195,14 @@ def _narrow_encoding(evidence: bytes, file: File) -> str:
         return "utf-8"
     lines = dict.fromkeys(line for line in evidence.splitlines() if not line.isascii())
     encoding, is_sure = _chardet(b"\n".join(lines)[:_CHARDET_BYTES], named)
+    file.reading.guessed.add(encoding)
     require(
         is_sure,
         f"{file} is not UTF-8, and is binary or has too little text to tell its encoding by"
         f"{encoding and f' (perhaps {encoding})'}. Name it, as in --encoding=windows-1252, or "
         "data.encoding in a config.",
     )
-    return _guessed(encoding, file)
+    return _reported(encoding, file)
 
 
 @functools.lru_cache(maxsize=256)  # A corpus is read several times.
@@ -220,12 +222,10 @@ def _chardet(sample: bytes, among: str) -> tuple[str, bool]:
                 readings.setdefault(text, (name, guess["confidence"]))
     (best, confidence), (_, second), *_ = *readings.values(), ("", 0.0), ("", 0.0)
     is_clear = confidence >= max(_LEAST_CONFIDENCE, _LEAST_LEAD * second) and not _RARE.match(best)
-    return best, is_clear or bool(allowed and best)
+    return best, (is_clear and len(sample) >= _LEAST_BYTES) or bool(allowed and best)
 
 
-def _guessed(encoding: str, file: File, is_recorded: bool = True) -> str:
-    if is_recorded:
-        file.reading.guessed.add(encoding)
+def _reported(encoding: str, file: File) -> str:
     warn_once(f"{file} is not UTF-8. Reading it as {encoding}; set --encoding for another.")
     return encoding
 

@@ -11,6 +11,7 @@ from lm.config.specs import completed, from_plain, plain
 from lm.errors import UserError, require
 from lm.experiment.configs import base_config
 from lm.experiment.reports.studies import Run
+from lm.experiment.resuming import read_as_begun
 from lm.kinds import show_for
 from lm.problem import Setup
 from lm.problem.panels import Inspected
@@ -84,7 +85,7 @@ def with_data(run: Inspected, directory: RunDirectory) -> Inspected:
         "It is in a bucket, and the report of a local run does not use the network.",
     )
     try:
-        data = run.problem.read(run.setup)
+        data, _ = read_as_begun(run.problem, run.setup, directory.read()["data"])
         digest = data.digests.get("valid")
     except UserError as error:
         raise UserError(f"The data cannot be read from here: {error}") from error

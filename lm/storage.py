@@ -10,6 +10,7 @@ import json
 import os
 import re
 import stat
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -187,8 +188,20 @@ def new_file(path: PathLike, flag: str = "--output", ours: bytes = b"") -> epath
 
 @contextlib.contextmanager
 def output_file(path: PathLike, flag: str = "--output", ours: bytes = b"") -> Iterator[IO[bytes]]:
-    """`atomic_writer` for a new or empty file, or for one that matches the pattern `ours`."""
-    target = new_file(path, flag, ours)
+    """`atomic_writer` for a new or empty file, or for one that matches the pattern `ours`.
+
+    To write the very bytes that a file holds, as a command that is repeated does, is no error.
+    """
+    target = as_path(path)
+    if not ours and (is_remote(target) or os.path.isfile(target)) and size_of(target):
+        with tempfile.TemporaryFile() as again, target.open("rb") as old:
+            yield again
+            again.seek(0)
+            blocks = iter(lambda: (old.read(1 << 20), again.read(1 << 20)), (b"", b""))
+            if any(there != here for there, here in blocks):
+                new_file(path, flag)  # Refuses it.
+        return
+    new_file(path, flag, ours)
     with atomic_writer(target) as file:
         yield file
         new_file(path, flag, ours)  # Again, as the work may have been long.

@@ -51,8 +51,11 @@ def test_what_appears_during_the_work_is_not_overwritten(tmp_path):
 def test_a_file_is_new_or_empty_and_clears_its_own_leftovers(tmp_path):
     for name in ("out", ".out.0123abcd.partial", ".other.0123abcd.partial"):
         (tmp_path / name).touch()
-    with storage.output_file(tmp_path / "out") as file:
-        file.write(b"x")
+    for _ in range(2):
+        with storage.output_file(tmp_path / "out") as file:
+            file.write(b"x")
+    with pytest.raises(UserError, match="exists"), storage.output_file(tmp_path / "out") as file:
+        file.write(b"xy")
     assert names(tmp_path) == [".other.0123abcd.partial", "out"]
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "link").symlink_to("nowhere")

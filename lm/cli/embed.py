@@ -1,4 +1,4 @@
-"""`lm embed`."""
+"""`lm embed` and `lm search`."""
 
 import dataclasses
 import functools
@@ -12,17 +12,31 @@ from absl.flags import FlagValues
 from lm import storage
 from lm.data import read_inputs
 from lm.data.analogies import holds_analogies
+from lm.data.batches.texts import TOO_LONG, Prompts
 from lm.data.text_pairs import TextPair, read_text_pairs
-from lm.errors import require
+from lm.errors import require, require_choice
 from lm.experiment.plots.vectors import plot_vectors
+from lm.inference.embedding.search import Index
 from lm.inference.embedding.similarity import Embedder, cosines, evaluate_similarity
 from lm.inference.embedding.word_vectors import Neighbour, WordVectors
+from lm.readable import visible
+from lm.saved.loading import pinned
 from lm.saved.vectors import load_embedder, load_word_vectors
 from lm.ui.figures import METHODS, check_plot
-from lm.ui.flags import define_json, define_model, define_text_field, placement, require_needed
-from lm.ui.output import print_json, print_scores, print_table, print_text
+from lm.ui.flags import (
+    define_json,
+    define_model,
+    define_placement,
+    define_text_field,
+    define_too_long,
+    define_trust,
+    placement,
+    require_needed,
+)
+from lm.ui.output import arriving_batches, print_json, print_scores, print_table, print_text
 
 PLOTTED_WORDS, SHOWN_WORDS = 150, 10
+_BATCH_TEXTS = 1024
 
 _JOBS = ("neighbours", "analogy", "similarity", "benchmark", "input", "plot")
 
@@ -36,6 +50,7 @@ def define_embed(flags: FlagValues) -> None:
         ("string", "benchmark", "", "A file of scored pairs, or of analogies, to measure on."),
         ("string", "input", "", "Give a vector for each line or record. - is standard input."),
         ("string", "output", "", "Write those to this new .npy file, and not to stdout."),
+        ("string", "prompt", "", "For --input: query, document or another of the model's prompts."),
         ("string", "plot", "", "Draw the words, or --input, in this .png, .svg or .pdf file."),
         ("list", "words", [], "The words to draw. Default: the first of the vocabulary."),
     ]:
@@ -44,6 +59,7 @@ def define_embed(flags: FlagValues) -> None:
     absl_flags.DEFINE_integer("top", None, text, lower_bound=1, flag_values=flags)
     absl_flags.DEFINE_enum("method", "pca", list(METHODS), "For --plot.", flag_values=flags)
     absl_flags.DEFINE_integer("seed", 0, "For t-SNE.", 0, 2**32 - 1, flag_values=flags)
+    define_too_long(flags)
     define_text_field(flags)
     define_json(flags)
 
@@ -84,17 +100,13 @@ def _check(flags: FlagValues) -> None:
         len(flags.similarity) in (0, 2),
         "--similarity takes two texts, as in cat,dog. Put double quotes round one with a comma.",
     )
-    require_needed(flags, {"output": "input", "words": "plot", "method": "plot"})
+    require_needed(flags, {"output": "input", "prompt": "input", "words": "plot", "method": "plot"})
     require(not (flags.words and flags.input), "Draw either --words or --input, not both.")
     if flags.plot:
         check_plot(flags.plot)
     if flags.output:
-        is_new = flags.output.endswith(".npy") and not storage.as_path(flags.output).exists()
-        require(is_new, f"Cannot write to {flags.output}. Name a new file that ends in .npy.")
-
-
-def _embedder(flags: FlagValues) -> Embedder:
-    return load_embedder(flags.model, flags.trust_code, **placement(flags))
+        require(flags.output.endswith(".npy"), f"Cannot write to {flags.output}. End it in .npy.")
+        storage.new_file(flags.output)
 
 
 def _print_words(asked: dict[str, Any], found: list[Neighbour], title: str, json: bool) -> None:
@@ -128,19 +140,29 @@ def _benchmark(flags: FlagValues, words: Callable[[], WordVectors]) -> None:
 
 
 def _sentences(flags: FlagValues) -> None:
-    texts = list(read_inputs(flags.input, flags.text_field or ""))
-    vectors = _embedder(flags).embed(texts)
+    texts = read_inputs(flags.input, flags.text_field or "")
+    embed, labels, kept = _with_prompt(_embedder(flags), flags.prompt), list[str](), []
+    for batch in arriving_batches(texts, flags.input, _BATCH_TEXTS):
+        vectors = embed(batch)
+        if flags.output or flags.plot:
+            kept.append(vectors)
+            labels += batch if flags.plot else []
+            continue
+        for vector in vectors:
+            print_json({"vector": vector.tolist()}) if flags.json else print(*vector)
     if flags.output:
-        with storage.atomic_writer(flags.output) as file:
-            np.save(file, vectors)
+        with storage.output_file(flags.output) as file:
+            np.save(file, np.concatenate(kept))
         _announce(flags.output, flags.json)
     if flags.plot:
-        _plot(texts, vectors, flags)
-    for vector in [] if flags.output or flags.plot else vectors:
-        if flags.json:
-            print_json({"vector": vector.tolist()})
-        else:
-            print(*vector)
+        _plot(labels, np.concatenate(kept), flags)
+
+
+def _with_prompt(model: Any, name: str) -> Callable[[Sequence[str]], np.ndarray]:
+    prompts = getattr(model, "prompts", Prompts())
+    known = {**prompts.named, "query": prompts.query, "document": prompts.document}
+    require_choice("prompt", name or "query", known)
+    return lambda texts: model.embed(texts, *([known[name]] if name and prompts.named else []))
 
 
 def _plot(labels: Sequence[str], vectors: np.ndarray, flags: FlagValues) -> None:
@@ -150,3 +172,91 @@ def _plot(labels: Sequence[str], vectors: np.ndarray, flags: FlagValues) -> None
 
 def _announce(path: str, json: bool) -> None:
     print_json({"output": path}) if json else print_text(f"Wrote {path}.")
+
+
+def define_search(flags: FlagValues) -> None:
+    for name, text in [
+        ("model", "What gives the vectors. Default: the model that built the index."),
+        ("corpus", "Index each line or record of this file, folder or glob."),
+        ("index", "The index's folder. Without one, a --corpus is searched and not stored."),
+        ("query", "The text to search for."),
+        ("input", "A file with a query on each line, or - for standard input."),
+    ]:
+        absl_flags.DEFINE_string(name, "", text, flag_values=flags)
+    absl_flags.DEFINE_integer("top", 5, "Hits for each query.", lower_bound=1, flag_values=flags)
+    define_too_long(flags)
+    define_text_field(flags)
+    define_trust(flags)
+    define_placement(flags)
+    define_json(flags)
+
+
+def run_search(flags: FlagValues) -> None:
+    """Build an index of a corpus, and find the texts nearest in meaning to a query.
+
+    usage: lm search --model=M --corpus=FILE --index=DIR
+           lm search --index=DIR --query=TEXT | --input=FILE [--top=K]
+    """
+    require(flags.corpus or flags.index, "Give a --corpus to index, or an --index to search.")
+    require(not (flags.query and flags.input), "Give either --query or --input, not both.")
+    require(
+        flags.query.strip() or flags.input or (flags.corpus and flags.index),
+        "There is nothing to search for. Add --query=TEXT or --input=FILE.",
+    )
+    # With a corpus, --text_field is that one's.
+    field = "" if flags.corpus else flags.text_field or ""
+    queries = read_inputs(flags.input, field) if flags.input else iter([flags.query])
+    index, model = _build_index(flags) if flags.corpus else _open_index(flags)
+    if flags.query or flags.input:
+        for batch in arriving_batches(queries, flags.input, _BATCH_TEXTS):
+            _answer(index, model, batch, flags)
+    elif flags.json:
+        print_json({"index": flags.index, "texts": len(index.texts), "model": index.model})
+    else:
+        print_text(f"Indexed {len(index.texts):,} texts in {flags.index}.")
+
+
+def _build_index(flags: FlagValues) -> tuple[Index, Embedder]:
+    require(flags.model, "Indexing needs a model. Add --model=M.")
+    if flags.index:
+        storage.new_folder(flags.index, "--index, or leave out --corpus to search this one")
+    model = _embedder(flags)
+    index = Index.of_corpus(model, flags.corpus, flags.text_field or "")
+    if flags.index:
+        index.save(flags.index)
+    return index, model
+
+
+def _open_index(flags: FlagValues) -> tuple[Index, Embedder]:
+    index = Index.load(flags.index)
+    require(
+        flags.model or index.model.startswith(storage.HUB) or storage.as_path(index.model).exists(),
+        f"The index was built by a model that is not at {index.model}. Give its place as --model.",
+    )
+    require(
+        flags.too_long in (None, index.too_long),
+        f"The index was built with --too_long={index.too_long}. Leave the flag out, or build anew.",
+    )
+    with pinned({index.model: index.commit}):
+        return index, _embedder(flags, index.model)
+
+
+def _answer(index: Index, model: Embedder, queries: list[str], flags: FlagValues) -> None:
+    for query, hits in zip(queries, index.search(model, queries, flags.top), strict=True):
+        if flags.json:
+            print_json({"query": query, "hits": [hit._asdict() for hit in hits]})
+            continue
+        if flags.input:
+            print_text(f"\n{visible(query)}")
+        if hits:
+            print_table(hits, ("number", "cosine", "text"))
+        else:
+            print("No hits: the model knows no word of the query.")
+
+
+def _embedder(flags: FlagValues, usual: str = "") -> Embedder:
+    require_choice("too_long", flags.too_long or "split", TOO_LONG)
+    model: Any = load_embedder(flags.model or usual, flags.trust_code, **placement(flags))
+    if flags.too_long and hasattr(model, "too_long"):  # Word vectors have no context to outgrow.
+        return dataclasses.replace(model, too_long=flags.too_long)
+    return model

@@ -1,18 +1,23 @@
-"""A network with a head that labels texts of any length."""
+"""Networks that read texts of any length, in passages: classifiers and sentence encoders."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from lm.data.batches.buckets import buckets
-from lm.data.batches.texts import cut_passages
+from lm.data.batches.buckets import Padded, buckets
+from lm.data.batches.texts import Passages, Prompts, cut_passages, segments_of
+from lm.data.formats.files import Source
+from lm.inference.embedding.similarity import Agreement, evaluate_similarity, unit_length
 from lm.models import Headed
 from lm.models.running import apply
+from lm.readable import brief
 from lm.text import Tokenizer
+from lm.text.tokenizer import TwoTexts
 
 BATCH_TOKENS = 1024
 
@@ -25,16 +30,100 @@ class NeuralClassifier:
     tokenizer: Tokenizer
     context: int
     parameters: int
+    too_long: str = "split"
 
     def logits(self, texts: Sequence[str]) -> np.ndarray:
         """`[N, K]`. Those of a text that is longer than the context are its passages' mean."""
-        passages = cut_passages(texts, self.tokenizer, self.context)
-        totals = np.zeros((len(texts), getattr(self.network.head, "outputs", len(self.labels))))
-        for rows, batch in buckets(passages.tokens, BATCH_TOKENS, self.context):
-            found = self._apply(self.params, batch.tokens, batch.positions)
-            np.add.at(totals, passages.owners[rows], np.asarray(found)[: len(rows)])
-        return totals / np.bincount(passages.owners)[:, None]
+        if not texts:
+            return np.zeros((0, getattr(self.network.head, "outputs", len(self.labels))))
+        separator = separator_for(texts, self.network, self.tokenizer)
+
+        def run(batch: Padded) -> jax.Array:
+            inputs = segments_of(batch.tokens, separator)
+            return self._apply(self.params, batch.tokens, batch.positions, **inputs)
+
+        passages = cut_passages(texts, self.tokenizer, self.context, self.too_long)
+        return _mean_over(passages, run, self.context)
 
     @functools.cached_property
-    def _apply(self) -> Any:
+    def _apply(self) -> Callable[..., jax.Array]:
         return jax.jit(functools.partial(apply, self.network))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SentenceEncoder:
+    kind: ClassVar[str] = "sentence_encoder"
+    metrics: ClassVar = {"spearman": "higher", "pearson": "higher"}
+    __repr__ = brief
+
+    network: Headed  # With a `SentenceHead`.
+    params: Any
+    tokenizer: Tokenizer
+    context: int  # The most tokens that it reads at once.
+    parameters: int
+    name: str = "model"
+    stored_params: Any = None  # Before any rounding, so that `digest` is alike in any precision.
+    commit: str = ""  # Of a model on the Hub.
+    prompts: Prompts = Prompts()  # noqa: RUF009
+    too_long: str = "split"
+
+    def embed(
+        self, texts: Sequence[str], prompt: str | None = None, too_long: str | None = None
+    ) -> np.ndarray:
+        """float32 `[N, D]`. A long text's vector is its passages' mean, unless it is to be "cut".
+
+        Unset, the `prompt` before each text is the model's default one. A query's is
+        `prompts.query`, and a document's is `prompts.document`.
+        """
+        if not len(texts):
+            return np.zeros((0, self.network.body.width), np.float32)
+        prompt = self.prompts.default if prompt is None else prompt
+        distinct = {text: row for row, text in enumerate(dict.fromkeys(texts))}
+        reading = self.tokenizer, self.context, too_long or self.too_long, prompt
+        passages = cut_passages(list(distinct), *reading)
+        skip = np.int32(self.prompts.unpooled(prompt, self.tokenizer))
+
+        def run(batch: Padded) -> jax.Array:
+            return self._apply(self.params, batch.tokens, batch.positions, unpooled=skip)
+
+        vectors = _mean_over(passages, run, self.context)
+        if self.network.head.unit_length:
+            vectors = unit_length(vectors)
+        return vectors.astype(np.float32)[[distinct[text] for text in texts]]
+
+    def evaluate(self, data: Source, text_field: str = "", too_long: str = "") -> Agreement:
+        """Correlates its cosines with the scores of pairs."""
+        model = dataclasses.replace(self, too_long=too_long) if too_long else self
+        return evaluate_similarity(model, data, text_field)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """An index stores this, and beside it the prompts and `too_long`."""
+        reading = self.tokenizer.digest, self.context, self.network.head.pooling
+        digest = hashlib.sha256(repr(reading).encode())
+        for leaf in jax.tree.leaves(self.stored_params or self.params):
+            digest.update(np.asarray(leaf).tobytes())
+        return digest.hexdigest()
+
+    @functools.cached_property
+    def _apply(self) -> Callable[..., jax.Array]:
+        return jax.jit(functools.partial(apply, self.network))
+
+
+def separator_for(texts: Sequence[str], network: Headed, tokenizer: Tokenizer) -> int | None:
+    """The token after which a pair's second text begins, if this network marks that text."""
+    if getattr(network.body, "segments", 0) < 2 or not any(isinstance(t, TwoTexts) for t in texts):
+        return None
+    _, between, _, is_marked = tokenizer.pair_frame
+    return between[-1] if is_marked and between else None
+
+
+def _mean_over(passages: Passages, run: Callable[[Padded], jax.Array], context: int) -> np.ndarray:
+    """Of what `run` gives for each text's passages."""
+    counts, totals = np.bincount(passages.owners), None
+    for rows, batch in buckets(passages.tokens, BATCH_TOKENS, context):
+        found = np.asarray(run(batch))[: len(rows)]
+        if totals is None:
+            totals = np.zeros((len(counts), found.shape[1]))
+        np.add.at(totals, passages.owners[rows], found)
+    return totals / counts[:, None]

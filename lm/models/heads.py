@@ -28,11 +28,17 @@ class Headed(nn.Module):
         positions: Array,
         train: bool = False,
         only: Array | None = None,
+        unpooled: Array | None = None,
         **inputs: Any,
     ) -> Array:
-        """The head sees each row's vectors at the indices `only`, `[B, K]`, or else all of them."""
+        """The head sees each row's vectors at the indices `only`, `[B, K]`, or else all of them.
+
+        A head that pools several leaves out the first `unpooled`, `[B]` or `[]`.
+        """
         x, positions, *_ = self.body.read(tokens, positions, train=train, **inputs)
         real = positions >= 0
+        if unpooled is not None and self.head.pooling != "last":
+            real = positions >= jnp.asarray(unpooled)[..., None]
         if only is not None:
             x, real = look_up_in_rows(x, only), jnp.take_along_axis(real, only, 1)
         return self.head(x, real, train, self.body.get_variable("params", "embedding"))

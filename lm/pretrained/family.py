@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
+from lm.data.batches.texts import Prompts
 from lm.errors import UserError
 from lm.text import Tokenizer
 
@@ -212,3 +213,4 @@ class Pretrained:
     decoder_prompt: tuple[int, ...] = ()  # What an encoder-decoder's output starts with.
     prefix: str = ""  # What is put before each of its sources.
     commit: str = ""  # The Hub commit that was read. A folder has none.
+    prompts: Prompts = Prompts()  # noqa: RUF009

@@ -14,6 +14,7 @@ from lm import storage
 from lm.config import build
 from lm.config.specs import plain
 from lm.config.trust import require_sizes
+from lm.data.batches.texts import Prompts
 from lm.errors import UserError, require
 from lm.models import Headed
 from lm.pretrained.bart import BART
@@ -90,7 +91,8 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
     length = min(network["context"], (sentences and sentences.length) or network["context"])
     parts = network, head, tokenizer, read_params, length, labels, prompt
     prefix = prefix if prefix.strip() else ""  # Only a pipeline gives BART its lone space.
-    return Pretrained(folder.name, architecture.task, *parts, prefix, folder.commit)
+    prompts = sentences.prompts if sentences else Prompts()
+    return Pretrained(folder.name, architecture.task, *parts, prefix, folder.commit, prompts)
 
 
 def open_folder(model: storage.PathLike) -> Folder:

@@ -1,4 +1,4 @@
-"""The files that sentence-transformers adds to an encoder: pooling, normalising and a length."""
+"""The files that sentence-transformers adds to an encoder: pooling, a length and prompts."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from lm.config import spec
+from lm.data.batches.texts import Prompts
 from lm.models import SentenceHead
 from lm.pretrained.family import Malformed, Unsupported, expect
 from lm.pretrained.folder import Folder
 
 MODULES_FILE, _SETTINGS_FILE = "modules.json", "sentence_bert_config.json"
+_PROMPTS_FILE = "config_sentence_transformers.json"
 _MODULES = ("Transformer", "Pooling", "Normalize")
 _POOLINGS = {"cls_token": "first", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "last"}
 _FLAG = "pooling_mode_"
@@ -20,6 +22,7 @@ class Sentences(NamedTuple):
     head: ConfigDict
     length: int  # 0: the network's own.
     lowercase: bool
+    prompts: Prompts
 
 
 def read_sentence_files(folder: Folder) -> Sentences | None:
@@ -40,8 +43,7 @@ def read_sentence_files(folder: Folder) -> Sentences | None:
         modes = [next((mode for mode in _POOLINGS if mode.split("_")[0] == word), str(word))]
     if len(modes) != 1 or modes[0] not in _POOLINGS:
         raise Unsupported("pooling_mode", modes, "one of " + ", ".join(_POOLINGS))
-    if prompt := folder.json("config_sentence_transformers.json").get("default_prompt_name"):
-        raise Unsupported("default_prompt_name", prompt)
+    prompts = _prompts(folder.json(_PROMPTS_FILE), bool(pooling.get("include_prompt", True)))
     settings = folder.json(_SETTINGS_FILE)
     length = settings.get("max_seq_length") or folder.json("tokenizer_config.json").get(
         "model_max_length"
@@ -49,7 +51,16 @@ def read_sentence_files(folder: Folder) -> Sentences | None:
     if not 0 <= expect("max_seq_length", length or 0, int, float) < math.inf:
         raise Malformed(f"max_seq_length is {length}")
     head = spec(SentenceHead, pooling=_POOLINGS[modes[0]], unit_length=kinds == _MODULES)
-    return Sentences(head, int(length or 0), bool(settings.get("do_lower_case")))
+    return Sentences(head, int(length or 0), bool(settings.get("do_lower_case")), prompts)
+
+
+def _prompts(settings: dict[str, Any], pooled: bool) -> Prompts:
+    given = expect("prompts", settings.get("prompts") or {}, dict)
+    named = {name: expect(f"the prompt {name}", text or "", str) for name, text in given.items()}
+    default = expect("default_prompt_name", settings.get("default_prompt_name") or "", str)
+    if default and default not in named:
+        raise Malformed(f"default_prompt_name is {default!r}, which is not one of its prompts")
+    return Prompts(named, default, pooled) if any(named.values()) else Prompts(pooled=pooled)
 
 
 def sentence_head(head: Any) -> ConfigDict:
@@ -58,11 +69,14 @@ def sentence_head(head: Any) -> ConfigDict:
     return spec(SentenceHead, pooling=pooling, unit_length=head.unit_length)
 
 
-def sentence_files(head: Any, width: int, length: int) -> dict[str, Any]:
+def sentence_files(head: Any, width: int, length: int, prompts: Prompts) -> dict[str, Any]:
     """The JSON of each file, by its name."""
     paths = ("", "1_Pooling", "2_Normalize")[: 2 + head.unit_length]
     flags = {_FLAG + mode: ours == head.pooling for mode, ours in _POOLINGS.items()}
+    flags |= {} if prompts.pooled else {"include_prompt": False}
+    named = {"prompts": dict(prompts.named), "default_prompt_name": prompts.default_name or None}
     return {
+        **({_PROMPTS_FILE: named} if prompts.named else {}),
         MODULES_FILE: [
             {
                 "idx": i,

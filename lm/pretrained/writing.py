@@ -59,7 +59,9 @@ def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
     if model.prefix:
         config["prefix"] = model.prefix
     if model.task == "embed" and model.head:
-        files |= sentence_files(build(model.head), model.network["width"], model.length)
+        files |= sentence_files(
+            build(model.head), model.network["width"], model.length, model.prompts
+        )
 
     params = unpacked(model.read_params())
     with storage.output_folder(output, last=CONFIG_FILE) as folder:

@@ -6,6 +6,7 @@ from lm import storage
 from lm.config import spec
 from lm.config.names import resolve
 from lm.config.specs import plain
+from lm.data.batches.texts import Prompts
 from lm.errors import require
 from lm.pretrained import Pretrained, read_pretrained, write_pretrained
 from lm.pretrained.family import Task
@@ -42,6 +43,7 @@ def open_imported(model: storage.PathLike) -> Stored:
     }
     facts: dict[str, Any] = {"labels": found.labels, "decoder_prompt": found.decoder_prompt}
     facts = {name: list(value) for name, value in facts.items() if value}
+    facts |= {"prompts": found.prompts._asdict()} if found.prompts != Prompts() else {}
     return Stored(
         found.name, config, found.tokenizer, facts, found.read_params, commit=found.commit
     )
@@ -58,7 +60,8 @@ def export_network(stored: Stored, output: storage.PathLike) -> None:
     labels, prompt = (tuple(stored.facts.get(key, ())) for key in ("labels", "decoder_prompt"))
     parts = network, config["head"], tokenizer, lambda: stored.params, length, labels, prompt
     prefix = config["problem"].get("prefix", "")
-    write_pretrained(Pretrained(stored.name, task, *parts, prefix), output)
+    prompts = Prompts(**stored.facts.get("prompts", {}))
+    write_pretrained(Pretrained(stored.name, task, *parts, prefix, prompts=prompts), output)
 
 
 def _task(stored: Stored) -> Task:

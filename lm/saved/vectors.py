@@ -64,7 +64,7 @@ def sentence_encoder(stored: Stored, body_params: Tree = None, own_head: bool = 
 
     `body_params` spares loading them again.
     """
-    from lm.inference.embedding.sentence_encoder import SentenceEncoder
+    from lm.inference.passages import SentenceEncoder
     from lm.models import Headed, SentenceHead
 
     body = text_reader(stored)

@@ -45,6 +45,7 @@ class InBatchNegatives:
             key,
             batch.tokens.reshape(2 * rows, length),
             batch.positions.reshape(2 * rows, length),
+            unpooled=batch.unpooled.ravel(),
         )
         first, second = jnp.unstack(jnp.reshape(vectors, (rows, 2, -1)), axis=1)
         real = batch.texts[:, 0] >= 0

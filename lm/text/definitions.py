@@ -59,6 +59,12 @@ class Engine:
         ids: list[int] = self._library.encode(text, add_special_tokens=framed, **self._options).ids
         return ids
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The framed ids, and their token types."""
+        texts = [(first, second)] if self._options else [first, second]  # As 1.x or 0.x takes them.
+        found = self._library.encode(*texts, add_special_tokens=True, **self._options)
+        return found.ids, found.type_ids
+
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._library.decode(ids, skip_special_tokens=False)
         return text

@@ -11,7 +11,7 @@ import numpy as np
 
 from lm import storage
 from lm.text.definitions import Engine, normalize_first, to_text
-from lm.text.tokenizer import SPACE_MARK, Tokenizer, prepare, printable
+from lm.text.tokenizer import SPACE_MARK, PairFrame, Tokenizer, prepare, printable
 
 DEFINITION_FILE, GENERATION_FILE = "definition.json", "generation.json"
 
@@ -70,6 +70,13 @@ class ImportedTokenizer(Tokenizer):
         bare, framed = self._engine.encode("a"), self._engine.encode("a", framed=True)
         start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
         return framed[:start], framed[start + len(bare) :]
+
+    @functools.cached_property
+    def pair_frame(self) -> PairFrame:
+        bare, (ids, types) = self._engine.encode("a"), self._engine.encode_pair("a", "a")
+        first, second = (i for i in range(len(ids)) if ids[i : i + len(bare)] == bare)
+        parts = ids[:first], ids[first + len(bare) : second], ids[second + len(bare) :]
+        return PairFrame(*parts, is_marked=any(types))
 
     def id_of(self, token: str) -> int | None:
         """The id of a token as the definition spells it, such as `<extra_id_0>`."""

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,6 +31,33 @@ class Continuation(NamedTuple):
 
     ids: np.ndarray
     given: int  # So many tokens, at least one, are the prompt's: they are read and not predicted.
+
+
+class TwoTexts(str):
+    """An input of two texts, such as a premise and a hypothesis.
+
+    To what counts, hashes or shows texts, it is the two with a tab between.
+    """
+
+    first: str
+    second: str
+
+    def __new__(cls, first: str, second: str) -> Self:
+        both = super().__new__(cls, f"{first}\t{second}")
+        both.first, both.second = first, second
+        return both
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.first, self.second
+
+
+class PairFrame(NamedTuple):
+    """The tokens that an encoder reads round `TwoTexts`."""
+
+    before: Sequence[int]
+    between: Sequence[int]
+    after: Sequence[int]
+    is_marked: bool  # Whether all that follows `between` has the token type 1.
 
 
 class Tokenizer(abc.ABC):
@@ -60,6 +87,10 @@ class Tokenizer(abc.ABC):
     def frame(self) -> tuple[Sequence[int], Sequence[int]]:
         """The tokens that an encoder reads before a text, and those after it."""
         return [self.bos_id], [self.eos_id]
+
+    @property
+    def pair_frame(self) -> PairFrame:
+        return PairFrame(*self.frame, self.frame[1], is_marked=True)
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, as int32 `[T]`, with no start or end token added."""

@@ -68,6 +68,14 @@ def define_label_field(flags: FlagValues) -> None:
     absl_flags.DEFINE_string("label_field", None, text, flag_values=flags)
 
 
+def define_too_long(flags: FlagValues) -> None:
+    text = (
+        "cut: read only the beginning of a text that the context cannot hold. Otherwise a "
+        "classifier or an encoder reads it in passages (split), and a translator stops (refuse)."
+    )
+    absl_flags.DEFINE_string("too_long", None, text, flag_values=flags)
+
+
 def given(flags: FlagValues, names: Iterable[str]) -> dict[str, Any]:
     """Those of the flags that are on the command line."""
     return {name: flags[name].value for name in names if flags[name].present}

@@ -5,10 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from tiny_models import write_model
+from tiny_models import sentence_model, write_json, write_model
 
 import lm
-from lm.data.batches.texts import frame_texts
+import lm.inference
+from lm.data.batches.texts import Prompts, cut_passages, pair_batches
 from lm.experiment import load_embedder, load_word_vectors
 from lm.saved.loading import open_stored
 from lm.text import ByteTokenizer
@@ -28,6 +29,7 @@ def masked(tmp_path_factory):
     animals = rng.choices(list(NOISES), k=400)
     (folder / "text.txt").write_text("".join(f"the {a} {NOISES[a]}\n" for a in animals))
     data = {"data__train": folder / "text.txt", "data__split": "lines", "data__context": 6}
+    data["data__valid"] = data["data__train"]  # Or one of its four lines would be held out.
     model = {"model__width": 16, "model__layers": 1, "tokenizer__kind": "words"}
     pace = {"optimizer__name": "adam", "optimizer__learning_rate": 0.03, "train__batch_size": 128}
     train("masked_lm", folder / "run", **data, **model, **pace, train__steps=60)
@@ -111,10 +113,100 @@ def test_a_sentence_vector_does_not_depend_on_its_batch(masked):
     assert np.abs(together[0] - together[1]).max() > 0.01
 
 
-def test_a_long_text_keeps_its_frame_and_the_cut_is_reported(caplog):
-    framed = frame_texts(ByteTokenizer(), ["abcd", "ab", "a"], longest=4)
+def test_a_text_that_is_cut_keeps_its_frame_and_that_is_reported(caplog):
+    with caplog.at_level("INFO", "lm"):
+        framed = cut_passages(["abcd", "ab", "a"], ByteTokenizer(), 4, "cut").tokens
     assert [ids.tolist() for ids in framed] == [[256, 97, 98, 257]] * 2 + [[256, 97, 257]]
     assert "1 of 3 texts have over 4 tokens" in caplog.text
+
+
+def vectors_of(model, texts, *flags):
+    done = call_lm("embed", f"--model={model}", "--input=-", *flags, input="\n".join(texts))
+    return np.loadtxt(done.stdout.splitlines())
+
+
+def test_a_long_text_is_the_mean_of_its_passages_unless_it_is_cut(masked, tmp_path):
+    start, ends = "the cat mews the", ["dog barks the dog", "owl hoots the owl"]
+    texts = [f"{start} {end}" for end in ends]
+    first, *others = vectors_of(masked, [start, *ends])
+    np.testing.assert_allclose(vectors_of(masked, texts), (first + others) / 2, atol=1e-5)
+    np.testing.assert_allclose(vectors_of(masked, texts, "--too_long=cut"), [first] * 2, atol=1e-5)
+
+    (corpus := tmp_path / "corpus.txt").write_text("\n".join(texts))
+    for how, number in [("split", 2), ("cut", 1)]:
+        index = f"--index={tmp_path / how}"
+        call_lm("search", f"--model={masked}", f"--corpus={corpus}", index, f"--too_long={how}")
+        best = json.loads(call_lm("search", index, f"--query={texts[1]}", "--json").stdout)["hits"][
+            0
+        ]
+        assert (best["number"], best["cosine"]) == (number, pytest.approx(1))
+    # As the first release wrote it.
+    about = json.loads((tmp_path / "cut/index.json").read_text())
+    old = {key: about[key] for key in ("model_digest", "sha256")} | {"format": 1}
+    (tmp_path / "cut/index.json").write_text(json.dumps(old | {"model": str(masked)}))
+    hits = json.loads(call_lm("search", index, f"--query={texts[1]}", "--json").stdout)["hits"]
+    assert [hit["cosine"] for hit in hits] == pytest.approx([1, 1])
+
+
+def test_every_passage_of_a_long_pair_is_trained_on():
+    tokenizer, pairs = ByteTokenizer(), [("ab", "cdefg"), ("hij", "k")]
+    batch = pair_batches(pairs, tokenizer, 8, 5, prompts=Prompts({"query": "?"})).batch(
+        0, 0, np.arange(8)
+    )
+    rows = zip(batch.tokens, batch.positions >= 0, batch.texts.tolist(), strict=True)
+    found = {
+        (*(tokenizer.decode(t[r]) for t, r in zip(*row, strict=True)), n[0]) for *row, n in rows
+    }
+    assert found == {
+        ("?ab", "cde", 0),
+        ("?ab", "fg", 0),
+        ("?hi", "k", 2),
+        ("?j", "k", 2),
+        ("", "", -1),
+    }
+
+
+PROMPTS = {"prompts": {"query": "q ", "passage": "p p ", "any": "a "}, "default_prompt_name": "any"}
+
+
+def prompted(folder, pooled=True):
+    pooling = {"pooling_mode_mean_tokens": True, "include_prompt": pooled}
+    sentence_model(folder, pooling)
+    write_json(folder / "config_sentence_transformers.json", PROMPTS)
+    return folder
+
+
+def test_prompts_are_read_before_queries_documents_and_other_texts(tmp_path):
+    bare = lm.load(sentence_model(tmp_path / "bare", {"pooling_mode_mean_tokens": True}))
+    folder, texts = prompted(tmp_path / "model"), ["b c", "d e f"]
+    queries, documents, others = (
+        bare.embed([p + t for t in texts]) for p in PROMPTS["prompts"].values()
+    )
+    np.testing.assert_allclose(vectors_of(folder, texts), others, atol=1e-5)
+    np.testing.assert_allclose(vectors_of(folder, texts, "--prompt=document"), documents, atol=1e-5)
+    model = lm.load(folder)
+    lm.inference.Index.build(model, texts).save(tmp_path / "index")
+    hits = next(lm.inference.Index.load(tmp_path / "index").search(model, texts[:1]))
+    assert [hit.cosine for hit in sorted(hits)] == pytest.approx(documents @ queries[0], abs=1e-5)
+
+
+def test_a_prompt_can_be_left_out_of_the_pooling(tmp_path):
+    model = lm.load(prompted(tmp_path, pooled=False))
+    ids, size = model.tokenizer.framed("a b c")[None], len(model.tokenizer.framed("a ")) - 1
+    body, positions = {"params": model.params["body"]}, np.arange(ids.size)[None]
+    mean = np.asarray(model.network.body.apply(body, ids, positions)[0])[0, size:].mean(0)
+    np.testing.assert_allclose(model.embed(["b c"])[0], mean / np.linalg.norm(mean), atol=1e-5)
+
+
+def test_tuning_and_export_keep_the_prompts(tmp_path):
+    (pairs := tmp_path / "pairs.csv").write_text("query,passage\nb b,c c\nd d,e e\n")
+    keys = {"init": prompted(tmp_path / "model", False), "data__train": pairs, "data__valid": pairs}
+    train("contrast", tmp_path / "run", **keys, train__batch_size=4, train__steps=1)
+    lm.export(tmp_path / "run", tmp_path / "from_run")
+    lm.export(lm.load(tmp_path / "run"), tmp_path / "from_model")
+    for out in (tmp_path / "from_run", tmp_path / "from_model"):
+        assert json.loads((out / "config_sentence_transformers.json").read_text()) == PROMPTS
+        assert lm.load(out).prompts == (PROMPTS["prompts"], "any", False)
 
 
 @pytest.mark.hub

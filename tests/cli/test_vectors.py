@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import lm
+from lm.inference import Index
 from lm.ui.figures import project
 from support import call_lm, files_of, made_up_prose
 
@@ -171,18 +172,45 @@ def test_an_index_knows_its_model(index, glove):
     assert "built by another model" in call_lm(*flags, status=2).stderr
 
 
+def test_an_index_moves_with_its_model_and_follows_its_corpus(glove, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "corpus.txt").write_text("the king\nan apple\n")
+    glove.rename(home / "glove.txt")
+    flags = f"--model={home}/glove.txt", f"--corpus={home}/corpus.txt", f"--index={home}/i"
+    call_lm("search", *flags)
+    assert tmp_path.name not in (home / "i/index.json").read_text()
+    home = home.rename(tmp_path / "moved")
+
+    def search():
+        done = call_lm("search", f"--index={home}/i", "--query=king", "--json")
+        return [
+            (hit["number"], hit["text"]) for hit in json.loads(done.stdout)["hits"]
+        ], done.stderr
+
+    assert search() == ([(1, "the king"), (2, "an apple")], "")
+    (home / "corpus.txt").write_text("an apple\nthe queen\n")
+    hits, said = search()
+    assert (
+        hits == [(2, "the queen"), (1, "an apple")] and "1 text(s) are gone and 1 are new" in said
+    )
+    (found,) = Index.load(home / "i").search(lm.load(home / "glove.txt"), ["king"])
+    assert [(hit.number, hit.text) for hit in found] == hits
+    (home / "corpus.txt").unlink()
+    assert "corpus.txt does not exist" in search()[1]
+
+
 def test_damage_and_newer_formats_are_refused(index):
     flags = ["search", f"--index={index}", "--query=king"]
     content = bytearray((index / "index.npz").read_bytes())
     content[200] ^= 1
     (index / "index.npz").write_bytes(content)
     assert "The index is damaged" in call_lm(*flags, status=2).stderr
-    (index / "index.json").write_text('{"format": 2}')
+    (index / "index.json").write_text('{"format": 3}')
     assert "Upgrade lm" in call_lm(*flags, status=2).stderr
 
 
 def test_a_file_of_vectors_needs_no_jax(glove):
-    code = "import sys, lm.cli.embed, lm.cli.search; lm.load(sys.argv[1]).neighbours('man')"
+    code = "import sys, lm.cli.embed; lm.load(sys.argv[1]).neighbours('man')"
     subprocess.run(
         [sys.executable, "-c", f"{code}; sys.exit('jax' in sys.modules)", glove], check=True
     )

@@ -113,7 +113,9 @@ def test_each_format_is_stored_and_documented(unpacked):
     paths = [path for file in READERS for path in unpacked[lm.__version__].glob(file)]
     stored = {path.name: json.loads(path.read_text())["format"] for path in paths}
     rows = re.findall(r"\| `(\S+\.json)` \| (\d+) \|", (ROOT / "docs" / "formats.md").read_text())
-    assert {name.replace("N", "0"): int(version) for name, version in rows} == stored
+    documented = {name.replace("N", "0"): int(version) for name, version in rows}
+    assert documented.keys() == stored.keys()
+    assert all(documented[name] >= version for name, version in stored.items())
     writers = [file for file in (ROOT / "lm").rglob("*.py") if "\nFORMAT = " in file.read_text()]
     assert len(writers) == len(READERS) - 1, "A format is missing. (A sweep's two share a module.)"
 

@@ -12,8 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from check_pretrained import compare
 from huggingface_hub import constants, hf_hub_download
-from test_reading import sentence_model
-from tiny_models import write_json, write_model
+from tiny_models import sentence_model, write_json, write_model
 
 import lm
 from lm.errors import UserError
@@ -211,6 +210,20 @@ def test_a_run_goes_on_with_the_commit_that_it_began_with(hub, tmp_path):
     hub.head = NEWER
     read_pretrained("hf:org/tiny")
     assert train() == first
+
+
+def test_an_index_is_searched_with_the_commit_that_built_it(hub, tmp_path):
+    sentence_model(tmp_path / "tiny", {"pooling_mode": "mean"})
+    sentence_model(tmp_path / f"tiny@{NEWER}", {"pooling_mode": "max"})
+    (tmp_path / "corpus.txt").write_text("a b\nc d\n")
+    search = "search", f"--index={tmp_path / 'index'}", "--query=c d", "--json"
+    first = call_lm(*search, "--model=hf:org/tiny", f"--corpus={tmp_path / 'corpus.txt'}").stdout
+    about = json.loads((tmp_path / "index/index.json").read_text())
+    assert (about["model"], about["model_commit"]) == ("hf:org/tiny", COMMIT)
+    hub.head = NEWER
+    shutil.rmtree(tmp_path / "cache")
+    assert call_lm(*search).stdout == call_lm(*search, "--model=hf:org/tiny").stdout == first
+    assert "another model" in call_lm(*search, f"--model=hf:org/tiny@{NEWER}", status=2).stderr
 
 
 def test_a_folder_of_the_cache_is_a_model_too(hub, tmp_path):

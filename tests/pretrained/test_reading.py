@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from tiny_models import references, weights, write_json, write_model
+from tiny_models import references, sentence_model, weights, write_json, write_model
 
 from lm.errors import UserError
 from lm.pretrained import read_pretrained
@@ -220,18 +220,6 @@ def test_a_damaged_file_is_named(tmp_path, file, content, said):
     path.unlink() if content is None else path.write_bytes(content)
     with pytest.raises(UserError, match=said):
         read_pretrained(tmp_path)
-
-
-def sentence_model(folder, pooling, modules=("Transformer", "Pooling", "Normalize")):
-    write_model(folder, "bert_masked")
-    listed = [
-        {"path": f"{i}_{m}" if i else "", "type": f"sentence_transformers.models.{m}"}
-        for i, m in enumerate(modules)
-    ]
-    write_json(folder / "modules.json", listed)
-    write_json(folder / "1_Pooling/config.json", pooling)
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 24, "do_lower_case": True})
-    return folder
 
 
 @pytest.mark.parametrize(

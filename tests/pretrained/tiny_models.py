@@ -74,3 +74,15 @@ def write_model(folder, name, tensors=None, **changes):
     safetensors.numpy.save_file(tensors or weights(name), folder / "model.safetensors")
     write_tokenizer(folder, framed=reference["problem"] != "LanguageModelling")
     return folder
+
+
+def sentence_model(folder, pooling, modules=("Transformer", "Pooling", "Normalize")):
+    write_model(folder, "bert_masked")
+    listed = [
+        {"path": f"{i}_{m}" if i else "", "type": f"sentence_transformers.models.{m}"}
+        for i, m in enumerate(modules)
+    ]
+    write_json(folder / "modules.json", listed)
+    write_json(folder / "1_Pooling/config.json", pooling)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 24, "do_lower_case": True})
+    return folder

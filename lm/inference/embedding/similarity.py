@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from lm.data.formats.files import Source
+from lm.data.formats.files import Source, shown
 from lm.data.text_pairs import TextPair, read_text_pairs
 from lm.errors import require
 from lm.metrics.scores import PerExample, Scores
@@ -39,6 +39,7 @@ class Agreement(Scores):
     examples: int  # The pairs that were scored.
     skipped: int  # Those with a word or a text that has no vector.
     parameters: int
+    oov: int = 0  # The tokens that a network's tokenizer does not know.
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:
@@ -59,6 +60,8 @@ def evaluate_similarity(model: Embedder, data: Source, text_field: str = "") -> 
     from scipy import stats  # Slow to import.
 
     pairs = read_text_pairs(data, text_field, scored=True)
+    tokenizer, texts = getattr(model, "tokenizer", None), (t for pair in pairs for t in pair[:2])
+    oov = tokenizer.count_unknown(texts, shown(data)) if tokenizer else 0
     ours = cosines(model, pairs)
     known = ~np.isnan(ours)
     ours, theirs = ours[known], np.array([pair.score for pair in pairs])[known]
@@ -70,7 +73,7 @@ def evaluate_similarity(model: Embedder, data: Source, text_field: str = "") -> 
     if not known.all():
         _log.warning("Leaving out %d pair(s) with a word that has no vector.", np.sum(~known))
     spearman, pearson = (float(r(ours, theirs)[0]) for r in (stats.spearmanr, stats.pearsonr))
-    scores = Agreement(spearman, pearson, len(ours), len(pairs) - len(ours), model.parameters)
+    scores = Agreement(spearman, pearson, len(ours), len(pairs) - len(ours), model.parameters, oov)
     ranks, scored = map(stats.rankdata, (ours, theirs)), np.packbits(known).tobytes().hex()
     return scores.with_examples(
         spearman=PerExample.correlation(*ranks, digest=scored, unit="pairs"),

@@ -16,7 +16,7 @@ from lm.data.batches.buckets import bucket_length, pad
 from lm.data.batches.masked import MaskedBatch, MaskedBatches
 from lm.data.formats.files import Source
 from lm.errors import require
-from lm.inference.embedding.sentence_encoder import BATCH_TOKENS, SentenceEncoder
+from lm.inference.passages import BATCH_TOKENS, SentenceEncoder
 from lm.metrics.scores import PerExample, Scores
 from lm.models import Headed
 from lm.models.running import apply

@@ -1,5 +1,6 @@
 """Sentence vectors from pairs of texts that belong together."""
 
+import dataclasses
 import logging
 import math
 from typing import Any, ClassVar
@@ -9,12 +10,12 @@ from ml_collections import FrozenConfigDict
 
 from lm.config import build
 from lm.config.specs import from_plain
-from lm.data.batches.texts import pair_batches
+from lm.data.batches.texts import Prompts, pair_batches
 from lm.data.parallel import Pair, Pairs, read_pairs
 from lm.data.text_pairs import read_text_pairs
 from lm.errors import require
-from lm.inference.embedding.sentence_encoder import SentenceEncoder
 from lm.inference.embedding.similarity import unit_length
+from lm.inference.passages import SentenceEncoder
 from lm.models import Headed
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
 from lm.problem.protocol import (
@@ -34,8 +35,11 @@ VALID_PAIRS = 1000  # The most that a run's closing figure reads.
 _log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
 class Contrast(Problem):
     metrics: ClassVar = {"recall_at_1": "higher"}
+
+    too_long: str = "split"  # Or "cut": for a text that the context cannot hold.
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
         text_reader(origin)
@@ -65,15 +69,17 @@ class Contrast(Problem):
         texts = [*data.train.sources, *data.train.targets]
         tokenizer = start.tokenizer or new_tokenizer(setup, texts)
         shape = tokenizer, setup.batch_size, setup.data.context
-        train = pair_batches([row[:2] for row in data.train.rows], *shape, setup.seed)
-        valid = pair_batches([row[:2] for row in data.valid.rows], *shape)
+        reading = self.too_long, Prompts(**start.facts.get("prompts", {}))
+        train = pair_batches([row[:2] for row in data.train.rows], *shape, setup.seed, *reading)
+        valid = pair_batches([row[:2] for row in data.valid.rows], *shape, 0, *reading)
         body = setup.whole_row_network(tokenizer.vocab_size)
         task = build(setup.task, model=Headed(body, build(setup.head, unit_length=True)))
         params = start.origin and start.origin.params_for(self)
         return Plan(task, train, valid, len(train), tokenizer, start.facts, params)
 
     def load(self, stored: Stored) -> SentenceEncoder:
-        return sentence_encoder(stored, own_head=True)
+        model, prompts = sentence_encoder(stored, own_head=True), stored.facts.get("prompts", {})
+        return dataclasses.replace(model, prompts=Prompts(**prompts), too_long=self.too_long)
 
     def embedder(self, stored: Stored) -> SentenceEncoder:
         return self.load(stored)
@@ -84,7 +90,8 @@ class Contrast(Problem):
 
     def summary(self, model: SentenceEncoder, data: Splits[Pairs]) -> Summary:
         firsts, seconds = data.valid.sources[:VALID_PAIRS], data.valid.targets[:VALID_PAIRS]
-        first, second = np.split(unit_length(model.embed(firsts + seconds)), 2)
+        first = unit_length(model.embed(firsts, model.prompts.query))
+        second = unit_length(model.embed(seconds, model.prompts.document))
         partners, nearest = set(zip(firsts, seconds, strict=True)), (first @ second.T).argmax(1)
         found = [(text, seconds[i]) in partners for text, i in zip(firsts, nearest, strict=True)]
         figures = {"pairs": len(found), "recall_at_1": float(np.mean(found))}
@@ -96,7 +103,8 @@ class Contrast(Problem):
 
 
 def contents(model: SentenceEncoder) -> Contents:
-    shared = Contents(Contrast(), model.tokenizer, {"context": model.context})
+    facts = {"prompts": model.prompts._asdict()}
+    shared = Contents(Contrast(model.too_long), model.tokenizer, {"context": model.context}, facts)
     return shared.with_head(model.network, model.params)
 
 

@@ -4,20 +4,25 @@ from collections.abc import Iterator
 
 from absl.flags import FlagValues
 
+from lm.metrics.scores import figures_of
 from lm.problem.panels import Inspected, attention, cloud_of, validation_texts
+from lm.problem.protocol import Model
 from lm.problem.show import compare as compare
-from lm.problem.show import run_eval as run_eval
+from lm.problem.show import evaluate
+from lm.ui.flags import define_too_long, given
+from lm.ui.output import print_scores
 from lm.ui.panels import Panel
 
 LOSS_PER_TOKEN = False
 _TEXTS = 60
 
 
-def define_eval(flags: FlagValues) -> None:
-    """It has no flags of its own."""
+define_eval = define_compare = define_too_long
 
 
-define_compare = define_eval
+def run_eval(model: Model, flags: FlagValues) -> None:
+    scores = evaluate(model, flags.data, **given(flags, ["text_field", "too_long"]))
+    print_scores(figures_of(scores), flags.json)
 
 
 def sentence_map(run: Inspected) -> Iterator[Panel]:

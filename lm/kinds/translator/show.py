@@ -17,7 +17,7 @@ from lm.problem import show
 from lm.problem.panels import Inspected, attention_panels
 from lm.readable import excerpt
 from lm.ui.decoding_flags import decoding_from, define_decoding
-from lm.ui.flags import define_label_field, text_field
+from lm.ui.flags import define_label_field, define_too_long, text_field
 from lm.ui.output import arriving_batches, print_json, print_table, print_text
 from lm.ui.panels import Listing, Panel
 from lm.ui.texts import print_results, print_scored
@@ -126,8 +126,7 @@ def run_generate(model: "Translator", flags: FlagValues) -> None:
 def define_reading(flags: FlagValues) -> None:
     text = 'Put before each source, as in "translate English to German: ". Default: as in training.'
     absl_flags.DEFINE_string("prefix", None, text, flag_values=flags)
-    text = "cut: read no more of a text than the model's context. Default: as in training."
-    absl_flags.DEFINE_enum("too_long", None, ["refuse", "cut"], text, flag_values=flags)
+    define_too_long(flags)
 
 
 def define_search(flags: FlagValues) -> None:

@@ -7,9 +7,11 @@ import random
 import numpy as np
 import pytest
 
+import lm
 from lm.classical import arpa, read_arpa, write_arpa
 from lm.classical.arpa import open_arpa
 from lm.classical.smoothing import SMOOTHINGS
+from lm.data.formats.files import encoded_as
 from lm.errors import UserError
 from lm.text.fit import KINDS
 from lm.text.plain import WordTokenizer
@@ -93,7 +95,8 @@ def small_blocks(monkeypatch):
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_dialects(read, score, dialect):
-    model, tokenizer = read(DIALECTS[dialect])
+    with encoded_as(dialect if dialect == "latin-1" else ""):  # One accent is too little to tell.
+        model, tokenizer = read(DIALECTS[dialect])
     assert (model.order, tokenizer.vocab_size) == (3, 5)
     for line, expected in LOG10.items():
         assert score(model, tokenizer, line) / math.log(10) == pytest.approx(expected)
@@ -229,6 +232,17 @@ def test_a_file_says_how_its_model_reads_a_text(fit, tmp_path):
     reading = {"split": "file", "text_field": "Año & 1%", "markers": "text"}
     write_arpa(*fit(PROSE, "lines", order=1), tmp_path / "model.arpa", **reading)
     assert open_arpa(tmp_path / "model.arpa").reading == reading
+
+
+@pytest.mark.parametrize("order", [1, 3])
+def test_a_default_run_and_its_export_have_one_perplexity(tmp_path, order):
+    (text := tmp_path / "book.txt").write_text(made_up_prose(200))
+    config = lm.load_config("text:ngram")
+    config.data.train, config.model.order = str(text), order
+    lm.train(config, tmp_path / "run")
+    lm.export(tmp_path / "run", tmp_path / "model.arpa")
+    run, exported = (lm.evaluate(lm.load(tmp_path / name), text) for name in ("run", "model.arpa"))
+    assert (exported.perplexity, exported.tokens) == (run.perplexity, run.tokens)
 
 
 def test_a_name_that_ends_in_gz_is_gzipped(fit, tmp_path):

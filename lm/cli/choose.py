@@ -8,7 +8,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data import Question, read_inputs, read_label_questions, read_questions
-from lm.data.answers import READINGS
+from lm.data.questions import READINGS
 from lm.errors import require
 from lm.inference import (
     Correcting,

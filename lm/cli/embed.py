@@ -11,9 +11,8 @@ from absl.flags import FlagValues
 
 from lm import storage
 from lm.data import read_inputs
-from lm.data.analogies import holds_analogies
 from lm.data.batches.texts import TOO_LONG, Prompts
-from lm.data.text_pairs import TextPair, read_text_pairs
+from lm.data.text_pairs import TextPair, holds_analogies, read_text_pairs
 from lm.errors import require, require_choice
 from lm.experiment.plots.vectors import plot_vectors
 from lm.inference.embedding.search import Index

@@ -9,10 +9,9 @@ from lm.data.download import DATA_SETS, fetch_data_set
 from lm.data.formats.files import encoded_as
 from lm.data.formats.records import read_records
 from lm.data.formats.texts import read_inputs
-from lm.data.label_questions import read_label_questions
 from lm.data.labelled import Labelled, read_labelled
 from lm.data.parallel import Pairs, read_pairs
-from lm.data.questions import Question, read_questions
+from lm.data.questions import Question, read_label_questions, read_questions
 from lm.data.store import TokenStore
 from lm.data.tagged import Tagged, read_tagged
 

@@ -1,20 +1,20 @@
-"""Multiple-choice questions and minimal pairs, in the layouts that data sets have."""
+"""Multiple-choice questions, minimal pairs and texts to label, in the layouts of data sets."""
 
 import ast
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping, Sequence
+import string
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lm.data.answers import AnswerKey, resolve_answers
 from lm.data.formats.decoding import open_inputs
 from lm.data.formats.fields import Record, Role, Table, as_text, clean
 from lm.data.formats.files import Source, shown
 from lm.data.formats.records import open_records
-from lm.data.formats.texts import empty, read_targets
-from lm.data.labels import clean_label
-from lm.errors import require
+from lm.data.formats.texts import Fields, empty, read_examples, read_targets
+from lm.data.labels import clean_label, unify
+from lm.errors import UserError, require, require_choice
 
 _LISTS = ("choices", "options", "endings", "candidates")
 _PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"), ("grammatical", "ungrammatical"))
@@ -27,6 +27,7 @@ _ANSWERS = ("answer", "label", "answerKey", "gold", "correct", "target")
 _REASONS = ("reasoning", "rationale", "explanation")
 _BLANK = re.compile(r"(?<!\w)_(?!\w)")  # As in WinoGrande.
 _SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+TEMPLATE = "Text: {text}\nLabel:"
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def read_questions(
       choice_fields: A field for each choice, or one that holds a list.
       answer_field: The field that names the right choice, or that is always it.
       targets: A file with the answer to each question on a line, if the records have none.
-      answers_are: One of `answers.READINGS`.
+      answers_are: One of `READINGS`.
     """
     asked = [*choice_fields, *filter(None, [answer_field, *slots(template or "")])]
     usual = [*_LISTS, *sum(_PAIRS, ()), *_PASSAGES, *_QUERIES, *_ANSWERS]
@@ -193,3 +194,106 @@ def _choices(row: Record, fields: Sequence[str], place: str) -> tuple[list[str],
 
 def _text(value: Any, place: str) -> str:
     return as_text(value, place, clean_label)
+
+
+class AnswerKey(NamedTuple):
+    """One question's answer as written, and what it could refer to."""
+
+    place: str
+    answer: str
+    choices: Sequence[str]
+    names: Sequence[str]  # Of the choices' fields, or as the record lists them.
+
+
+# How each reading spells a question's choices.
+READINGS: dict[str, Callable[[AnswerKey], Sequence[object]]] = {
+    "names": lambda key: key.names,
+    "texts": lambda key: key.choices,
+    "from0": lambda key: range(len(key.choices)),
+    "from1": lambda key: range(1, len(key.choices) + 1),
+    "letters": lambda key: string.ascii_uppercase[: len(key.choices)],
+}
+_WITHHELD = ("", "-1")  # As in the test parts of public data sets.
+
+
+def resolve_answers(keys: Sequence[AnswerKey], reading: str = "") -> list[int | None]:
+    """The index of each right choice, or None. One reading must fit the whole file."""
+    if reading:
+        require_choice("way to give answers", reading, READINGS)
+    read = {name: [_index(key, name) for key in keys] for name in READINGS if reading in ("", name)}
+    misfits = {
+        name: [k for k, i in zip(keys, found, strict=True) if i is None and not _is_withheld(k)]
+        for name, found in read.items()
+    }
+    best = min(read, key=lambda name: len(misfits[name]))
+    if misfits[best]:
+        key = misfits[best][0]
+        spellings = ", ".join(repr(str(choice)[:30]) for choice in READINGS[best](key))
+        raise UserError(
+            f"{key.place}: the answer {key.answer[:60]!r} is none of the choices"
+            f"{': ' if spellings else ''}{spellings}. Give all answers in one way: as the "
+            "choice's text, field, number or letter."
+        )
+    rivals = [name for name in read if not misfits[name] and read[name] != read[best]]
+    if rivals and best != "names":  # A file's own names for its choices leave no doubt.
+        raise UserError(
+            f"The answers, as at {keys[0].place}, can be read in more than one way. Pass "
+            f"--answers_are={best} or --answers_are={rivals[0]}."
+        )
+    return read[best]
+
+
+def _index(key: AnswerKey, reading: str) -> int | None:
+    answer = clean_label(key.answer)
+    spellings = [clean_label(str(choice)) for choice in READINGS[reading](key)]
+    for fold in (str, str.casefold):  # Choices may differ in nothing but case.
+        if answer and fold(answer) in (folded := list(map(fold, spellings))):
+            return folded.index(fold(answer))
+    return None
+
+
+def _is_withheld(key: AnswerKey) -> bool:
+    return clean_label(key.answer) in _WITHHELD
+
+
+def read_label_questions(
+    source: Source,
+    labels: Sequence[str] | Mapping[str, str],
+    template: str | None = None,
+    text_field: str = "",
+    label_field: str = "",
+    targets: Source | None = None,
+) -> list[Question]:
+    """A question for each row of any file that a classifier reads. Its label is the answer.
+
+    Args:
+      source: A file, a folder or a glob. "-" is standard input.
+      labels: The choices, or a mapping from each label in the file to the words that stand for it.
+      template: The context, with `{text}` for the text and `{field}` for any other field.
+      text_field: The field that holds the text. Unset, it is found if it is plain.
+      label_field: Likewise for the label. The rows need not have one.
+      targets: A file with the label of each text on a line.
+    """
+    template = TEMPLATE if template is None else template
+    require(slots(template), f"The template has no slot for the text. Write it as {TEMPLATE!r}.")
+    known = list(map(clean_label, labels))
+    choices = list(labels.values() if isinstance(labels, Mapping) else labels)
+    asked = Fields(text_field, label_field)
+    examples = read_examples(source, asked, labels="unread" if targets else "optional", known=known)
+    rows = [(f"{row.file or shown(source)}, line {row.line}", row) for row in examples]
+    given = read_answers(targets, len(rows)) if targets else [(p, row.label) for p, row in rows]
+    found = unify([clean_label(text) for _, text in given], known, shown(source))
+    questions = []
+    for (place, row), (source_of_label, _), label in zip(rows, given, found, strict=True):
+        require(
+            not label or label in known,
+            f"{source_of_label}: the label {label!r} is not one of {', '.join(known)}. List it, "
+            f"with the words that stand for it, as in labels={label}=WORDS,...",
+        )
+        fields = {**(row.fields or {}), "text": row.text}
+        context, answer = (
+            fill(template, fields, choices, place),
+            known.index(label) if label else None,
+        )
+        questions.append(Question(context, choices, answer, reasoning_of(fields), place))
+    return questions

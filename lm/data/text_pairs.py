@@ -1,8 +1,9 @@
-"""Pairs of words or sentences, perhaps with a score for how alike they are."""
+"""Pairs of words or sentences, perhaps with a score for how alike they are, and word analogies."""
 
 import contextlib
 import math
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -139,3 +140,29 @@ def _score_field(table: Table, scored: bool) -> str:
 def _counts_rows(table: Table, field: str) -> bool:
     values = [number(record.fields.get(field)) for record in table.ahead()]
     return len(values) > 2 and bool(np.all(np.diff(values) == 1))
+
+
+def holds_analogies(source: Source) -> bool:
+    """Whether the first file begins with a `: section` heading, or with four bare words."""
+    file = find_regular(source)[0]
+    _, line = next(content_lines(file), (0, "")) if file.format == "text" else (0, "")
+    words = line.split()
+    return line.startswith(":") or (len(words) == 4 and all(map(str.isalpha, words)))
+
+
+def read_analogies(source: Source) -> dict[str, list[list[str]]]:
+    """For each `: section`, its lines of four words: the first is to the second as..."""
+    sections: dict[str, list[list[str]]] = {}
+    for file in find_inputs(source):
+        section = PurePath(str(file)).stem
+        for place, line in content_lines(file):
+            if line.startswith(":"):
+                section = line[1:].strip()
+                continue
+            require(
+                len(line.split()) == 4,
+                f"{file}, line {place}: an analogy is four words, such as 'man king woman "
+                "queen'. Mend or remove the line.",
+            )
+            sections.setdefault(section, []).append(line.split())
+    return sections

@@ -17,11 +17,10 @@ from lm.text.definitions import (
     to_text,
 )
 from lm.text.imported import BYTE_OF, ImportedTokenizer
-from lm.text.masking import WithMask
 from lm.text.plain import CharTokenizer, WordTokenizer
-from lm.text.sentinels import WithSentinels
 from lm.text.subword import SubwordTokenizer
 from lm.text.tokenizer import UNK
+from lm.text.wrappers import WithMask, WithSentinels
 
 TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"

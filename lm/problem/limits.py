@@ -14,7 +14,7 @@ from lm.errors import require, require_choice
 from lm.inference.scoring import require_spelt_corpus
 from lm.problem.protocol import Plan, Setup, Splits, Start
 from lm.text import Tokenizer
-from lm.text.two_sided import sides
+from lm.text.wrappers import sides
 
 TOO_LONG = ("refuse", "cut", "drop")
 LONGEST_FIT = 2048  # Attention's memory grows with the square, so more is the user's choice.

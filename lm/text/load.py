@@ -10,12 +10,10 @@ from lm import storage
 from lm.errors import UserError, require
 from lm.text.definitions import Rejected
 from lm.text.imported import DEFINITION_FILE, GENERATION_FILE, ImportedTokenizer
-from lm.text.masking import WithMask
 from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
-from lm.text.sentinels import WithSentinels
 from lm.text.subword import MODEL_FILE, SubwordTokenizer
 from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, SPECIALS, Tokenizer
-from lm.text.two_sided import SOURCE_FOLDER, TwoSided
+from lm.text.wrappers import SOURCE_FOLDER, TwoSided, WithMask, WithSentinels
 
 _LISTED: dict[str, Callable[[list[str], bool], Tokenizer]] = {
     "chars": CharTokenizer,

@@ -6,8 +6,8 @@ import pytest
 from lm.data import Corpus, tokenize_corpus
 from lm.data.batches.masked import MaskedBatches
 from lm.text import fit_tokenizer, load_tokenizer
-from lm.text.masking import WithMask
 from lm.text.plain import WordTokenizer
+from lm.text.wrappers import WithMask
 from support import made_up_prose
 
 # No word comes twice, so an id says where in the text it stood.

@@ -8,7 +8,7 @@ from lm.data.batches.spans import SpanBatches, corrupt, span_counts
 from lm.errors import UserError
 from lm.text import ByteTokenizer, load_tokenizer
 from lm.text.plain import WordTokenizer
-from lm.text.sentinels import WithSentinels
+from lm.text.wrappers import WithSentinels
 from support import made_up_prose
 
 

@@ -2,8 +2,7 @@ import math
 
 import pytest
 
-from lm.data.analogies import holds_analogies, read_analogies
-from lm.data.text_pairs import holds_scored_pairs, read_text_pairs
+from lm.data.text_pairs import holds_analogies, holds_scored_pairs, read_analogies, read_text_pairs
 from lm.errors import UserError
 from support import data_file
 

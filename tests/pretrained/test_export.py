@@ -24,7 +24,7 @@ from lm.saved.imported import export_network
 from lm.saved.loading import open_stored
 from lm.saved.stored import Stored
 from lm.text import ByteTokenizer, fit_tokenizer
-from lm.text.masking import WithMask
+from lm.text.wrappers import WithMask
 from support import call_lm, made_up_prose
 
 PROSE = made_up_prose(150)

@@ -11,7 +11,7 @@ from lm.data.batches.buckets import SHORTEST_BUCKET, Padded, bucket_rows
 from lm.data.batches.examples import ExampleBatches, bucket_boundaries, padded_rows
 from lm.data.batches.windows import TokenBatch
 from lm.text import Tokenizer
-from lm.text.two_sided import sides
+from lm.text.wrappers import sides
 
 _BATCHES_PER_SHAPE = 16  # Compiling a search takes about as long as running it on so many.
 _MOST_SHAPES = 6

@@ -12,8 +12,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from lm.data.analogies import holds_analogies, read_analogies
 from lm.data.formats.files import Source
+from lm.data.text_pairs import holds_analogies, read_analogies
 from lm.errors import UserError, require
 from lm.inference.embedding.similarity import Agreement, evaluate_similarity, unit_length
 from lm.metrics.scores import PerExample, Scores

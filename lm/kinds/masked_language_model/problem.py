@@ -27,7 +27,7 @@ from lm.problem.protocol import (
 )
 from lm.saved.stored import Contents, Stored
 from lm.saved.vectors import sentence_encoder
-from lm.text.masking import WithMask
+from lm.text.wrappers import WithMask
 
 VALID_BYTES = 100_000  # The most that is read for a run's closing figures.
 

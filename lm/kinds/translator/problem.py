@@ -37,8 +37,7 @@ from lm.problem.protocol import (
 from lm.saved.stored import Contents, Stored
 from lm.text import Tokenizer
 from lm.text.imported import ImportedTokenizer
-from lm.text.sentinels import WithSentinels
-from lm.text.two_sided import TwoSided
+from lm.text.wrappers import TwoSided, WithSentinels
 
 FEWEST_BATCHES = 12  # In an epoch, unless that would take fewer rows than `train.batch_size`.
 SUMMARY_PAIRS = 100

@@ -24,7 +24,8 @@ PARTS = ("problem", "model", "head", "task")  # A config replaces these, keys an
 # Methods that other parts of lm call, and that are no promise to users.
 INTERNAL = {
     "Attention": "attend mix views",
-    "Checkpoints": "clear_unfinished delete none_left restore save set_aside wait warn",
+    "CheckpointFiles": "clear_unfinished delete none_left set_aside to_average verify_files warn",
+    "Checkpoints": "restore save wait",
     "Classifier": "read scores",
     "Labelled": "folds require_classes targets trials with_unlabelled",
     "MeshShape": "sizes",

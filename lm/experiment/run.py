@@ -107,7 +107,11 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
         return Resolved(config, plan)
 
     config = with_settings(config, plan.settings)
-    stepper = stepper_for(config, plan.task, batch_shapes(plan.batches), 1, plan.trainable)
+    batch = batch_shapes(plan.batches)
+    recorded = start.facts.get("roles", {}) if manifests else None
+    stepper = stepper_for(config, plan.task, batch, 1, plan.trainable, recorded=recorded)
+    facts = {name: fact for name, fact in plan.facts.items() if name != "roles"}  # Those of `init`.
+    plan = plan._replace(facts=facts | ({"roles": stepper.roles} if stepper.roles else {}))
     if plan.valid is not None:
         check_best_by(stepper, None if plan.rollout else batch_shapes(plan.valid))
     params = stepper.abstract_state.params
@@ -187,6 +191,7 @@ def _optimize(
             valid=plan.valid,
             params=plan.params,
             trainable=plan.trainable,
+            roles=plan.facts.get("roles"),
             rollout=plan.rollout,
             hooks=[show, warn_if_idle(config), *hooks],
         )

@@ -26,7 +26,7 @@ COMMANDS = {
     "generate": ("use", "Continue a prompt."),
     "attention": ("attention", "Draw where each head of a network looks."),
     "embed": ("embed", "Explore word vectors, or give sentence vectors."),
-    "search": ("search", "Index a corpus, and find the texts nearest to a query."),
+    "search": ("embed", "Index a corpus, and find the texts nearest to a query."),
     "compare": ("use", "Rank models on one text, with confidence intervals."),
     "sweep": ("sweep", "Train variants over several seeds, and say which are better."),
     "report": ("sweep", "Write one HTML page about runs and sweeps."),

@@ -23,6 +23,7 @@ BEFORE_KEY: dict[str, dict[str, Any]] = {
     "data": {"former_reading": "unknown", "group_copies": False, "markers": "text"},
     "lm.classical.classifiers.fit_linear": {"rivals": 0},
     "lm.kinds.language_model.LanguageModelling": {"join": False, "too_long": "drop"},
+    "lm.kinds.sentence_encoder.Contrast": {"too_long": "cut"},
     "lm.kinds.translator.Translation": {"too_long": "drop"},
 }
 

@@ -4,6 +4,7 @@ An index is a folder of `index.npz`, with the vectors and the texts, and `index.
 checksum of that file and with how the vectors were made. Its paths are relative to the folder.
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -17,6 +18,7 @@ from lm import storage
 from lm.classical.archive import load_arrays, save_arrays
 from lm.data import read_inputs
 from lm.data.batches.texts import Prompts
+from lm.data.formats.files import find_files
 from lm.errors import UserError, require
 from lm.inference.embedding.similarity import Embedder, unit_length
 
@@ -97,13 +99,17 @@ class Index:
             yield hits if vector.any() else []
 
     def save(self, directory: storage.PathLike) -> None:
-        """Into a folder that is new or empty."""
+        """Into a folder that is new or empty, for those alone who can read the corpus."""
         about = {key: getattr(self, field) for key, field in _KEYS.items()}
         about |= {key: _relative(about[key], directory) for key in ("model", "corpus")}
         texts = np.frombuffer(json.dumps(list(self.texts)).encode(), np.uint8)
+        arrays, sources = {"vectors": self.vectors, "texts": texts}, []
+        with contextlib.suppress(UserError):  # It has no corpus, or that is gone.
+            sources = find_files(self.corpus)
         with storage.output_folder(directory, last="index.json", flag="--index") as folder:
-            arrays = {"vectors": self.vectors, "texts": texts}
+            storage.keep_private(folder, sources)
             save_arrays(folder / _FILE, arrays, {"format": FORMAT, **about})
+            storage.keep_private(folder, sources)  # Now its files too, as they move out of it.
 
     @classmethod
     def load(cls, directory: storage.PathLike) -> "Index":

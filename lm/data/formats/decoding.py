@@ -19,7 +19,7 @@ MAX_RECORD_CHARACTERS = 64_000_000
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 2000, 200_000
 _HEAD_BYTES, _EVIDENCE_BYTES, _CHARDET_BYTES = 1 << 12, 1 << 20, 1 << 12
 # chardet 6 and 7 have different scales, so its lead over the next reading says most.
-_LEAST_LEAD, _LEAST_CONFIDENCE, _LEAST_BYTES = 1.025, 0.11, 40
+_LEAST_LEAD, _LEAST_CONFIDENCE, _LEAST_BYTES = 1.015, 0.11, 40
 
 _MARKS = {  # UTF-32's begins with UTF-16's, so it goes first.
     codecs.BOM_UTF8: "utf-8",
@@ -221,8 +221,9 @@ def _chardet(sample: bytes, among: str) -> tuple[str, bool]:
                 name = "cp1252" if text == _as(sample, "cp1252") else name
                 readings.setdefault(text, (name, guess["confidence"]))
     (best, confidence), (_, second), *_ = *readings.values(), ("", 0.0), ("", 0.0)
-    is_clear = confidence >= max(_LEAST_CONFIDENCE, _LEAST_LEAD * second) and not _RARE.match(best)
-    return best, (is_clear and len(sample) >= _LEAST_BYTES) or bool(allowed and best)
+    lead = _LEAST_LEAD + 0.4 / max(len(_NOT_ASCII.findall(sample)), 1)  # One word proves little.
+    is_clear = confidence >= max(_LEAST_CONFIDENCE, lead * second) and len(sample) >= _LEAST_BYTES
+    return best, (is_clear and not _RARE.match(best)) or bool(allowed and best)
 
 
 def _reported(encoding: str, file: File) -> str:

@@ -17,6 +17,7 @@ from lm.data import chunking, copies
 from lm.data.chunking import Part
 from lm.data.formats import texts
 from lm.data.formats.decoding import read_text
+from lm.data.formats.fields import clean
 from lm.data.formats.files import File, Source, find_regular, source_names, stamp
 from lm.errors import require, require_choice, warn_once
 from lm.storage import atomic_writer, cache_dir
@@ -108,7 +109,7 @@ class Corpus:
     ) -> "Corpus":
         """The corpus that a text file with this content would be."""
         corpus = cls(name, split, markers=markers)
-        corpus._text = texts.clean(text)
+        corpus._text = clean(text)
         return corpus
 
     @classmethod

@@ -145,12 +145,14 @@ def read_labelled(
       usual: A model's fields, which are taken if they are there and no others are set.
       encoding: That of a file that is not Unicode.
     """
-    name, asked = shown(source), Fields(text_field, label_field)
+    name, asked = shown(source), Fields(text_field, "" if targets else label_field)
     mode: Literal["unread", "needed"] = "unread" if targets else "needed"
     rows = list(read_examples(source, asked, usual, mode, known, encoding=encoding))
     labels = [row.label for row in rows]
     if targets:
-        rows, labels = align(rows, [row.text for row in rows], read_targets(targets, "", encoding))
+        rows, labels = align(
+            rows, [row.text for row in rows], read_targets(targets, label_field, encoding)
+        )
         labels = list(map(clean_label, labels))
     whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *rows[0].found)
     kept = [index for index, label in enumerate(whole.labels) if label]

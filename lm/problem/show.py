@@ -41,8 +41,8 @@ def define_predict(flags: FlagValues) -> None:
 def run_predict(model: Any, flags: FlagValues) -> None:
     """A prediction may be a plain value, a mapping or a named tuple."""
     require(hasattr(model, "predict"), f"{model.name} makes no predictions. Try lm eval.")
-    field = flags.text_field or getattr(model, "text_field", "")
-    for found in model.predict(list(read_inputs(flags.input, field))):
+    named = flags.text_field or "", getattr(model, "text_field", "")
+    for found in model.predict(list(read_inputs(flags.input, *named))):
         found = found._asdict() if hasattr(found, "_asdict") else found
         fields = found if isinstance(found, dict) else {"prediction": found}
         fields = {name: np.asarray(value).tolist() for name, value in fields.items()}

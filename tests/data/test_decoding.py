@@ -101,6 +101,8 @@ def test_a_page_in_a_common_code_page_needs_no_flag(read, text, encoding):
 def test_a_named_encoding_leaves_unicode_alone(read):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert read(CZECH.encode(encoding), encoding="cp1250") == CZECH
+    with pytest.raises(UserError, match="not in that encoding"):
+        read("plain".encode("utf-16-le"), encoding="utf-16")
     with pytest.raises(UserError, match="Unknown encoding 'hex'"):
         read(b"a", encoding="hex")
 

@@ -81,6 +81,9 @@ def test_single_words_above_sentences_are_ambiguous(save):
         sides(path)
     assert sides(path, "1") == [("Hallo", "Hello"), *PAIRS]
     assert sides(path, "Hallo") == PAIRS
+    with pytest.raises(UserError, match=r"--text_field='Hallo,Hello'.*--text_field=1,2"):
+        read_text_pairs(path)
+    assert len(read_text_pairs(path, "1,2")) == len(read_text_pairs(path, "Hallo,Hello")) + 1 == 3
 
 
 def test_a_first_row_with_a_rare_label_is_not_lost(save):

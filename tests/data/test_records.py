@@ -81,6 +81,8 @@ def test_reads_what_a_csv_writer_wrote(tmp_path_factory, texts, delimiter, quoti
         "text\na, b\nc d\n",
         'text\n"a, b"\n\nc d\n',
         ',kind,Review\n0,1,"a, b"\n1,text,c d\n',
+        'When,Post\n2026-01-02,"a, b"\n2026-01-03T09:30Z,c d\n',
+        "#;Post\n1;a, b\n2;c d\n",
         "id\tReview\n1\ta, b\n2\tc d\n",
         'Title\nid,kind,Body\n1,text,"a, b"\n2,image,c d\n',
     ],

@@ -125,6 +125,8 @@ def decode(blocks: Iterator[bytes], file: File) -> Iterator[str]:
             "encoding of the text before it. The file is damaged, binary or in mixed encodings. "
             "Mend the line, or name the right encoding with --encoding."
         ) from error
+    except UnicodeError as error:  # As from "utf-16", which needs a byte-order mark.
+        raise UserError(f"{file} is not in that encoding ({error}). Check --encoding.") from error
     yield newlines.decode("", final=True)
 
 
@@ -145,7 +147,7 @@ def _characters(blocks: Iterator[bytes], file: File) -> Iterator[str]:
             if not (data := _top_up(b"", blocks, 1)):
                 return
         start = next(_NOT_ASCII.finditer(data)).start()
-        if not (file.is_pipe and _as(data, "utf-8")[-1:] == "\n"):  # Its writer may be waiting.
+        if not file.is_pipe or _as(data, "utf-8").isascii():  # A pipe's writer may be waiting.
             data = _top_up(data, blocks, start + _EVIDENCE_BYTES)
         line_start = data.rfind(b"\n", 0, start) + 1
         encoding = _narrow_encoding(data[max(line_start, start - 100) :][:_EVIDENCE_BYTES], file)

@@ -239,7 +239,9 @@ def _declared_labels(file: File) -> dict[str, list[str]]:
     with _parquet(file) as table:
         described = (table.schema_arrow.metadata or {}).get(b"huggingface")
     declared = {}
-    with contextlib.suppress(ValueError, KeyError, TypeError):  # It has none, then.
+    with contextlib.suppress(
+        ValueError, LookupError, TypeError, AttributeError
+    ):  # It has none, then.
         for name, feature in json.loads(described or "")["info"]["features"].items():
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if feature.get("_type") == "ClassLabel":

@@ -34,8 +34,9 @@ _CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\n]*+)'
 _WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n")
 
 _NAME = re.compile(
-    r"(?!(nan|inf|n/?a|null)$)(?=.{,40}$)(# ?)?[^\W\d]\S*( \S+){,3}(?<![.!?。！？])", re.I
+    r"(?!(nan|inf|n/?a|null)$)(?=.{,40}$)(#|[^\W\d])\S*( \S+){,3}(?<![.!?。！？])", re.I
 )
+_FIGURE = re.compile(r"\s*\d+[-/.:]\d[-+/.:\d TZ]*", re.I)
 _USUAL = {
     *(name for role in (TEXT, LABEL, SOURCE, TARGET) for name in role.all_names),
     *("id", "question", "answer", "query", "passage", "instruction", "title", "word", "score"),
@@ -78,7 +79,7 @@ class Headers:
         named = [*asked, *(role.usual for role in roles if role.usual)]
         self._given = {field_key(name) for name in named if not name.isdecimal()}
         self._by_number = bool(asked) and all(map(str.isdecimal, asked))
-        self._needs_two = sum(role.needed for role in roles) > 1
+        self._settings = [role.setting for role in roles if role.needed]
         self._may_lack = any(map(str.isdecimal, named))
         self._known = self._given | {field_key(name) for role in roles for name in role.all_names}
 
@@ -138,7 +139,7 @@ class Headers:
     def _is_title(self, row: Row, width: int) -> bool:
         """Right above the first whole row, it may instead be a row with empty cells."""
         is_phrase = re.fullmatch(r"\S+ .*[^.!?]", row.cells[0].strip())
-        return len(row.cells) < width or bool(is_phrase and self._needs_two)
+        return len(row.cells) < width or bool(is_phrase and self._settings[1:])
 
     def _has_header(self, head: Row, below: Sequence[Row], is_one_column: bool) -> bool:
         if head.keys & self._given and not self._by_number:
@@ -150,12 +151,15 @@ class Headers:
         else:
             verdict = _is_header(head, below, usual, self._by_number, self._presumed)
         if verdict is None and not (self._may_lack or self._presumed):
-            cells = [cell.strip() for cell in head.cells if cell.strip()]
+            cells = [cell.strip()[:40] for cell in head.cells if cell.strip()]
+            setting = self._settings[0]
+            count = self._settings.count(setting)  # One may list several fields.
+            numbers = ",".join(str(number + 1) for number in range(count))
             raise UserError(
-                f"{self._name}, line {head.line}: cannot tell whether {', '.join(cells)[:80]!r} is "
-                f"a header or the first row. If it is a header, set text_field to the name of the "
-                f"text's column, as in --text_field={cells[0][:40]!r}. If not, set it to the "
-                "number of a column, as in --text_field=1. In a config it is data.text_field."
+                f"{self._name}, line {head.line}: cannot tell whether {', '.join(cells[:4])!r} is "
+                "a header or the first row. If it is a header, name the column to read, as in "
+                f"--{setting}={','.join(cells[:count])!r}. If not, give the number of a column, as "
+                f"in --{setting}={numbers}. In a config it is data.{setting}."
             )
         return self._presumed if verdict is None else verdict
 
@@ -168,13 +172,13 @@ def _is_header(
         (field_key(cell), [c for row in below for c in row.cells[i : i + 1] if c.strip()])
         for i, cell in enumerate(head.cells)
     ]
-    has_number, names = any(are_numbers([key]) for key in head.keys), head.keys & usual
+    has_number, names = any(_are_figures([key]) for key in head.keys), head.keys & usual
     are_usual = len(head.keys) > 1 and all(_is_usual(key, usual) for key in head.keys)
     if (are_usual or len(names) > 1) and not has_number:
         return True
     # A cell that recurs below it, as a label does, names no column.
     fresh = [(k, v) for k, v in columns if clean_label(k) not in map(_as_label, set(v))]
-    over_numbers = any(are_numbers(values) and _NAME.fullmatch(key) for key, values in fresh)
+    over_numbers = any(_are_figures(values) and _NAME.fullmatch(key) for key, values in fresh)
     over_numbers |= not columns[0][0] and are_numbers(columns[0][1])  # As pandas saves its index.
     if by_number:
         return head.is_names and over_numbers
@@ -196,6 +200,11 @@ def _is_usual(key: str, usual: set[str]) -> bool:
     """So are `de`, `text_en` and `English sentence`."""
     words = re.split(r"[_-]|(?<=\w{3}) (?=\w{3})", key)
     return key in usual or all(word in usual or word in _LANGUAGES for word in words)
+
+
+def _are_figures(cells: Sequence[str]) -> bool:
+    """Numbers, dates or times."""
+    return mostly(_FIGURE.fullmatch)(cells) or are_numbers(cells)
 
 
 def _as_label(cell: str) -> str:

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from lm.data.formats.decoding import Input, open_inputs
-from lm.data.formats.fields import LABEL, TEXT, Role, Table, clean, mostly
+from lm.data.formats.fields import LABEL, TEXT, Role, Table, mostly
 from lm.data.formats.files import File, Source, find_inputs, shown
 from lm.data.formats.records import begins_as_json, format_of, open_records, open_table
 from lm.data.labels import clean_label
 from lm.errors import UserError, require, warn_once
-
-__all__ = ["clean"]
 
 _BARS, _MARK = "|||", "__label__"
 _MARKED = re.compile(rf"(?<!\S){_MARK}(\S*)")

@@ -8,8 +8,9 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from lm.data import Labelled, read_labelled
+from lm.data.formats.fields import clean
 from lm.data.formats.files import Source
-from lm.data.formats.texts import Fields, clean
+from lm.data.formats.texts import Fields
 from lm.metrics import score_labels
 from lm.metrics.calibration import temper
 from lm.metrics.classification import ClassificationScores

@@ -12,7 +12,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data import read_inputs
-from lm.data.formats.texts import clean
+from lm.data.formats.fields import clean
 from lm.errors import require, require_choice
 from lm.inference import (
     Chat,

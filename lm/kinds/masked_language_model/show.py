@@ -12,7 +12,7 @@ from lm.data.text_pairs import holds_scored_pairs
 from lm.problem.panels import Inspected, attention, validation_texts, word_map
 from lm.problem.show import compare as compare
 from lm.readable import visible
-from lm.ui.flags import define_split, given, text_field
+from lm.ui.flags import define_split, given
 from lm.ui.output import print_json, print_scores, print_text
 from lm.ui.panels import Listing, Panel
 
@@ -50,7 +50,7 @@ def define_predict(flags: FlagValues) -> None:
 
 def run_predict(model: "MaskFiller", flags: FlagValues) -> None:
     for text, masks in model.predict(
-        read_inputs(flags.input, text_field(flags, model.text_field)), flags.guesses
+        read_inputs(flags.input, flags.text_field or "", model.text_field), flags.guesses
     ):
         if flags.json:
             print_json({"text": text, "masks": [[g._asdict() for g in mask] for mask in masks]})

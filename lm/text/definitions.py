@@ -113,6 +113,8 @@ def from_text(text: str) -> Definition:
     added = given.get("added_tokens") or []
     if given.get("version", _FORMAT) != _FORMAT:
         return dict(given, truncation=None, padding=None, added_tokens=added)
+    if lists := [step for step in _STEPS if isinstance(given.get(step), list)]:
+        raise Rejected(f"its {lists[0]} is a list, and not an object")
     steps = {step: _respelt(given.get(step)) for step in _STEPS}
     definition = define(_respelt_model(given["model"]), **steps)
     add_tokens(definition, added)

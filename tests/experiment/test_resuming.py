@@ -117,3 +117,25 @@ def test_the_machine_and_a_new_length_are_the_commands(released):
     path.write_text(json.dumps(record))
     config = resumed(lm.load_config("text", {"train.epochs": 20}), released)
     assert (config.mesh.fsdp, config.distil.trust_code, config.train.steps) == (1, False, 0)
+
+
+def test_a_sweep_gains_seeds_and_variants_with_the_defaults_that_it_began_with(monkeypatch):
+    keys = {"data.train": "book.txt", "tokenizer.kind": "chars"}
+    first = lm.sweep("text:ngram", "sweep", {"model.order": [2]}, 1, overrides=keys)
+    improve(monkeypatch, lambda config: config.model.update(smoothing="additive"))
+    table = lm.sweep("text:ngram", "sweep", {"model.order": [2, 3]}, 2, overrides=keys)
+    assert table.variants[0].mean == first.variants[0].mean
+    runs = [RunDirectory(run.workdir) for variant in table.variants for run in variant.runs]
+    assert [run.read()["config"]["model"]["smoothing"] for run in runs] == ["kneser_ney"] * 4
+
+
+def test_stored_code_imports_a_name_from_where_it_was(tmp_path):
+    train("text:ngram")
+    record = json.loads((tmp_path / "run/config.json").read_text())
+    record["config"]["problem"]["call"] = "old.py:Mine"
+    (tmp_path / "run/config.json").write_text(json.dumps(record))
+    (tmp_path / "run/code").mkdir(exist_ok=True)
+    (tmp_path / "run/code/old.py").write_text(
+        "from lm.experiment.problems import LanguageModelling\nclass Mine(LanguageModelling): pass"
+    )
+    assert lm.load("run", trust_code=True).kind == "language_model"

@@ -12,7 +12,7 @@ import pytest
 
 import lm
 import made_up
-from lm.config.specs import plain
+from lm.config.specs import plain, spec
 from lm.kinds import KINDS
 from lm.metrics.scores import figures_of
 from lm.storage import read_rows
@@ -150,3 +150,17 @@ def test_the_ordinal_example_learns_the_order(tmp_path):
     flags = f"--model={tmp_path}/run", f"--input={tmp_path}/new.csv", "--trust_code"
     texts = (tmp_path / "another.txt").read_text().splitlines()
     assert call_lm("predict", *flags).stdout.split() == [str(made_up.stars(t)) for t in texts]
+
+
+@pytest.mark.parametrize("name", ["LanguageModelling", "Tagging", "Classification", "Translation"])
+def test_a_problem_trains_with_the_configs_own_task(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made_up.write_files(tmp_path, 40)
+    config = lm.load_config(CASES[name].config, CASES[name].keys)
+    config.task = spec(refusing_task)
+    with pytest.raises(NotImplementedError, match="my own task"):
+        lm.train(config, "run")
+
+
+def refusing_task(**arguments):
+    raise NotImplementedError("my own task")

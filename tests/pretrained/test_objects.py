@@ -119,6 +119,8 @@ def test_a_model_from_ones_own_loop_is_saved_beside_its_checkpoints():
             Options(steps=steps),
             workdir="run",
         )
+        lm.report("run", "page.html", models=0)
+        assert f"{steps} step" in Path("page.html").read_text()
         params = Checkpoints("run").params(steps)
         model = TextModel(NeuralLM(network, params), tokenizer, 0)
         lm.save(model, "run")

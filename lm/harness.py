@@ -94,7 +94,9 @@ class HarnessModel(LM):
             own = self._settings(request.args[1])
             settings.append(dataclasses.replace(own, seed=own.seed + repeats[prompt, own]))
             repeats[prompt, own] += 1
-        for request, [best] in zip(requests, complete(self._model, prompts, settings), strict=True):
+        # As ids, since a benchmark's prompt is read as it stands, even if it ends in a space.
+        ids = [self._model.tokenizer.prompt(prompt) for prompt in prompts]
+        for request, [best] in zip(requests, complete(self._model, ids, settings), strict=True):
             self.cache_hook.add_partial("generate_until", request.args, best.text)
             texts.append(best.text)
         return texts

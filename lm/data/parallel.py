@@ -118,10 +118,11 @@ def read_sources(data: Source, text_field: str = "", usual: str = "", encoding: 
     return _read(data, _source_role(text_field, usual), TARGET._replace(needed=False), encoding)
 
 
-def stream_sources(data: Source, text_field: str = "", usual: str = "") -> Iterator[Pair]:
-    """The rows of `read_sources`, each as soon as it has arrived."""
-    roles = _source_role(text_field, usual), TARGET._replace(needed=False)
-    return (row for row, _ in _rows(open_inputs(data), *roles, shown(data)))
+def stream_pairs(data: Source, asked: Fields, usual: Fields, targets: bool) -> Iterator[Pair]:
+    """The rows of `read_pairs`, or without `targets` of `read_sources`, as they arrive."""
+    source = _source_role(asked.text, usual.text)
+    target = TARGET.given(asked.label, usual.label)._replace(needed=targets)
+    return (row for row, _ in _rows(open_inputs(data), source, target, shown(data)))
 
 
 def holds_responses(source: Source, text_field: str = "", label_field: str = "") -> bool:

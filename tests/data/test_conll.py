@@ -5,6 +5,7 @@ import pytest
 from lm.data import Tagged, read_tagged
 from lm.data.formats.conll import parse_conll
 from lm.data.formats.decoding import open_inputs
+from lm.data.formats.files import encoded_as
 from lm.data.tagged import WORDS as WORDS_FIELD
 from lm.errors import UserError
 from lm.kinds.tagger.inputs import column_for_tags, find_unit, is_conll, read_sentences, split_words
@@ -236,3 +237,8 @@ def test_the_held_out_tenth_ignores_order_and_shares_no_sentence():
 def test_real_files_have_their_published_sizes(name, sentences, words, labels):
     data = read_tagged(data_file(name))
     assert (len(data), sum(map(len, data.words)), len(data.labels)) == (sentences, words, labels)
+
+
+def test_a_run_of_the_first_release_still_reads_the_last_column(file):
+    with encoded_as("", former="header"):
+        assert read_tagged(file("EU B-ORG O\nBonn B-LOC B-LOC\n")).tags == [["O", "B-LOC"]]

@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 from tiny_models import write_model, write_tokenizer
 
+import lm
+from lm.data import Pairs
 from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
-from lm.data.parallel import holds_responses, read_pairs, read_responses, stream_sources
+from lm.data.formats.texts import Fields
+from lm.data.parallel import holds_responses, read_pairs, read_responses, stream_pairs
 from lm.saved.loading import open_stored
 from lm.text import ByteTokenizer
+from support import hub_model
 
 BYTES = ByteTokenizer()
 TEMPLATE = (
@@ -48,6 +52,16 @@ def test_the_space_between_a_prompt_and_its_response_may_be_on_either_side(tmp_p
     assert given == len(tokenizer.prompt("it is"))
 
 
+@pytest.mark.hub
+def test_a_space_that_ends_a_prompt_goes_with_the_next_word():
+    model = lm.load(hub_model("distilbert/distilgpt2"))
+    prompt = "The capital of Italy is"
+    for pair in ((prompt + " ", "Rome"), (prompt, " Rome"), (prompt, "Rome")):
+        assert model.evaluate(Pairs.of(*zip(pair))).nll == pytest.approx(14.99, abs=0.01)
+    bare, spaced = lm.generate(model, [prompt, prompt + " "], max_tokens=3, temperature=0)
+    assert bare == " " + spaced
+
+
 @pytest.mark.parametrize(
     ("prompt", "response", "kept"),
     [
@@ -76,7 +90,9 @@ def test_an_instruction_is_read_before_its_input(tmp_path, names, suffix):
     assert pairs.sources == ["Say hello.", "Reverse the words.\n\nred green"]
     assert pairs.targets == ["hello", "green red"]
     assert read_pairs(file, None, *pairs.fields) == pairs and holds_responses(file, *pairs.fields)
-    assert [row.source for row in stream_sources(file, usual=pairs.fields[0])] == pairs.sources
+    assert [
+        row.source for row in stream_pairs(file, Fields(), pairs.fields, False)
+    ] == pairs.sources
     assert read_pairs(file, text_field="instruction").sources == [row[0] for row in rows]
 
 

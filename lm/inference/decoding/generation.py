@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -200,10 +201,7 @@ def _requests(
 def _request(model: TextModel, prompt: Prompt, decoding: Decoding, name: str) -> _Request:
     tokenizer, context, spaced = model.tokenizer, longest_prompt(model.model), False
     if isinstance(prompt, str):
-        # Tuning on pairs taught a model to write the space before a response itself.
-        writes_space = model.pair_fields is not None and model.joins_pairs and prompt[-1:] == " "
-        spaced = writes_space or (tokenizer.kind == "words" and prompt[-1:].isspace())
-        prompt = tokenizer.prompt(prompt[:-1] if writes_space else prompt)
+        prompt, spaced = _before_a_word(model, prompt)
     require(
         np.ndim(prompt) == 1 and (not len(prompt) or _is_ids(np.asarray(prompt))),
         f"{name} is neither a text nor an array of ids. Give one of those.",
@@ -215,6 +213,25 @@ def _request(model: TextModel, prompt: Prompt, decoding: Decoding, name: str) ->
         kept = f"last {len(in_view(model.model, ids)):,}" if model.model.context else "end"
         _log.warning("%s It is cut to its %s.", excess, kept)
     return _Request(ids, spaced, decoding)
+
+
+def _before_a_word(model: TextModel, text: str) -> tuple[np.ndarray, bool]:
+    """The ids that `text` has when a word follows it, and whether its last space went to that word.
+
+    A model has seldom seen a space by itself there.
+    """
+    tokenizer = model.tokenizer
+    if tokenizer.kind == "words":
+        return tokenizer.prompt(text), text[-1:].isspace()
+    if model.pair_fields and model.joins_pairs and text[-1:] == " ":  # It writes that space itself.
+        return tokenizer.prompt(text[:-1]), True
+    ends_open = text[-1:].isspace() if model.pair_fields else re.search(r"\S \Z", text[-2:])
+    if ends_open and model.joins_pairs:
+        ids = tokenizer.prompt(text + "a")
+        last = tokenizer.decode(ids)[len(tokenizer.decode(ids[:-1])) :]
+        if last in ("a", " a") and len(ids) > 1:
+            return ids[:-1], last == " a"
+    return tokenizer.prompt(text), False
 
 
 def _completed(

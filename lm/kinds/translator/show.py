@@ -1,14 +1,15 @@
 """What the commands and a report show of a model from text to text."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data.formats.files import shown
-from lm.data.parallel import Pairs, read_sources
+from lm.data.formats.texts import Fields
+from lm.data.parallel import Pairs, stream_pairs
 from lm.errors import require
 from lm.inference import complete
 from lm.metrics.bleu import BLEU_TOKENIZERS
@@ -17,7 +18,7 @@ from lm.problem import show
 from lm.problem.panels import Inspected, attention_panels
 from lm.readable import excerpt
 from lm.ui.decoding_flags import decoding_from, define_decoding
-from lm.ui.flags import define_label_field, define_too_long, text_field
+from lm.ui.flags import define_label_field, define_too_long
 from lm.ui.output import arriving_batches, print_json, print_table, print_text
 from lm.ui.panels import Listing, Panel
 from lm.ui.texts import print_results, print_scored
@@ -76,7 +77,7 @@ def run_predict(model: "Translator", flags: FlagValues) -> None:
         """A line break would shift the later translations. JSON keeps it."""
         return " ".join((found.text if flags.max_tokens else found.marked).splitlines())
 
-    for sources in _arriving_sources(model, flags):
+    for sources in _arriving(model, flags):
         for found in model.translate(sources, n=flags.n_best, **settings):
             number += 1
             if flags.json:
@@ -89,8 +90,10 @@ def run_predict(model: "Translator", flags: FlagValues) -> None:
                 print_text(line(found[0]))
 
 
-def _arriving_sources(model: "Translator", flags: FlagValues) -> Iterator[Pairs]:
-    rows = read_sources(flags.input, text_field(flags, model.fields[0])).rows
+def _arriving(model: "Translator", flags: FlagValues, targets: bool = False) -> Iterator[Pairs]:
+    asked = Fields(flags.text_field or "", flags.label_field or "" if targets else "")
+    usual = Fields() if any(asked) else Fields(*model.fields)
+    rows = stream_pairs(flags.input, asked, usual, targets)
     for batch in arriving_batches(rows, flags.input, _SOURCES_AT_ONCE):
         yield Pairs(batch, shown(flags.input))
 
@@ -103,9 +106,12 @@ def define_score(flags: FlagValues) -> None:
 
 
 def run_score(model: "Translator", flags: FlagValues) -> None:
-    pairs = model.read(flags.input, flags.targets, flags.text_field, flags.label_field)
-    scored = as_flagged(model, flags).score(pairs)
-    print_scored(zip(scored, pairs.targets, strict=True), model.tokenizer, flags)
+    batches: Iterable[Pairs] = _arriving(model, flags, targets=True)
+    if flags.targets:
+        batches = [model.read(flags.input, flags.targets, flags.text_field, flags.label_field)]
+    model = as_flagged(model, flags)
+    for pairs in batches:
+        print_scored(zip(model.score(pairs), pairs.targets, strict=True), model.tokenizer, flags)
 
 
 def define_generate(flags: FlagValues) -> None:
@@ -116,7 +122,7 @@ def run_generate(model: "Translator", flags: FlagValues) -> None:
     """The prompt is a source, and each text is a target for it."""
     require(flags.prompt or flags.input, f"{model.name} needs a source. Add --prompt=TEXT.")
     decoding = decoding_from(flags)
-    given = (source for batch in _arriving_sources(model, flags) for source in batch.sources)
+    given = (source for batch in _arriving(model, flags) for source in batch.sources)
     for source in [flags.prompt] if flags.prompt else given:
         bound, start = model.given(source)
         [results] = complete(bound, [start], decoding)

@@ -18,7 +18,7 @@ from lm.data.chunking import Part
 from lm.data.formats import texts
 from lm.data.formats.decoding import read_text
 from lm.data.formats.fields import clean
-from lm.data.formats.files import File, Source, find_regular, source_names, stamp
+from lm.data.formats.files import File, Source, encoded_as, find_regular, source_names, stamp
 from lm.errors import require, require_choice, warn_once
 from lm.storage import atomic_writer, cache_dir
 
@@ -97,7 +97,8 @@ class Corpus:
         require_choice("markers", markers, MARKERS)
         self._source, self._split, self._text_field = source_names(source), split, text_field
         self._name, self._markers = ", ".join(self._source), markers
-        self._encoding = encoding
+        with encoded_as(encoding) as reading:  # The files are found later.
+            self._encoding = reading.encoding
         self._apart_from: Corpus | None = None  # One that is known to have no copy of its text.
         self._text: str | None = None
         self._records: Sequence[str] = ()

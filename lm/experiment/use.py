@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from lm.data import encoded_as
 from lm.errors import require
 from lm.kinds import show_for
 from lm.metrics.ranking import Comparison
@@ -11,9 +12,10 @@ from lm.saved.loading import load
 from lm.saved.placement import MeshLike
 
 
-def evaluate(model: Any, data: Any, *arguments: Any, **settings: Any) -> Any:
-    """The metrics of the model's task."""
-    return model.evaluate(data, *arguments, **settings)
+def evaluate(model: Any, data: Any, *arguments: Any, encoding: str = "", **settings: Any) -> Any:
+    """The metrics of the model's task. `encoding` is that of a file that is not Unicode."""
+    with encoded_as(encoding):
+        return model.evaluate(data, *arguments, **settings)
 
 
 def predict(model: Any, inputs: Any, **settings: Any) -> Any:
@@ -33,6 +35,7 @@ def compare(
     label_field: str | None = None,
     dtype: str = "auto",
     mesh: MeshLike = None,
+    encoding: str = "",
     **settings: Any,
 ) -> Comparison:
     """Scores `models` of one kind on one reading of `data`, with paired bootstrap intervals.
@@ -45,7 +48,8 @@ def compare(
     usual = {"split": split, "text_field": text_field, "stride": stride, "label_field": label_field}
     settings |= {name: value for name, value in usual.items() if value not in (None, 0)}
     compare_kind = show_for(loaded[0].kind).compare
-    comparison: Comparison = compare_kind(loaded, data, seed, **settings)
+    with encoded_as(encoding):
+        comparison: Comparison = compare_kind(loaded, data, seed, **settings)
     return comparison
 
 

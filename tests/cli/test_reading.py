@@ -6,6 +6,7 @@ import random
 import pytest
 
 import lm
+from lm.data import Corpus, encoded_as
 from lm.errors import UserError
 from support import call_lm
 
@@ -34,6 +35,11 @@ def test_a_named_encoding_serves_every_command_and_is_recorded(tmp_path):
         use = command, f"--model={run}", "--json"
         named = call_lm(*use, f"{flag}={legacy}", "--encoding=cp1250").stdout
         assert named == call_lm(*use, f"{flag}={unicode}").stdout
+    model = lm.load(run)
+    with encoded_as("cp1250"):
+        corpus = Corpus(legacy)
+    scores = lm.evaluate(model, unicode)
+    assert lm.evaluate(model, legacy, encoding="cp1250") == lm.evaluate(model, corpus) == scores
 
 
 def test_a_detected_encoding_is_recorded(tmp_path):

@@ -97,6 +97,12 @@ def test_a_first_row_with_a_rare_label_is_not_lost(save):
     assert read_labelled(path, "1").labels == [label for _, label in rows]
 
 
+@pytest.mark.parametrize("header", ["", "0,1\n", "What did you think of it?,Happy\n"])
+def test_a_header_need_not_be_made_of_names(save, header):
+    rows = "".join(f"{text},{i % 2}\n" for i, text in enumerate(ANSWERS))
+    assert read_labelled(save("a.csv", header + rows)).texts == ANSWERS
+
+
 def test_a_text_that_is_not_read_is_named(save, caplog):
     path = save("a.jsonl", '{"text": "a b", "context": "much more to read", "by": "me"}')
     assert list(read_inputs(path, "text")) == ["a b"] and not caplog.text

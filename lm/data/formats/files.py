@@ -67,7 +67,7 @@ def encoded_as(encoding: str, former: str | None = None) -> Iterator[Reading]:
         except (LookupError, ValueError):
             raise UserError(f"Unknown encoding {name!r}. Give one such as windows-1250.") from None
     reading = _READING.get()
-    if encoding or former is not None:
+    if encoding not in ("", reading.encoding) or former is not None:
         reading = Reading(encoding or reading.encoding, former or "")
     token = _READING.set(reading)
     try:

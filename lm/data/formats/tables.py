@@ -40,6 +40,7 @@ _FIGURE = re.compile(r"\s*\d+[-/.:]\d[-+/.:\d TZ]*", re.I)
 _USUAL = {
     *(name for role in (TEXT, LABEL, SOURCE, TARGET) for name in role.all_names),
     *("id", "question", "answer", "query", "passage", "instruction", "title", "word", "score"),
+    *("name", "premise", "hypothesis", "words", "sentences"),
 }
 _LANGUAGES = {*locale.locale_alias, "chinese", "hindi", "ukrainian", "vietnamese", "eng", "deu"}
 
@@ -182,23 +183,25 @@ def _is_header(
     over_numbers |= not columns[0][0] and are_numbers(columns[0][1])  # As pandas saves its index.
     if by_number:
         return head.is_names and over_numbers
-    if len(head.keys) == head.filled and any(k in usual and are_prose(v) for k, v in fresh):
+    are_distinct, is_list = len(head.keys) == head.filled, _is_word_list(below)
+    if are_distinct and any(key in usual and are_prose(values) for key, values in fresh):
         return True
+    if [key for key, _ in columns if key] == list(map(str, range(head.filled))):
+        return not all(are_numbers(values) for _, values in columns)  # As pandas names columns.
     if has_number or len(fresh) < len(columns):
         return False
     if over_numbers or any(key and len(values) > 1 and repeats(values) for key, values in columns):
-        return True if names or head.is_names else None
-    if not below:
-        return True if names else None if presumed else False
-    is_terse = _is_word_list([head]) and not _is_word_list(
-        below
-    )  # `Hallo,Hello` or `Frage,Antwort`?
+        is_survey = over_numbers and any(key.endswith("?") for key in head.keys)
+        return True if names or head.is_names or is_survey else None
+    if names and head.is_names and are_distinct and not is_list:
+        return True
+    is_terse = below and _is_word_list([head]) and not is_list  # `Hallo,Hello` or `Frage,Antwort`?
     return None if presumed or names or is_terse else False
 
 
 def _is_usual(key: str, usual: set[str]) -> bool:
     """So are `de`, `text_en` and `English sentence`."""
-    words = re.split(r"[_-]|(?<=\w{3}) (?=\w{3})", key)
+    words = re.split(r"[_/-]|(?<=\w{3}) (?=\w{3})", key)
     return key in usual or all(word in usual or word in _LANGUAGES for word in words)
 
 

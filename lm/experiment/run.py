@@ -28,9 +28,8 @@ from lm.experiment.resuming import read_as_begun, resumed
 from lm.layers.weights import unpacked
 from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.limits import require_spelt
-from lm.saved.directory import DATA_PATHS, RunDirectory, differences
+from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
 from lm.saved.loading import load_trained, open_origin, pinned
-from lm.saved.record import overlap_caution
 from lm.training import processes
 from lm.training.logs import Metrics, RunLog, show_progress
 from lm.training.loop import batch_shapes, check_best_by
@@ -156,8 +155,7 @@ def _begin(
     if overlap := data.overlap() if overlap is None else overlap:  # It reads all the data.
         _log.warning("%s", overlap_caution(overlap))
     directory.write(*contents, builtin=builtin_of(config), valid_overlap=overlap, commits=commits)
-    finished = config.train.steps in training.Checkpoints(directory.path).steps()
-    directory.copy_code(record, replace=not finished)
+    directory.copy_code(record)
 
 
 def _follow(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> Resolved:

@@ -15,8 +15,7 @@ from lm import storage
 from lm.config.specs import flatten
 from lm.errors import UserError, require
 from lm.experiment.sweeps import Table, VariantResult, is_sweep, read_sweep
-from lm.saved.directory import RunDirectory
-from lm.saved.record import Record, read_record
+from lm.saved.directory import Record, RunDirectory, read_record
 
 COLOURS = 10  # Further groups are grey, which is colour -1.
 

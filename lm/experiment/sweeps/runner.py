@@ -32,9 +32,8 @@ from lm.experiment.sweeps.directory import TUNING_SEED, Design, Outcome, SweepDi
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
 from lm.problem.protocol import VALID_LOSS, Measurement, Problem
-from lm.saved.directory import DATA_PATHS, RunDirectory
+from lm.saved.directory import DATA_PATHS, Record, RunDirectory, read_record
 from lm.saved.loading import load, load_trained
-from lm.saved.record import Record, read_record
 from lm.training import Checkpoints
 from lm.training.processes import StopRequest, run_lock
 

@@ -12,7 +12,7 @@ from lm.experiment.sweeps.directory import Design, Entry, Outcome, SweepDirector
 from lm.experiment.sweeps.plan import Settings, describe
 from lm.metrics import Interval, paired_interval
 from lm.readable import short
-from lm.saved.record import overlap_caution
+from lm.saved.directory import overlap_caution
 
 BUDGETS = ("parameters", "tokens", "flops", "seconds")
 ERROR_RATE = 0.05  # The chance of any false verdict in a whole table.

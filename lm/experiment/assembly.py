@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+import numpy as np
+import optax
 from jax.sharding import AbstractMesh
 from ml_collections import ConfigDict
 
@@ -91,7 +93,7 @@ def stepper_for(
     with jax.sharding.use_abstract_mesh(mesh) if mesh else jax.set_mesh(used):
         task = _TracedOnce(task)
         with declarations() as declared:
-            shapes = named(jax.eval_shape(task.init, jax.random.key(0), batch)[0])
+            shapes = named(_param_shapes(task, batch))
         roles = to_record({name: x.shape for name, x in shapes.items()}, declared, recorded)
         task, trainable = adapted(config, task, batch, trainable, roles)
         stepper = Stepper(task, optimizer, options, used, batch, trainable, roles)
@@ -174,7 +176,7 @@ def adapted(
     require(0 < lora.alpha < math.inf, f"lora.alpha must be above 0, not {lora.alpha}.")
     if not (config.freeze or lora.rank or config.distil.teacher):
         return task, trainable
-    shapes = named(without_teacher(jax.eval_shape(task.init, jax.random.key(0), batch)[0]))
+    shapes = named(without_teacher(_param_shapes(task, batch)))
     free = shapes.keys() - _matching("freeze", config.freeze, shapes)
     learning = set(filter(trainable or bool, free))
     if lora.rank:
@@ -187,6 +189,15 @@ def adapted(
         learning |= {f"{ADAPTERS}/{name}/{part}" for name in targets for part in ("down", "up")}
     require(learning, f"freeze={config.freeze} leaves nothing to learn. Freeze less.")
     return task, learning.__contains__
+
+
+def _param_shapes(task: Task, batch: Tree) -> Tree:
+    """Its inputs are made as the trainer makes them, so that the two share one trace."""
+
+    def init(seed: Any) -> Tree:
+        return task.init(jax.random.fold_in(jax.random.key(seed), 0), optax.tree.zeros_like(batch))
+
+    return jax.eval_shape(init, np.uint32(0))[0]
 
 
 def _matching(key: str, patterns: str, names: Collection[str]) -> set[str]:

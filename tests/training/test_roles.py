@@ -118,3 +118,16 @@ def test_every_built_in_layer_takes_a_weight_and_a_subclass_does_not():
     ]
     assert [kind for kind in kinds if not takes_weights([kind])] == []
     assert not takes_weights([type("Mine", (layers.Attention,), {"__module__": "lm.layers"})])
+
+
+def test_finding_the_roles_costs_no_second_trace():
+    traces = []
+
+    class Counted(tasks.NextToken):
+        def init(self, key, batch):
+            traces.append(key)
+            return super().init(key, batch)
+
+    config = lm.load_config("text", {"train.batch_size": 4, "lora.rank": 1})
+    stepper_for(config, Counted(TASK.model), TokenBatch(IDS, IDS, IDS), 1)
+    assert len(traces) == 1

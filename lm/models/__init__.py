@@ -1,9 +1,8 @@
 """Neural networks made from the block stack."""
 
-from lm.models.crf import CRFHead
 from lm.models.encoder_decoder import EncoderDecoder
 from lm.models.encoders import ELMo, SpellingEncoder
-from lm.models.heads import Headed, SentenceHead, TokenHead, VocabularyHead
+from lm.models.heads import CRFHead, Headed, SentenceHead, TokenHead, VocabularyHead
 from lm.models.likelihood import token_logprobs
 from lm.models.networks import Decoder, Encoder
 from lm.models.neural_lm import NeuralLM

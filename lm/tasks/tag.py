@@ -13,7 +13,7 @@ from lm.layers.losses import forward, with_layer_losses
 from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models import CRFHead, Headed
-from lm.models.crf import Chain
+from lm.models.heads import Chain
 from lm.models.likelihood import target_logprobs
 
 

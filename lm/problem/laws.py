@@ -54,8 +54,7 @@ def require_lawful(
             if isinstance(error, BrokenLaw) and (carry or error.law == "causal"):
                 raise refusal(error, "check_mixer") from error
             _log.warning(
-                "%s fails lm.testing.check_mixer. Its scores are right, but text that it generates "
-                "may be wrong. %s",
+                "%s fails lm.testing.check_mixer, so text that it generates may be wrong. %s",
                 *(mixer[CALL], error),
             )
 

@@ -79,6 +79,15 @@ def test_it_tags_unseen_words_by_their_spelling(run, model, tmp_path):
     assert "'B-PLANET' (1)" in done.stderr and scores["parameters"] == model.parameters > 0
 
 
+def test_each_file_of_a_folder_is_named(run, tmp_path):
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text("we saw them\n")
+    command = "predict", f"--model={run}", f"--input={tmp_path}"
+    names = [str(tmp_path / name) for name in ("a.txt", "b.txt")]
+    assert [line.split("\t")[0] for line in call_lm(*command).stdout.splitlines()] == names
+    assert [json.loads(x)["file"] for x in call_lm(*command, "--json").stdout.splitlines()] == names
+
+
 def test_the_words_of_the_vectors_keep_them(model):
     (id,) = model.tokenizer.encode("elsewhere")
     row = np.asarray(model.params["body"]["embedding"][id])

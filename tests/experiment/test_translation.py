@@ -134,6 +134,13 @@ def test_only_a_line_feed_ends_an_input(run, odd):
     assert found[1:] == TARGETS[1:]
 
 
+def test_each_file_of_a_folder_is_named(run, tmp_path):
+    for name, text in {"a.txt": "\n1\n", "b.txt": "", "c.txt": "1\n"}.items():
+        (tmp_path / name).write_text(text)
+    rows = rows_of("predict", f"--model={run}", f"--input={tmp_path}")
+    assert [row["file"] for row in rows] == [str(tmp_path / f"{name}.txt") for name in "aac"]
+
+
 def test_min_tokens_puts_off_the_end(run, files):
     rows = rows_of("predict", f"--model={run}", f"--input={files / 'test.tsv'}", "--min_tokens=9")
     assert min(round(row["logprob"] / row["score"]) for row in rows) > 9  # With the end token.

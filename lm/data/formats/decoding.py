@@ -74,6 +74,13 @@ def open_inputs(source: Source, encoding: str = "") -> Iterator[Input]:
     return map(Input, find_inputs(source, encoding))
 
 
+def each_file(source: str) -> list[tuple[str, dict[str, str]]]:
+    """What to read in turn, and what names its answers: a folder's files, or else just `source`."""
+    files = find_inputs(source)
+    kept = (f for f in files if f.gathered and (f.format != "text" or not Input(f).is_blank()))
+    return [(str(file), {"file": str(file)}) for file in kept] or [(source, {})]
+
+
 def read_text(file: File | epath.Path) -> Iterator[str]:
     """In bounded blocks."""
     file = file if isinstance(file, File) else File(file)

@@ -8,6 +8,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data import read_inputs
+from lm.data.formats.decoding import each_file
 from lm.data.text_pairs import holds_scored_pairs
 from lm.problem.panels import Inspected, attention, validation_texts, word_map
 from lm.problem.show import compare as compare
@@ -49,14 +50,15 @@ def define_predict(flags: FlagValues) -> None:
 
 
 def run_predict(model: "MaskFiller", flags: FlagValues) -> None:
-    for text, masks in model.predict(
-        read_inputs(flags.input, flags.text_field or "", model.text_field), flags.guesses
-    ):
-        if flags.json:
-            print_json({"text": text, "masks": [[g._asdict() for g in mask] for mask in masks]})
-        else:
-            listed = ("  ".join(f"{g.text} {g.probability:.3f}" for g in mask) for mask in masks)
-            print_text("\t".join(map(visible, [text, *listed])))
+    for source, named in each_file(flags.input):
+        texts = read_inputs(source, flags.text_field or "", model.text_field)
+        for text, masks in model.predict(texts, flags.guesses):
+            if flags.json:
+                found = [[guess._asdict() for guess in mask] for mask in masks]
+                print_json({**named, "text": text, "masks": found})
+            else:
+                listed = ("  ".join(f"{g.text} {g.probability:.3f}" for g in m) for m in masks)
+                print_text("\t".join(map(visible, [*named.values(), text, *listed])))
 
 
 def filled_gaps(run: Inspected) -> Iterator[Panel]:

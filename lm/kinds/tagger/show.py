@@ -59,14 +59,15 @@ def run_predict(model: "Tagger", flags: FlagValues) -> None:
         if flags.format == "conll" or (is_open and is_conll(opened, model.labels, words)):
             _tag_conll(model, opened, flags)
             continue
+        named = {"file": opened.name} if opened.file.gathered else {}
         sentences = read_sentences(opened, words, flags.format, model.unit)
         for batch in arriving_batches(sentences, flags.input, _WORDS_AT_ONCE, lambda s: len(s) + 1):
             for answer in model.predict(batch):
                 if flags.json:
-                    print_json(answer._asdict())
+                    print_json(named | answer._asdict())
                 else:
                     pairs = zip(answer.words, answer.tags, strict=True)
-                    print_text(" ".join(map("/".join, pairs)))
+                    print_text("\t".join([*named.values(), " ".join(map("/".join, pairs))]))
 
 
 def _tag_conll(model: "Tagger", opened: Input, flags: FlagValues) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
+from lm.data.formats.decoding import each_file
 from lm.data.formats.files import shown
 from lm.data.formats.texts import Fields
 from lm.data.parallel import Pairs, stream_pairs
@@ -77,25 +78,30 @@ def run_predict(model: "Translator", flags: FlagValues) -> None:
         """A line break would shift the later translations. JSON keeps it."""
         return " ".join((found.text if flags.max_tokens else found.marked).splitlines())
 
-    for sources in _arriving(model, flags):
-        for found in model.translate(sources, n=flags.n_best, **settings):
+    for source, named in each_file(flags.input):
+        batches = _arriving(model, flags, source=source)
+        for found in (f for b in batches for f in model.translate(b, n=flags.n_best, **settings)):
             number += 1
             if flags.json:
                 others = {"n_best": [each._asdict() for each in found]} if flags.n_best > 1 else {}
-                print_json(found[0]._asdict() | others)
+                print_json(named | found[0]._asdict() | others)
             elif flags.n_best > 1:
                 for each in found:
-                    print_text(f"{number}\t{each.score:.4f}\t{line(each)}")
+                    cells = *named.values(), str(number), f"{each.score:.4f}", line(each)
+                    print_text("\t".join(cells))
             else:
-                print_text(line(found[0]))
+                print_text("\t".join([*named.values(), line(found[0])]))
 
 
-def _arriving(model: "Translator", flags: FlagValues, targets: bool = False) -> Iterator[Pairs]:
+def _arriving(
+    model: "Translator", flags: FlagValues, targets: bool = False, source: str = ""
+) -> Iterator[Pairs]:
+    source = source or flags.input
     asked = Fields(flags.text_field or "", flags.label_field or "" if targets else "")
     usual = Fields() if any(asked) else Fields(*model.fields)
-    rows = stream_pairs(flags.input, asked, usual, targets)
-    for batch in arriving_batches(rows, flags.input, _SOURCES_AT_ONCE):
-        yield Pairs(batch, shown(flags.input))
+    rows = stream_pairs(source, asked, usual, targets)
+    for batch in arriving_batches(rows, source, _SOURCES_AT_ONCE):
+        yield Pairs(batch, shown(source))
 
 
 def define_score(flags: FlagValues) -> None:

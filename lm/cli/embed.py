@@ -12,6 +12,7 @@ from absl.flags import FlagValues
 from lm import storage
 from lm.data import read_inputs
 from lm.data.batches.texts import TOO_LONG, Prompts
+from lm.data.formats.texts import read_named_inputs
 from lm.data.text_pairs import TextPair, holds_analogies, read_text_pairs
 from lm.errors import require, require_choice
 from lm.experiment.plots.vectors import plot_vectors
@@ -139,16 +140,20 @@ def _benchmark(flags: FlagValues, words: Callable[[], WordVectors]) -> None:
 
 
 def _sentences(flags: FlagValues) -> None:
-    texts = read_inputs(flags.input, flags.text_field or "")
+    inputs = read_named_inputs(flags.input, flags.text_field or "")
     embed, labels, kept = _with_prompt(_embedder(flags), flags.prompt), list[str](), []
-    for batch in arriving_batches(texts, flags.input, _BATCH_TEXTS):
-        vectors = embed(batch)
+    for batch in arriving_batches(inputs, flags.input, _BATCH_TEXTS):
+        files, texts = zip(*batch, strict=True)
+        vectors = embed(texts)
         if flags.output or flags.plot:
             kept.append(vectors)
-            labels += batch if flags.plot else []
+            labels += texts if flags.plot else []
             continue
-        for vector in vectors:
-            print_json({"vector": vector.tolist()}) if flags.json else print(*vector)
+        for file, vector in zip(files, vectors, strict=True):
+            if flags.json:
+                print_json(({"file": file} if file else {}) | {"vector": vector.tolist()})
+            else:
+                print_text((file and f"{visible(file)}\t") + " ".join(map(str, vector)))
     if flags.output:
         with storage.output_file(flags.output) as file:
             np.save(file, np.concatenate(kept))

@@ -12,10 +12,12 @@ from typing import Literal
 import numpy as np
 
 from lm.data.copies import one_spelling, share_of_copies
-from lm.data.formats.files import Source, shown
+from lm.data.formats.fields import clean
+from lm.data.formats.files import Source, encoded_as, shown
 from lm.data.formats.texts import NO_FIELDS, Example, Fields, align, read_examples, read_targets
-from lm.data.labels import clean_label, in_order, unify
-from lm.errors import require
+from lm.data.labels import clean_label, in_order, settle, unify
+from lm.errors import UserError, require
+from lm.text.tokenizer import TwoTexts
 
 _ENOUGH_HELD_OUT = 200
 _MOST_LONE_LABELS = 100
@@ -25,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Labelled:
-    texts: Sequence[str]
+    texts: Sequence[str]  # A pair is `TwoTexts`, and may be given as a tuple.
     labels: Sequence[str]
     name: str = "the examples"
     text_field: str = ""  # As found in the file.
@@ -34,6 +36,8 @@ class Labelled:
     unlabelled: int = 0  # The rows that were left out.
 
     def __post_init__(self) -> None:
+        if len(self.texts) and not isinstance(self.texts[0], str):
+            object.__setattr__(self, "texts", list(map(as_input, self.texts)))
         texts, labels = len(self.texts), len(self.labels)
         require(
             texts == labels,
@@ -42,6 +46,10 @@ class Labelled:
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    @property
+    def is_paired(self) -> bool:
+        return any(isinstance(text, TwoTexts) for text in self.texts[:1])
 
     @functools.cached_property
     def classes(self) -> list[str]:
@@ -125,6 +133,18 @@ class Labelled:
             )
 
 
+def as_input(text: str | Sequence[str]) -> str:
+    """A text or a pair of them from Python, as a file would have given it."""
+    if isinstance(text, TwoTexts):
+        text = text.first, text.second
+    if isinstance(text, str):
+        return clean(text)
+    parts = text if isinstance(text, tuple | list | np.ndarray) else ()
+    if len(parts) != 2 or not all(isinstance(part, str) for part in parts):
+        raise UserError(f"An input is a text, or a tuple of two, and not {str(text)[:80]}.")
+    return TwoTexts(*map(clean, text))
+
+
 def read_labelled(
     source: Source,
     text_field: str = "",
@@ -133,6 +153,9 @@ def read_labelled(
     known: Sequence[str] = (),
     usual: Fields = NO_FIELDS,
     encoding: str = "",
+    relabel: str = "",
+    numbered: bool = False,
+    pairs: bool = True,
 ) -> Labelled:
     """Reads texts and their labels. Rows with no label are left out, counted and reported.
 
@@ -144,17 +167,29 @@ def read_labelled(
       known: A model's labels, whose spelling is followed.
       usual: A model's fields, which are taken if they are there and no others are set.
       encoding: That of a file that is not Unicode.
+      relabel: What settles labels that are in doubt: any `OLD=NEW`, and "exact" or "merge".
+      numbered: Whether the order of `known` says which number stands for each.
+      pairs: Whether to read two texts, if `text_field` is "FIRST,SECOND" or they have usual names.
     """
     name, asked = shown(source), Fields(text_field, "" if targets else label_field)
     mode: Literal["unread", "needed"] = "unread" if targets else "needed"
-    rows = list(read_examples(source, asked, usual, mode, known, encoding=encoding))
+    rows = list(read_examples(source, asked, usual, mode, known, encoding=encoding, pairs=pairs))
     labels = [row.label for row in rows]
     if targets:
         rows, labels = align(
             rows, [row.text for row in rows], read_targets(targets, label_field, encoding)
         )
         labels = list(map(clean_label, labels))
-    whole = Labelled([row.text for row in rows], unify(labels, known, name), name, *rows[0].found)
+    with encoded_as("") as reading:
+        if reading.former:
+            labels = unify(labels, known, name, numbered=True, merge=True)
+        else:
+            labels = settle(labels, [row.line for row in rows], known, name, relabel, numbered)
+    require(
+        len({isinstance(row.text, TwoTexts) for row in rows}) == 1,
+        f"Only some files of {name} hold pairs of texts. Give one sort, or set text_field.",
+    )
+    whole = Labelled([row.text for row in rows], labels, name, *rows[0].found)
     kept = [index for index, label in enumerate(whole.labels) if label]
     require(kept, f"No row of {name} has a label. Fill them in, or set label_field.")
     if unlabelled := len(rows) - len(kept):
@@ -169,4 +204,4 @@ def read_labelled(
 
 def read_unlabelled(source: Source, text_field: str = "", usual: str = "") -> list[Example]:
     """A row for each line or record. Any labels are taken off the texts. "-" is stdin."""
-    return list(read_examples(source, Fields(text_field), Fields(usual)))
+    return list(read_examples(source, Fields(text_field), Fields(usual), pairs=True))

@@ -282,7 +282,7 @@ def read_label_questions(
     examples = read_examples(source, asked, labels="unread" if targets else "optional", known=known)
     rows = [(f"{row.file or shown(source)}, line {row.line}", row) for row in examples]
     given = read_answers(targets, len(rows)) if targets else [(p, row.label) for p, row in rows]
-    found = unify([clean_label(text) for _, text in given], known, shown(source))
+    found = unify([clean_label(text) for _, text in given], known, shown(source), True)
     questions = []
     for (place, row), (source_of_label, _), label in zip(rows, given, found, strict=True):
         require(

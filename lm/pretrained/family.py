@@ -214,3 +214,4 @@ class Pretrained:
     prefix: str = ""  # What is put before each of its sources.
     commit: str = ""  # The Hub commit that was read. A folder has none.
     prompts: Prompts = Prompts()  # noqa: RUF009
+    numbered: bool = True  # Whether the order of `labels` is that of a data set, and not ours.

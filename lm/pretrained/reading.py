@@ -41,6 +41,7 @@ from lm.pretrained.weights import Tree, open_tensors, read_weights, stores_own_o
 WRITTEN = (GPT2, LLAMA, BERT, ROBERTA, DISTILBERT, T5, BART)
 # These two compute what Llama and RoBERTa do, and are written as those.
 FAMILIES = {family.model_type: family for family in (*WRITTEN, MISTRAL, XLM_ROBERTA)}
+SORTED_LABELS = "lm_sorted_labels"  # In a config: id2label says nothing of any data's numbers.
 _MOST_LABELS = 10**6
 
 _log = logging.getLogger(__name__)
@@ -92,7 +93,8 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
     parts = network, head, tokenizer, read_params, length, labels, prompt
     prefix = prefix if prefix.strip() else ""  # Only a pipeline gives BART its lone space.
     prompts = sentences.prompts if sentences else Prompts()
-    return Pretrained(folder.name, architecture.task, *parts, prefix, folder.commit, prompts)
+    more = prefix, folder.commit, prompts, not given.get(SORTED_LABELS)
+    return Pretrained(folder.name, architecture.task, *parts, *more)
 
 
 def open_folder(model: storage.PathLike) -> Folder:

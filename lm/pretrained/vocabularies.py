@@ -247,10 +247,11 @@ def _frame(tokenizer: Tokenizer, causal: bool) -> Definition:
     ids = {tokenizer.piece(id): id for id in (tokenizer.bos_id, tokenizer.eos_id)}
     start, end = ({"SpecialToken": {"id": token, "type_id": 0}} for token in ids)
     first, second = ({"Sequence": {"id": name, "type_id": i}} for i, name in enumerate("AB"))
+    last = {"SpecialToken": end["SpecialToken"] | {"type_id": 1}}
     return {
         "type": "TemplateProcessing",
         "single": [start, first] if causal else [start, first, end],
-        "pair": [first, second],
+        "pair": [first, second] if causal else [start, first, end, second, last],
         "special_tokens": {t: {"id": t, "ids": [id], "tokens": [t]} for t, id in ids.items()},
     }
 

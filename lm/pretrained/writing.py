@@ -19,7 +19,7 @@ from lm.layers.weights import unpacked
 from lm.models import Encoder, EncoderDecoder
 from lm.pretrained.family import Architecture, Config, Family, Pretrained, checked, inner_width
 from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE
-from lm.pretrained.reading import WRITTEN
+from lm.pretrained.reading import SORTED_LABELS, WRITTEN
 from lm.pretrained.sentences import sentence_files, sentence_head
 from lm.pretrained.vocabularies import (
     TEMPLATE_FILE,
@@ -53,6 +53,7 @@ def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
     if model.labels:
         config["id2label"] = dict(enumerate(model.labels))
         config["label2id"] = {label: id for id, label in enumerate(model.labels)}
+        config |= {} if model.numbered else {SORTED_LABELS: True}
     if model.task in ("next_token", "translate"):
         own = getattr(model.tokenizer, "inner", model.tokenizer)
         files[GENERATION_FILE] = {**getattr(own, "generation", {}), **ids}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from absl.flags import FlagValues
 
-from lm.data import read_inputs
+from lm.data.formats.texts import Example, Fields, read_examples
 from lm.errors import require
 from lm.metrics.ranking import CONFIDENCE, Comparison, rank
 from lm.metrics.scores import figures_of
@@ -20,11 +20,12 @@ from lm.problem.panels import Inspected, attention
 from lm.problem.protocol import Model
 from lm.readable import visible
 from lm.ui.flags import define_label_field, given
-from lm.ui.output import print_json, print_scores, print_text
+from lm.ui.output import arriving_batches, print_json, print_scores, print_text
 from lm.ui.panels import Panel
 
 PANELS: list[Callable[[Inspected], Iterator[Panel]]] = [attention]
 LOSS_PER_TOKEN = True  # If so, two runs' losses compare only under one tokenizer.
+_BATCH = 1 << 19  # Characters, roughly.
 
 define_eval = define_compare = define_label_field
 
@@ -41,15 +42,28 @@ def define_predict(flags: FlagValues) -> None:
 def run_predict(model: Any, flags: FlagValues) -> None:
     """A prediction may be a plain value, a mapping or a named tuple."""
     require(hasattr(model, "predict"), f"{model.name} makes no predictions. Try lm eval.")
-    named = flags.text_field or "", getattr(model, "text_field", "")
-    for found in model.predict(list(read_inputs(flags.input, *named))):
-        found = found._asdict() if hasattr(found, "_asdict") else found
-        fields = found if isinstance(found, dict) else {"prediction": found}
-        fields = {name: np.asarray(value).tolist() for name, value in fields.items()}
-        if flags.json:
-            print_json(fields)
-        else:
-            print_text("\t".join(visible(str(value)) for value in fields.values()))
+    for rows in arriving_rows(flags, getattr(model, "text_field", "")):
+        for row, found in zip(rows, model.predict([row.text for row in rows]), strict=True):
+            found = found._asdict() if hasattr(found, "_asdict") else found
+            fields = {"file": row.file} if row.file else {}
+            fields |= found if isinstance(found, dict) else {"prediction": found}
+            fields = {name: np.asarray(value).tolist() for name, value in fields.items()}
+            if flags.json:
+                print_json(fields)
+            else:
+                print_text("\t".join(visible(str(value)) for value in fields.values()))
+
+
+def arriving_rows(
+    flags: FlagValues, usual: str = "", pairs: bool = True, outputs: int = 0
+) -> Iterator[list[Example]]:
+    """Those of `--input`, in batches of bounded size. A plain file in a folder is one text.
+
+    `usual` is the model's field, and `outputs` is how many numbers it gives for each row.
+    """
+    fields = Fields(flags.text_field or ""), Fields(usual)
+    rows = read_examples(flags.input, *fields, whole_files=True, pairs=pairs)
+    return arriving_batches(rows, flags.input, _BATCH, lambda row: 100 + len(row.text) + outputs)
 
 
 def evaluate(model: Model, data: Any, **settings: Any) -> Any:

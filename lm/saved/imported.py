@@ -44,6 +44,7 @@ def open_imported(model: storage.PathLike) -> Stored:
     facts: dict[str, Any] = {"labels": found.labels, "decoder_prompt": found.decoder_prompt}
     facts = {name: list(value) for name, value in facts.items() if value}
     facts |= {"prompts": found.prompts._asdict()} if found.prompts != Prompts() else {}
+    facts |= {} if found.numbered else {"numbered": False}
     return Stored(
         found.name, config, found.tokenizer, facts, found.read_params, commit=found.commit
     )
@@ -61,7 +62,8 @@ def export_network(stored: Stored, output: storage.PathLike) -> None:
     parts = network, config["head"], tokenizer, lambda: stored.params, length, labels, prompt
     prefix = config["problem"].get("prefix", "")
     prompts = Prompts(**stored.facts.get("prompts", {}))
-    write_pretrained(Pretrained(stored.name, task, *parts, prefix, prompts=prompts), output)
+    numbered = task != "classify" or stored.facts.get("numbered", "text_field" not in stored.facts)
+    write_pretrained(Pretrained(stored.name, task, *parts, prefix, "", prompts, numbered), output)
 
 
 def _task(stored: Stored) -> Task:

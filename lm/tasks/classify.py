@@ -28,7 +28,7 @@ class Classify:
     def guess(
         self, params: Any, carry: None, batch: LabelBatch, key: Array | None
     ) -> tuple[Predictions, None]:
-        logits = forward(self.model, params, key, batch.tokens, batch.positions)
+        logits = forward(self.model, params, key, batch.tokens, batch.positions, **batch.inputs)
         real = jnp.asarray(batch.positions)[:, 0] >= 0
         return Predictions(logits, jnp.asarray(batch.labels), real), None
 

@@ -1,8 +1,10 @@
 import csv
+import dataclasses
 import json
 import random
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,9 +12,10 @@ from tiny_models import write_model
 
 import lm
 from lm.data import Labelled
+from lm.errors import UserError
 from lm.problem.protocol import Start
 from lm.saved.loading import open_stored
-from support import call_lm, data_file, made_up_prose, planned_from, resolved
+from support import LM, call_lm, data_file, made_up_prose, planned_from, resolved
 
 CUES = {"bad": "awful dull poor", "fine": "okay fair plain", "good": "great lovely superb"}
 
@@ -129,7 +132,7 @@ def test_edited_lists_take_effect_and_are_never_lost(home, tmp_path):
     lists.write_text(mine := "good: zesty\nbad: soggy\n")
     assert [p.label for p in lm.load(run).predict(["soggy", "awful"])] == ["bad", "fine"]
     train(home, "rules", run)
-    assert [path.read_text() for path in lists.parent.glob("rules.*.txt")] == [mine]
+    assert lists.read_text() == mine
 
 
 def test_compare(home, plain, tmp_path):
@@ -191,6 +194,107 @@ def test_an_imported_classifier_is_used_as_it_is(tmp_path):
     short, long = model.predict(["a b", "a b " * 30])
     assert list(short.probabilities) == ["O", "B-PER", "I-PER"]
     assert model.evaluate(Labelled(["a b", "a b " * 30], [short.label, long.label])).accuracy == 1
+
+
+def test_numbered_labels_need_names_unless_an_imported_model_declares_them(network, tmp_path):
+    path = save(tmp_path / "a.csv", [("great", 0), ("awful", 2), ("okay", 1)], ("text", "label"))
+    flags = "eval", f"--model={network}", f"--data={path}"
+    assert "--relabel=0=LABEL,1=LABEL,2=LABEL" in call_lm(*flags, status=2).stderr
+    assert result(*flags, "--relabel=0=good,1=fine,2=bad")["classes"].keys() == CUES.keys()
+    model = lm.load(write_model(tmp_path / "theirs", "bert_classifier"))
+    assert model.read(path).labels == ["O", "I-PER", "B-PER"]
+    lm.export(model, tmp_path / "same")
+    assert lm.load(tmp_path / "same").read(path).labels == ["O", "I-PER", "B-PER"]
+    lm.export(dataclasses.replace(model, numbered=False), tmp_path / "ours")
+    with pytest.raises(UserError, match="Say which is which"):
+        lm.load(tmp_path / "ours").read(path)
+
+
+def test_a_run_keeps_its_word_on_labels(tmp_path):
+    rows = [(f"{text} {y}", {"good": "mW", "bad": "MW"}.get(y, "NA")) for text, y in reviews(40, 0)]
+    path = save(tmp_path / "train.csv", rows)
+    assert "problem.relabel" in train(tmp_path, "linear", status=2)
+    model = lm.load(train(tmp_path, "linear", problem__relabel="NA=,exact"))
+    scores = model.evaluate(path)
+    assert model.labels == ["MW", "mW"] and scores.accuracy == 1
+    assert scores.unlabelled == sum(y == "NA" for _, y in rows)
+
+
+def entailments(size, seed):
+    """Neither text says anything of the label by itself."""
+    rng, things = random.Random(seed), ["cat", "dog", "owl", "ship", "lamp"]
+    pairs = [rng.sample(things, 2) if i % 2 else [rng.choice(things)] * 2 for i in range(size)]
+    return [
+        (f"a {a} no. {i}", f"some {b}", "yes" if a == b else "no") for i, (a, b) in enumerate(pairs)
+    ]
+
+
+def test_a_linear_model_compares_the_texts_of_a_pair(tmp_path):
+    save(tmp_path / "train.csv", entailments(80, 0), ("premise", "hypothesis", "label"))
+    test = save(tmp_path / "test.csv", entailments(60, 1), ("sentence1", "sentence2", "label"))
+    run, blind = train(tmp_path, "linear"), train(tmp_path, "generative")
+    best, other = result("compare", blind, run, f"--data={test}")["models"]
+    assert (best["model"], best["accuracy"], other["verdict"]) == (str(run), 1, "worse")
+    lines = "a cat is here\tsome cat\nan owl is here\tsome dog\n"
+    shown = call_lm("predict", f"--model={run}", "--input=-", input=lines).stdout
+    assert [line.split("\t")[0] for line in shown.splitlines()] == ["yes", "no"]
+    model = lm.load(run)
+    assert [p.label for p in model.predict([("a cat", "some cat"), ("a cat", "some owl")])] == [
+        "yes",
+        "no",
+    ]
+    assert model.predict(("a cat", "some cat"))[0].label == "yes"
+    with pytest.raises(UserError, match="labels pairs of texts"):
+        model.predict(["a cat"])
+
+
+def test_a_new_network_tells_the_texts_of_a_pair_apart(plain, tmp_path):
+    rows = [(f"{a} {i}", f"{b} {i}", a) for i in range(40) for a, b in ("xy", "yx")]
+    path = save(tmp_path / "train.csv", rows, ("text", "text_pair", "label"))
+    steps = {"train__steps": 40, "optimizer__learning_rate": 0.03, "data__context": 8}
+    # With no layers and no positions, only the marks of the two texts give their order.
+    run = train(tmp_path, "cbow", head__pooling="max", model__word_dropout=0, **steps)
+    assert lm.load(run).evaluate(path).accuracy > 0.9
+    with pytest.raises(UserError, match="labels single texts"):
+        lm.load(plain).predict([("a", "b")])
+
+
+@pytest.mark.peer
+def test_an_imported_model_reads_a_pair_as_transformers_does(tmp_path):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    lm.export(write_model(tmp_path / "tiny", "bert_classifier"), folder := tmp_path / "out")
+    model, tokenizer = lm.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    pairs = [("a b", "c d e"), ("a " * 50, "b"), ("a " * 30, "b " * 31), ("a " * 31, "b " * 30)]
+    batch = tokenizer(
+        *map(list, zip(*pairs, strict=True)), truncation=True, padding=True, return_tensors="pt"
+    )
+    assert batch["token_type_ids"].any(1).all()
+    with torch.no_grad():
+        expected = theirs(**batch).logits.log_softmax(1)
+    np.testing.assert_allclose(model.with_too_long("cut").logprobs(pairs), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("command", ["predict", "embed"])
+def test_each_file_of_a_folder_is_named(network, tmp_path, command):
+    for name in ("awful", "superb"):
+        (tmp_path / f"{name}.txt").write_text(f"the {name} ship\n")
+    flags = command, f"--model={network}", f"--input={tmp_path}"
+    rows = map(json.loads, call_lm(*flags, "--json").stdout.splitlines())
+    shown = [line.split("\t")[0] for line in call_lm(*flags).stdout.splitlines()]
+    assert [row["file"] for row in rows] == shown == list(map(str, sorted(tmp_path.iterdir())))
+
+
+def test_predict_answers_a_pipe_line_by_line(plain):
+    command = [*LM, "predict", f"--model={plain}", "--input=-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as lm_:
+        watchdog = threading.Timer(120, lm_.kill)
+        watchdog.start()
+        for text, label in [("a superb ship", "good"), ("an awful one", "bad")]:
+            print(text, file=lm_.stdin, flush=True)
+            assert lm_.stdout.readline().startswith(label)
+        watchdog.cancel()
+    assert lm_.returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import collections
 import csv
 import json
 import random
+import re
 
 import pytest
 from hypothesis import given
@@ -9,12 +10,14 @@ from hypothesis import strategies as st
 
 from lm.data import Labelled, read_labelled
 from lm.data.batches.texts import cut_passages
+from lm.data.formats.files import encoded_as
 from lm.data.formats.spreadsheet import write_csv
 from lm.data.formats.texts import Fields
 from lm.data.labelled import read_unlabelled
 from lm.data.labels import clean_label
 from lm.errors import UserError
 from lm.text import ByteTokenizer
+from lm.text.tokenizer import TwoTexts
 
 TEXTS = ["so good", "so bad", "very good", "very bad"]
 LABELS = ["1", "0", "1", "0"]
@@ -108,7 +111,15 @@ def test_spellings_of_a_label(spellings, label):
     [
         ("Pos pos pos neg", [], "pos pos pos neg"),
         ("pos neg", ["NEG", "POS"], "POS NEG"),
-        ("1 0", ["NEG", "POS"], "POS NEG"),
+        ("1 0", ["LABEL_0", "LABEL_1"], "LABEL_1 LABEL_0"),
+        ("en de", ["DE", "EN"], "EN DE"),
+        ("No no no yes", [], "no no no yes"),
+        ("1.000 0.000", [], "1 0"),
+        ("good #N/A bad #REF!", [], "good bad"),
+        ("none hate", [], "none hate"),
+        ("NA good mW MW", ["MW", "NA", "good", "mW"], "NA good mW MW"),
+        ("1.5 2 2.5 1.5", [], "1.5 2 2.5 1.5"),
+        ("Home/Garden Home/Kitchen R&B", [], "Home/Garden Home/Kitchen R&B"),
         ("1 0", ["1", "2"], "1 0"),
         ("A a", [], "A a"),
         ("0 NA #DIV/0! 1", [], "0 1"),
@@ -119,6 +130,96 @@ def test_labels_are_unified_and_any_change_is_reported(save, caplog, written, kn
     path = save("a.txt", "".join(f"{label} ||| text\n" for label in written.split()))
     assert read_labelled(path, known=known).labels == read.split()
     assert ("Reading labels" in caplog.text) == (written != read)
+
+
+REALS = " ".join(f"{i / 7:.2f}" for i in range(1, 14))
+
+
+@pytest.mark.parametrize(
+    ("written", "known", "message", "relabel", "read"),
+    [
+        (
+            "1 0",
+            ["happy", "sad"],
+            "line 2: .*--relabel=0=LABEL,1=LABEL",
+            "0=sad,1=happy",
+            "happy sad",
+        ),
+        ("1 1", ["happy", "sad"], "line 1: .*the model's are happy", "1=happy", "happy happy"),
+        ("sad", ["0", "1"], "line 1: .*--relabel=sad=LABEL", "sad=0", "0"),
+        ("pos neg pos;film", [], "line 3: 'pos;film' holds several", "exact", "pos neg pos;film"),
+        ("a|x a|y", [], "line 1: .*several labels", "a|x=x,a|y=y", "x y"),
+        ("a b a,b", [], "line 3: .*several labels", '"a,b=c"', "a b c"),
+        ("['a'] ['a','b']", [], "line 2: .*several labels", "exact", "['a'] ['a','b']"),
+        (f"{REALS} {REALS}", [], "line 1: .*13 real numbers", "exact", None),
+        ("good NA bad", [], "line 2: 'NA' may be a class", "NA=", "good bad"),
+        ("good nan bad", [], "line 2: .*--relabel=nan=", "nan=nan", "good nan bad"),
+        ("good None", ["bad", "good"], "line 2: 'None'", "None=", "good"),
+        ("mW MW MW", [], "line 2: 'MW' and 'mW' may be one class or two", "exact", "mW MW MW"),
+        ("mW MW MW", [], "line 2: .*--relabel=merge", "merge", "MW MW MW"),
+        ("mW kW", ["MW", "kW"], "line 1: 'mW' and 'MW'", "mW=MW", "MW kW"),
+        ("US us", [], "line 2: ", "us=us", "US us"),
+        ("1 1.000 500", [], "line 2: '1.000' and '1'", "merge", "1 1 500"),
+        ("1 1.000 500", [], "line 2: ", "1.000=1000", "1 1000 500"),
+    ],
+)
+def test_labels_in_doubt_need_the_users_word(save, written, known, message, relabel, read):
+    path = save("a.txt", "".join(f"{label} ||| text\n" for label in written.split()))
+    with pytest.raises(UserError, match=f"a.txt, {message}.*problem.relabel"):
+        read_labelled(path, known=known)
+    expected = (read or written.replace(".00", "")).split()
+    assert read_labelled(path, known=known, relabel=relabel).labels == expected
+
+
+def test_numbers_stand_for_names_only_in_an_order_that_was_declared(save):
+    path = save("a.txt", "1 ||| a\n0 ||| b\n")
+    assert read_labelled(path, known=["NEG", "POS"], numbered=True).labels == ["POS", "NEG"]
+    with pytest.raises(UserError, match="Say which is which"):
+        read_labelled(path, known=["NEG", "MID", "POS"], numbered=True)
+
+
+def test_a_run_of_the_first_release_reads_its_labels_as_it_did(save):
+    path = save(
+        "a.txt", "".join(f"{y} ||| a\n" for y in ["mW", "MW", "MW", "#N/A", "1.000", "a;MW"])
+    )
+    with encoded_as("", former="header"):
+        assert read_labelled(path).labels == ["MW", "MW", "MW", "#N/A", "1", "a;MW"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field"),
+    [
+        ("a.jsonl", lines('{{"text": "{t}", "text_pair": "no. {i}", "label": {y}}}\n'), ""),
+        ("a.csv", "hypothesis,label,premise\n" + lines("no. {i},{y},{t}\n"), ""),
+        ("a.tsv", "question\tsentence\tlabel\n" + lines("{t}\tno. {i}\t{y}\n"), ""),
+        ("a.csv", "b,a,label\n" + lines("no. {i},{t},{y}\n"), "a,b"),
+        ("a.tsv", lines("{y}\t{t}\tno. {i}\n"), "2,3"),
+    ],
+)
+def test_pairs_of_texts(save, name, content, field):
+    data = read_labelled(save(name, content), field)
+    assert [(t.first, t.second) for t in data.texts] == [
+        (t, f"no. {i}") for i, t in enumerate(TEXTS)
+    ]
+    assert data.labels == LABELS and data.select([0]).is_paired
+    assert [
+        row.text for row in read_unlabelled(save(name, content), usual=data.text_field)
+    ] == data.texts
+    if not field:
+        assert read_labelled(save(name, content), data.text_field.split(",")[0]).texts == TEXTS
+
+
+@given(st.text("ab", max_size=20), st.text("cd", max_size=20), st.integers(5, 12))
+def test_passages_of_a_pair_hold_all_of_both(first, second, context):
+    tokenizer = ByteTokenizer()
+    tokens = cut_passages([TwoTexts(first, second)], tokenizer, context).tokens
+    assert max(map(len, tokens)) <= context
+    assert len(tokens) == 1 or len(first + second) + 3 > context
+    both = [re.fullmatch("([ab]*)([cd]*)", tokenizer.decode(ids)).groups() for ids in tokens]
+    assert any(
+        "".join(a for a, _ in both[::n]) == first and "".join(b for _, b in both[:n]) == second
+        for n in range(1, len(both) + 1)
+    )
 
 
 def test_rows_with_no_label_are_counted_and_still_predicted(save, caplog):

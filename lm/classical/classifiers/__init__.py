@@ -1,8 +1,11 @@
 """Classifiers that need no gradient descent and no jax.
 
 Each `fit_*(train, valid, **settings)` gives a model with `labels`, `parameters`, `logits(texts)`,
-`save(directory)` and `chosen`: the settings that it tuned on `valid`.
+`save(directory)` and `chosen`: the settings that it tuned on `valid`. `FAMILIES` says the rest.
 """
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from lm.classical.classifiers.generative import Generative, fit_generative
 from lm.classical.classifiers.linear import Linear, fit_linear, fit_perceptron
@@ -17,3 +20,17 @@ __all__ = [
     "fit_perceptron",
     "fit_rules",
 ]
+
+
+class Family(NamedTuple):
+    model: Any  # The class. A run stores its name, and it can `load` what it saved.
+    fit: Callable[..., Any]
+    needs: tuple[str, ...] = ()  # Of "seed" and "tokenizer", what `fit` takes from the run.
+
+
+FAMILIES = (
+    Family(Linear, fit_linear),
+    Family(Linear, fit_perceptron, ("seed",)),
+    Family(Generative, fit_generative, ("tokenizer",)),
+    Family(Rules, fit_rules),
+)

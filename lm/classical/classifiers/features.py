@@ -15,12 +15,14 @@ from lm.classical.counts import sorting_order
 from lm.classical.ngram import ABSENT, find
 from lm.errors import require
 from lm.text.plain import WordCache, split_terms
+from lm.text.tokenizer import TwoTexts
 
 _FEW_COLUMNS, _MANY_ENTRIES = 4, 500_000
 
 SHORTEST_CHARACTERS = 2
 _BASE = 1 << 32  # Above any word's id or code point.
 _AS_IS = "surrogatepass"  # A script may give half a surrogate pair.
+_WHOLE = "\ufdd0"  # Unicode keeps it out of text. Here it begins a word that is not to be cut.
 _BLOCK_ROWS = 2000  # Read, or multiplied out into characters, at a time, to bound memory.
 
 Weights: TypeAlias = np.ndarray | sparse.csr_array
@@ -204,6 +206,7 @@ def fit_features(
 
 def _read(texts: Sequence[str]) -> tuple[list[str], Ragged]:
     """The words that occur, and each text as indices of them."""
+    texts = [_compared(text) if isinstance(text, TwoTexts) else text for text in texts]
     # What lies between spaces repeats, so each such piece is cut into words only once.
     pieces: dict[bytes, int] = _numbering()
     words: dict[str, int] = _numbering()
@@ -213,10 +216,27 @@ def _read(texts: Sequence[str]) -> tuple[list[str], Ragged]:
         for i in range(0, max(len(texts), 1), _BLOCK_ROWS)
     ]
     of_texts = Ragged(*map(np.concatenate, zip(*blocks, strict=True)))
-    cut = [[words[word] for word in split_terms(piece.decode(errors=_AS_IS))] for piece in pieces]
+    cut = [[words[word] for word in _words_in(piece.decode(errors=_AS_IS))] for piece in pieces]
     items = np.fromiter(itertools.chain.from_iterable(cut), np.int32)
     of_pieces = Ragged(items, np.fromiter(map(len, cut), np.int32))
     return list(words), of_pieces.joined(of_texts)
+
+
+def _compared(pair: TwoTexts) -> str:
+    """One text for two. A word of the second is `=word` if the first has it too, or else `+word`.
+
+    Further words say how much is new, since no weight of a single word can.
+    """
+    first, second = set(split_terms(pair.first)), split_terms(pair.second)
+    new = sum(word not in first for word in second)
+    words = [("=" if word in first else "+") + word for word in second]
+    words += [f"new>{count}" for count in (0, 1, 2, 4, 8) if new > count] or ["new=0"]
+    words += [f"new>{share}%" for share in (20, 40, 60, 80) if 100 * new > share * len(second)]
+    return " ".join([pair.first, *(_WHOLE + word for word in words)])
+
+
+def _words_in(piece: str) -> list[str]:
+    return [piece[1:]] if piece.startswith(_WHOLE) and piece[1:] else split_terms(piece)
 
 
 def _numbering() -> dict[Any, int]:

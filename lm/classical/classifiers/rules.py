@@ -3,8 +3,6 @@
 import collections
 import dataclasses
 import functools
-import hashlib
-import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -28,8 +26,6 @@ _PREFACE = "# LABEL: words or phrases. A tie goes to the first label with none, 
 _COMMA = re.compile("[,\uff0c\u3001]")
 
 Phrase = tuple[str, ...]
-
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +55,7 @@ class Rules:
 
     def save(self, directory: epath.Path) -> None:
         lines = (f"{x}: {', '.join(sorted(map(' '.join, self.lists[x])))}\n" for x in self.lists)
-        path, content = directory / LISTS_FILE, "".join([_PREFACE, *lines]).encode()
-        if path.exists() and (old := path.read_bytes()) != content:
-            kept = path.with_name(f"rules.{hashlib.sha256(old).hexdigest()[:8]}.txt")
-            kept.write_bytes(old)
-            _log.warning("%s held other lists, which are now in %s.", path, kept.name)
-        storage.write_bytes(path, content)
+        storage.write_bytes(path := directory / LISTS_FILE, "".join([_PREFACE, *lines]).encode())
         storage.write_json(path.with_suffix(".json"), {"format": FORMAT, "labels": self.labels})
 
     @classmethod

@@ -1,10 +1,11 @@
 """Writes CSV that a spreadsheet opens as text and numbers, and never as formulas."""
 
+import codecs
 import csv
-import io
 import json
 import re
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Mapping
 
 from lm import storage
 from lm.errors import require
@@ -20,15 +21,20 @@ def require_new_csv(path: storage.PathLike) -> None:
     storage.new_file(path)
 
 
-def write_csv(path: storage.PathLike, records: Sequence[Mapping[str, object]]) -> None:
+def write_csv(path: storage.PathLike, records: Iterable[Mapping[str, object]]) -> None:
     """A column for each key. The byte-order mark is what tells Excel that it is UTF-8."""
-    names = list(dict.fromkeys(name for record in records for name in record))
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(inert, names))
-    writer.writerows([inert(record.get(name)) for name in names] for record in records)
-    with storage.output_file(path) as file:
-        file.write(text.getvalue().encode("utf-8-sig", "replace"))
+    names: dict[str, None] = {}
+    # A late record may bring a new column, so the rows wait on disk for the header.
+    with tempfile.TemporaryFile("w+", encoding="ascii") as rows:
+        for record in records:
+            names |= dict.fromkeys(record)
+            print(json.dumps({name: inert(value) for name, value in record.items()}), file=rows)
+        rows.seek(0)
+        with storage.output_file(path) as file:
+            text = codecs.getwriter("utf-8-sig")(file, "replace")
+            writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+            writer.writerow(map(inert, names))
+            writer.writerows(map(json.loads(row).get, names) for row in rows)
 
 
 def inert(value: object) -> object:

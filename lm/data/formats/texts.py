@@ -11,7 +11,21 @@ from lm.data.formats.files import File, Source, find_inputs, shown
 from lm.data.formats.records import begins_as_json, format_of, open_records, open_table
 from lm.data.labels import clean_label
 from lm.errors import UserError, require, warn_once
+from lm.text.tokenizer import TwoTexts
 
+PAIR_NAMES = (  # Of two texts that are classified together.
+    *(("text", "text_pair"), ("premise", "hypothesis"), ("claim", "evidence")),
+    *(
+        (stem + a, stem + b)
+        for stem in ("sentence", "text", "question")
+        for a, b in ("12", ("_a", "_b"))
+    ),
+    *(("question", "sentence"), ("question", "passage"), ("query", "passage")),
+)
+_FIRST, _SECOND = (
+    Role(f"{noun} text", "text_field", names, TEXT.tests)
+    for noun, names in zip(("first", "second"), zip(*PAIR_NAMES, strict=True), strict=True)
+)
 _BARS, _MARK = "|||", "__label__"
 _MARKED = re.compile(rf"(?<!\S){_MARK}(\S*)")
 
@@ -48,8 +62,16 @@ def read_inputs(
       usual: A model's field, which is taken if it is there and no other is set.
       encoding: That of a file that is not Unicode.
     """
-    files = open_inputs(source, encoding)
-    return _not_empty((text for f in files for text in _texts(f, text_field, usual)), source)
+    return (text for _, text in read_named_inputs(source, text_field, usual, encoding))
+
+
+def read_named_inputs(
+    source: Source, text_field: str = "", usual: str = "", encoding: str = ""
+) -> Iterator[tuple[str, str]]:
+    """`read_inputs`, each after its file's name if that is in a folder or an archive."""
+    named = ((f.name if f.file.gathered else "", f) for f in open_inputs(source, encoding))
+    texts = ((name, text) for name, f in named for text in _texts(f, text_field, usual))
+    return _not_empty(texts, source)
 
 
 def holds_records(file: File, text_field: str) -> bool:
@@ -91,6 +113,7 @@ def read_examples(
     known: Sequence[str] = (),
     whole_files: bool = False,
     encoding: str = "",
+    pairs: bool = False,
 ) -> Iterator[Example]:
     """The rows of a table or of JSON, lines as `label ||| text` or fastText's, or labelled folders.
 
@@ -102,10 +125,17 @@ def read_examples(
       known: A model's labels. If they are numbers, so are those of Parquet that names its own.
       whole_files: Whether a file of plain text in a folder or an archive is one text.
       encoding: That of a file that is not Unicode.
+      pairs: Whether a text may be `TwoTexts`: of the fields "FIRST,SECOND", or of `PAIR_NAMES`.
     """
     label = LABEL.given(asked.label, usual.label)
     label = label if labels == "needed" else label.optional(by_name_only=labels == "unread")
-    roles = TEXT.given(asked.text, usual.text), label
+    roles = [TEXT.given(asked.text, usual.text), label]
+    if pairs and two_fields(asked.text or usual.text):
+        names = zip(*(two_fields(field.text) or ("", "") for field in (asked, usual)), strict=True)
+        roles = [
+            *(role.given(*own) for role, own in zip((_FIRST, _SECOND), names, strict=True)),
+            label,
+        ]
     files = find_inputs(source, encoding)
     if labels != "unread" and _are_in_class_folders(files, roles):
         return _folder_examples(files, shown(source))
@@ -114,8 +144,15 @@ def read_examples(
         opened, name = Input(file), str(file) if file.gathered or len(files) > 1 else ""
         if split := _line_format(opened):
             return _line_examples(opened, split, labels != "unread", name)
-        if table := open_table(opened, *roles):
-            return _record_examples(table, labels != "unread", known, name)
+        may_pair = pairs and len(roles) == 2 and not (asked.text or file.reading.former)
+        # Roles that are not needed only help to find the header.
+        hints = [_FIRST.optional(), _SECOND.optional()] if may_pair else []
+        if table := open_table(opened, *roles, *hints):
+            named = (both for both in PAIR_NAMES if hints and len(table.present(both)) == 2)
+            own = roles
+            if (both := next(named, None)) and not table.find(usual.text):
+                own = [_FIRST.given("", both[0]), _SECOND.given("", both[1]), label]
+            return _record_examples(table, own, labels != "unread", known, name)
         require(
             labels != "needed" or opened.is_blank(),
             f"{file}, line 1: found no labels. Write each line as 'label ||| text' or as "
@@ -128,6 +165,12 @@ def read_examples(
         return _line_examples(opened, lambda line: ([], line), False, name)
 
     return _not_empty((example for file in files for example in examples(file)), source)
+
+
+def two_fields(text_field: str) -> tuple[str, ...]:
+    """Those of "FIRST,SECOND", or none. A comma with a space after it is part of one name."""
+    both = re.fullmatch(r"([^,]+),([^, ][^,]*)", text_field)
+    return both.groups() if both else ()
 
 
 def empty(name: str) -> UserError:
@@ -185,12 +228,13 @@ def _line_examples(
 
 
 def _record_examples(
-    table: Table, labelled: bool, known: Sequence[str], name: str
+    table: Table, roles: Sequence[Role], labelled: bool, known: Sequence[str], name: str
 ) -> Iterator[Example]:
     if labelled:
         table.ahead()  # In a sorted file, the first rows have but one label.
-    text, label = table.resolve()
-    found, declared = Fields(text, label if labelled else ""), table.declared.get(label, ())
+    *texts, label = table.resolve(*roles)
+    found = Fields(",".join(texts), label if labelled else "")
+    declared = table.declared.get(label, ())
     names = {str(index): _clean_label(each) for index, each in enumerate(declared)}
     if declared and known and set(known) <= {*names, "-1"} and not set(known) <= set(declared):
         names = {}  # The model has learned the numbers.
@@ -198,8 +242,9 @@ def _record_examples(
     for record in table:
         value = record.fields.get(found.label) if found.label else None
         own = _one_label(value if isinstance(value, list) else [value], table.name, record.line)
-        words = table.text(record, text, clean_label)
-        yield Example(record.line, words, names.get(own, own), record.fields, found, name)
+        words = [table.text(record, field, clean_label) for field in texts]
+        text = TwoTexts(*words) if len(words) == 2 else words[0]
+        yield Example(record.line, text, names.get(own, own), record.fields, found, name)
 
 
 def _one_label(values: list[Any], name: str, line: int) -> str:

@@ -18,7 +18,7 @@ from lm import storage
 from lm.classical.archive import load_arrays, save_arrays
 from lm.data import read_inputs
 from lm.data.batches.texts import Prompts
-from lm.data.formats.files import find_files
+from lm.data.formats.files import encoded_as, find_files
 from lm.errors import UserError, require
 from lm.inference.embedding.similarity import Embedder, unit_length
 
@@ -28,7 +28,10 @@ _FILE, _REMEDY = "index.npz", "Build the index again."
 # The fields of `Index` that `index.json` holds, by their keys there.
 _KEYS = {"model_digest": "digest", "model_commit": "commit"} | {
     key: key
-    for key in ("model", "query_prompt", "document_prompt", "too_long", "corpus", "text_field")
+    for key in (
+        *("model", "query_prompt", "document_prompt", "too_long"),
+        *("corpus", "text_field", "encoding"),
+    )
 }
 _BEFORE_FORMAT_2 = dict.fromkeys(_KEYS.keys() - {"model", "model_digest"}, "") | {"too_long": "cut"}
 
@@ -53,6 +56,7 @@ class Index:
     too_long: str = "split"
     corpus: str = ""  # Where the texts were, if that can be read again.
     text_field: str = ""
+    encoding: str = ""
     _current: list["Index"] = dataclasses.field(default_factory=list, init=False, repr=False)
 
     @classmethod
@@ -75,7 +79,9 @@ class Index:
         is_pipe = os.path.exists(place) and not (os.path.isfile(place) or os.path.isdir(place))
         if is_pipe or corpus == "-" or place.startswith("/dev/fd/") or place == "/dev/stdin":
             place = ""
-        index = dataclasses.replace(cls.build(model, texts), corpus=place, text_field=text_field)
+        with encoded_as("") as reading:
+            source: Any = {"corpus": place, "text_field": text_field, "encoding": reading.encoding}
+        index = dataclasses.replace(cls.build(model, texts), **source)
         index._current.append(index)
         return index
 
@@ -134,8 +140,10 @@ class Index:
         return cls(json.loads(arrays["texts"].tobytes()), arrays["vectors"], **fields)
 
     def _up_to_date(self, model: Embedder) -> "Index":
+        if not self.corpus:
+            return self
         try:
-            texts = list(read_inputs(self.corpus, self.text_field)) if self.corpus else self.texts
+            texts = list(read_inputs(self.corpus, self.text_field, encoding=self.encoding))
         except UserError as error:
             cause = str(error).partition(". ")[0]
             _log.warning("Hits may be texts that have since left the corpus: %s.", cause)

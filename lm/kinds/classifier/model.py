@@ -3,21 +3,26 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from lm.data import Labelled, read_labelled
-from lm.data.formats.fields import clean
+from lm.data.batches.texts import TOO_LONG
 from lm.data.formats.files import Source
 from lm.data.formats.texts import Fields
+from lm.data.labelled import as_input
+from lm.errors import UserError, require_choice
 from lm.metrics import score_labels
 from lm.metrics.calibration import temper
 from lm.metrics.classification import ClassificationScores
 from lm.metrics.scores import PerExample, Scores
 from lm.readable import brief
+from lm.text.tokenizer import TwoTexts
 
 _GROUP_TEXTS, _GROUP_SCORES = 4096, 1 << 20  # The most at a time, to bound memory.
+
+Input = str | tuple[str, str]
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +44,7 @@ class LabelModel(Protocol):
 class ClassifierEvaluation(ClassificationScores, Scores):
     parameters: int
     unlabelled: int  # The rows that were left out.
+    oov: int = 0  # The tokens that the model's tokenizer, if it has one, does not know.
 
 
 class Prediction(NamedTuple):
@@ -61,6 +67,9 @@ class Classifier:
     label_field: str = ""
     name: str = "model"
     held_out: dict[str, float] | None = None  # A fitted model's scores, from before any refit.
+    paired: bool | None = None  # Whether it learned from pairs of texts. None: nothing says.
+    relabel: str = ""  # As in training.
+    numbered: bool = False  # Whether its makers declared which number stands for each label.
 
     @property
     def labels(self) -> Sequence[str]:
@@ -70,14 +79,24 @@ class Classifier:
     def parameters(self) -> int:
         return self.model.parameters
 
-    def logprobs(self, texts: Sequence[str]) -> np.ndarray:
+    def with_too_long(self, too_long: str | None) -> "Classifier":
+        """A network that is to "cut" a long text, or to "split" it. Other models read it all."""
+        require_choice("too_long", too_long or "split", TOO_LONG)
+        model: Any = self.model
+        if not (too_long and hasattr(model, "too_long")):
+            return self
+        return dataclasses.replace(self, model=dataclasses.replace(model, too_long=too_long))
+
+    def logprobs(self, texts: Sequence[Input]) -> np.ndarray:
         """`[N, K]`, in the order of `labels`."""
         logits = [np.zeros((0, len(self.labels))), *map(self.model.logits, self._groups(texts))]
         return temper(np.concatenate(logits), self.temperature)
 
-    def predict(self, texts: str | Sequence[str], words: int = 5) -> list[Prediction]:
-        """For each text. A linear model or a list also names up to `words` that decided."""
-        groups = self._groups([texts] if isinstance(texts, str) else texts)
+    def predict(self, texts: Input | Sequence[Input], words: int = 5) -> list[Prediction]:
+        """For each text or pair. A linear model or a list also names up to `words` that decided."""
+        is_pair = self.paired and isinstance(texts, tuple) and list(map(type, texts)) == [str, str]
+        inputs: Any = [texts] if is_pair or isinstance(texts, str) else texts
+        groups = self._groups(inputs)
         return [prediction for group in groups for prediction in self._predict(group, words)]
 
     def read(
@@ -86,12 +105,23 @@ class Classifier:
         targets: Source | None = None,
         text_field: str | None = None,
         label_field: str | None = None,
+        relabel: str | None = None,
     ) -> Labelled:
         """`data`, with the fields and the spelling of labels of training, unless told otherwise."""
         if isinstance(data, Labelled):
             return data
         usual = Fields(self.text_field, self.label_field)
-        return read_labelled(data, text_field or "", label_field or "", targets, self.labels, usual)
+        return read_labelled(
+            data,
+            text_field or "",
+            label_field or "",
+            targets,
+            self.labels,
+            usual,
+            relabel=f"{self.relabel},{relabel or ''}",
+            numbered=self.numbered,
+            pairs=self.paired is not False,
+        )
 
     def evaluate(
         self,
@@ -99,11 +129,17 @@ class Classifier:
         targets: Source | None = None,
         text_field: str | None = None,
         label_field: str | None = None,
+        relabel: str | None = None,
+        too_long: str | None = None,
     ) -> ClassifierEvaluation:
-        examples = self.read(data, targets, text_field, label_field)
-        return self.scores(examples, self.logprobs(examples.texts))
+        examples = self.read(data, targets, text_field, label_field, relabel)
+        tokenizer = getattr(self.model, "tokenizer", None)
+        oov = tokenizer.count_unknown(examples.texts, examples.name) if tokenizer else 0
+        return self.scores(examples, self.with_too_long(too_long).logprobs(examples.texts), oov)
 
-    def scores(self, examples: Labelled, logprobs: np.ndarray) -> ClassifierEvaluation:
+    def scores(
+        self, examples: Labelled, logprobs: np.ndarray, oov: int = 0
+    ) -> ClassifierEvaluation:
         labels = self.labels
         predicted = [labels[index] for index in logprobs.argmax(1)]
         scores = score_labels(examples.labels, predicted, np.exp(logprobs.max(1)), labels)
@@ -118,7 +154,7 @@ class Classifier:
         hits = logprobs.argmax(1) == examples.targets(labels)
         digest = f"{examples.text_field} {examples.label_field}"
         return ClassifierEvaluation(
-            **vars(scores), parameters=self.parameters, unlabelled=examples.unlabelled
+            **vars(scores), parameters=self.parameters, unlabelled=examples.unlabelled, oov=oov
         ).with_examples(accuracy=PerExample.mean(hits, digest=digest))
 
     def _predict(self, texts: Sequence[str], words: int) -> Iterator[Prediction]:
@@ -134,7 +170,17 @@ class Classifier:
             chances = dict(zip(labels, probabilities[row].tolist(), strict=True))
             yield Prediction(labels[first], chances, deciding)
 
-    def _groups(self, texts: Sequence[str]) -> Iterator[list[str]]:
+    def _groups(self, texts: Sequence[Input]) -> Iterator[list[str]]:
         size = min(_GROUP_TEXTS, 1 + _GROUP_SCORES // len(self.labels))
         for first in range(0, len(texts), size):
-            yield list(map(clean, texts[first : first + size]))
+            group = list(map(as_input, texts[first : first + size]))
+            if self.paired is not None and {isinstance(t, TwoTexts) for t in group} != {
+                self.paired
+            }:
+                raise UserError(
+                    f"{self.name} labels pairs of texts. Give two fields, as text_field="
+                    "FIRST,SECOND, or in Python give tuples."
+                    if self.paired
+                    else f"{self.name} labels single texts, and these are pairs. Give one of each."
+                )
+            yield group

@@ -14,15 +14,10 @@ from lm.data import ExampleBatches, Labelled
 from lm.data.batches.texts import cut_passages
 from lm.data.labels import unify
 from lm.errors import require
-from lm.inference.passages import NeuralClassifier
+from lm.inference.passages import NeuralClassifier, separator_for
 from lm.models import Headed, SentenceHead
 from lm.problem.bodies import start_body
-from lm.problem.protocol import (
-    Plan,
-    Setup,
-    Splits,
-    Start,
-)
+from lm.problem.protocol import Plan, Setup, Splits, Start
 from lm.problem.teachers import distilled, soft_labels
 from lm.saved.stored import Stored
 from lm.tasks.distil import WithLogits
@@ -55,16 +50,16 @@ def plan_network(
     setup: Setup,
     data: Splits[Labelled],
     start: Start,
-    aim_steps: int,
+    problem: Any,
     unlabelled: Sequence[str],
-    has_head: bool,
 ) -> Plan:
-    """`has_head` says that the origin is a classifier too."""
     train, valid = data.train, data.valid
     # An earlier model's labels keep their order if they are the same, so that its head still fits.
     earlier = start.facts.get("labels", [])
     same = sorted(map(str.casefold, earlier)) == sorted(map(str.casefold, train.classes))
-    labels = unify(earlier, train.classes, "the first model") if same else train.classes
+    labels = unify(earlier, train.classes, "the first model", merge=True) if same else []
+    same = sorted(labels) == sorted(train.classes)
+    labels = labels if same else train.classes
     train = train.with_unlabelled(unlabelled)
     tokenizer, body, weights = start_body(setup, start, train.texts)
     require(
@@ -75,23 +70,25 @@ def plan_network(
     params = weights and {"body": weights}
     if start.origin:
         params = {"body": start.origin.body_params}
-        params |= {"head": _kept_head(start.origin, network.head, same)} if has_head else {}
+        if start.origin.made_by(problem):
+            params["head"] = _kept_head(start.origin, network.head, same)
     soft = soft_labels(setup, train.texts, labels) if setup.distil.teacher else None
-    batches = _batches(setup, train, tokenizer, labels, soft)
-    valid_batches = _batches(setup, valid, tokenizer, labels)
-    epochs = float(np.clip(round(aim_steps / len(batches)), FEWEST_EPOCHS, MOST_EPOCHS))
+    reading = tokenizer, problem.too_long, separator_for(train.texts, network, tokenizer)
+    batches = _batches(setup, train, labels, *reading, soft)
+    valid_batches = _batches(setup, valid, labels, *reading)
+    epochs = float(np.clip(round(problem.aim_steps / len(batches)), FEWEST_EPOCHS, MOST_EPOCHS))
     task, facts = build(setup.task, model=network), {"labels": labels}
     plan = Plan(task, batches, valid_batches, len(batches), tokenizer, facts, params, epochs=epochs)
     return plan if soft is None else distilled(setup, plan)
 
 
-def load_network(stored: Stored) -> NeuralClassifier:
+def load_network(stored: Stored, too_long: str) -> NeuralClassifier:
     assert stored.tokenizer is not None, "a network has a tokenizer"
     labels = stored.facts["labels"]
     require(len(labels) > 1, f"{stored.name} gives one score, and no labels. Use a classifier.")
     network = _headed(stored.network(), stored.config["head"], labels)
-    reading = stored.tokenizer, stored.config["data"]["context"]
-    return NeuralClassifier(labels, network, stored.device_params(), *reading, stored.parameters)
+    reading = stored.tokenizer, stored.config["data"]["context"], stored.parameters, too_long
+    return NeuralClassifier(labels, network, stored.device_params(), *reading)
 
 
 def _headed(body: Any, head: Any, labels: Sequence[str]) -> Headed:
@@ -107,16 +104,20 @@ def _kept_head(origin: Stored, head: Any, same_labels: bool) -> dict[str, Any]:
 def _batches(
     setup: Setup,
     data: Labelled,
-    tokenizer: Tokenizer,
     labels: Sequence[str],
+    tokenizer: Tokenizer,
+    too_long: str,
+    separator: int | None,
     soft: np.ndarray | None = None,
 ) -> ExampleBatches:
     """With a teacher's `soft` labels, a batch has those of its passages' texts too."""
-    passages = cut_passages(data.texts, tokenizer, setup.data.context)
+    passages = cut_passages(data.texts, tokenizer, setup.data.context, too_long)
     shapes = int(
         np.clip(len(passages.owners) * setup.model.get("width", 128) // WORK_PER_SHAPE, 1, 4)
     )
-    batches = passages.batches(data.targets(labels), setup.batch_size, setup.seed, shapes)
+    batches = passages.batches(
+        data.targets(labels), setup.batch_size, setup.seed, shapes, separator
+    )
     if soft is None:
         return batches
 

@@ -1,6 +1,7 @@
 """Giving each text a label, with a network or with a model that is fitted in one go."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -8,39 +9,25 @@ from typing import Any, ClassVar
 import numpy as np
 from ml_collections import FrozenConfigDict
 
-from lm.classical import classifiers
+from lm.classical.classifiers import FAMILIES, Family
 from lm.config import build
-from lm.config.specs import wanted
+from lm.config.names import resolve
 from lm.data import Labelled, read_labelled
+from lm.data.batches.texts import TOO_LONG
 from lm.data.copies import one_spelling
 from lm.data.formats.texts import Fields
 from lm.data.labelled import read_unlabelled
-from lm.errors import require
+from lm.errors import require, require_choice
 from lm.kinds.classifier.model import Classifier, LabelModel
 from lm.metrics.calibration import calibrated, temper
 from lm.metrics.classification import ClassificationScores
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
-from lm.problem.protocol import (
-    Fitted,
-    Measurement,
-    Plan,
-    Problem,
-    Setup,
-    Splits,
-    Start,
-    Summary,
-)
+from lm.problem.protocol import Fitted, Measurement, Plan, Problem, Setup, Splits, Start, Summary
 from lm.saved.loading import open_stored
 from lm.saved.stored import Contents, Stored
 from lm.text import Tokenizer
 
 VALID_WORK = 5e12  # The most characters times parameters that a network's closing figures read.
-
-_FITTED_BY: dict[type, Any] = {
-    classifiers.Generative: classifiers.fit_generative,
-    classifiers.Linear: classifiers.fit_linear,
-    classifiers.Rules: classifiers.fit_rules,
-}
 
 _log = logging.getLogger(__name__)
 
@@ -66,6 +53,8 @@ class Classification(Problem):
 
     refit: bool = False  # Fit again with the rows that were held out. Not for a network.
     aim_steps: int = 1000  # With train.epochs=0, a network takes the epochs that come nearest.
+    relabel: str = ""  # Settles labels that are in doubt: any OLD=NEW, and exact or merge.
+    too_long: str = "split"  # Or "cut": for a text that a network's context cannot hold.
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
         from lm.kinds.classifier.network import head_for
@@ -82,39 +71,55 @@ class Classification(Problem):
             not setup.vectors or (setup.is_neural and not setup.init),
             "Word vectors start a new network, such as classify:cnn. Leave out vectors or init.",
         )
+        require_choice("problem.too_long", self.too_long, TOO_LONG)
+        read = functools.partial(read_labelled, relabel=self.relabel)
         fields = data.text_field, data.label_field
-        train = read_labelled(located(data.train), *fields, located(data.train_targets))
+        train = read(located(data.train), *fields, located(data.train_targets))
         train.require_classes()
         _log.info("Read %s examples of %d classes.", f"{len(train):,}", len(train.classes))
+        # A new encoder learns a vector that marks each text of a pair.
+        marks = train.is_paired and not setup.init and setup.model.get("segments") == 0
+        more: dict[str, Any] = {"settings": {"model.segments": 2} if marks else {}}
+        more["teacher"] = _teacher(setup)
         if not data.valid:
             parts = train.hold_out(data.group_copies)
-            return Examples(*parts, train, _unlabelled(data, train), _teacher(setup))
+            return Examples(*parts, train, _unlabelled(data, train), **more)
         targets = located(data.valid_targets)
         usual = Fields(train.text_field, train.label_field)
-        valid = read_labelled(located(data.valid), *fields, targets, train.classes, usual)
+        valid = read(
+            located(data.valid), *fields, targets, train.classes, usual, pairs=train.is_paired
+        )
         require(
             set(valid.classes) & set(train.classes),
             f"{valid.name} has none of the labels of {train.name}. Check data.valid.",
         )
-        return Examples(train, valid, None, _unlabelled(data, train, valid), _teacher(setup))
+        return Examples(train, valid, None, _unlabelled(data, train, valid), **more)
 
     def plan(self, setup: Setup, data: Examples, start: Start) -> Plan | Fitted:
         plan: Plan | Fitted
         if setup.is_neural:
             from lm.kinds.classifier.network import plan_network
 
-            has_head = bool(start.origin and start.origin.made_by(self))
-            plan = plan_network(setup, data, start, self.aim_steps, data.unlabelled, has_head)
+            plan = plan_network(setup, data, start, self, data.unlabelled)
         else:
             plan = self._fit(setup, data)
         fields = {"text_field": data.train.text_field, "label_field": data.train.label_field}
-        return plan._replace(facts={**plan.facts, **fields})
+        paired = {"paired": True} if data.train.is_paired else {}
+        return plan._replace(facts={**plan.facts, **fields, **paired})
 
     def load(self, stored: Stored) -> Classifier:
-        facts = stored.facts
+        facts, is_imported = stored.facts, "text_field" not in stored.facts
         fields = facts.get("text_field", ""), facts.get("label_field", "")
-        temperature = facts.get("temperature", 1.0)
-        return Classifier(_model(stored), temperature, *fields, stored.name, facts.get("held_out"))
+        return Classifier(
+            _model(stored, self.too_long),
+            facts.get("temperature", 1.0),
+            *fields,
+            stored.name,
+            facts.get("held_out"),
+            facts.get("paired", None if is_imported else False),
+            self.relabel,
+            facts.get("numbered", is_imported),
+        )
 
     def summary(self, model: Classifier, data: Examples) -> Summary:
         figures = model.held_out
@@ -136,11 +141,21 @@ class Classification(Problem):
 
     def _fit(self, setup: Setup, data: Examples) -> Fitted:
         train, valid, whole = data.train, data.valid, data.whole
-        counts = wanted(setup.model, tokenizer=None)
-        tokenizer = new_tokenizer(setup, train.texts) if counts else None
-        first = _fitted(setup, train, valid, tokenizer)
+        fit = resolve(setup.model["call"])
+        needs = next((family.needs for family in FAMILIES if family.fit is fit), ())
+
+        def tokenizer_for(part: Labelled) -> Tokenizer | None:
+            return new_tokenizer(setup, part.texts) if "tokenizer" in needs else None
+
+        def fitted(part: Labelled, held: Labelled, **chosen: Any) -> Any:
+            offered = {"tokenizer": tokenizer, "seed": setup.seed}
+            given = {name: offered[name] for name in needs if name not in setup.model}
+            return build(setup.model, train=part, valid=held, **given, **chosen)
+
+        tokenizer = tokenizer_for(train)
+        first = fitted(train, valid)
         trials = [
-            (first if part is train else _fitted(setup, part, held, tokenizer, first.chosen), held)
+            (first if part is train else fitted(part, held, **first.chosen), held)
             for part, held in train.trials(valid)
         ]
         logprobs = [Classifier(model).logprobs(held.texts) for model, held in trials]
@@ -152,8 +167,8 @@ class Classification(Problem):
         final = first
         if self.refit and whole:
             _log.info("Fitting again, on all %s rows.", f"{len(whole):,}")
-            tokenizer = new_tokenizer(setup, whole.texts) if counts else None
-            final = _fitted(setup, whole, valid, tokenizer, first.chosen)
+            tokenizer = tokenizer_for(whole)
+            final = fitted(whole, valid, **first.chosen)
         facts: dict[str, Any] = {"labels": list(final.labels), "family": type(final).__name__}
         facts |= {"temperature": temperature, "chosen": dict(first.chosen), "held_out": held_out}
         row = {"valid_loss": loss, "valid_error": 1 - held_out["accuracy"]}
@@ -163,17 +178,20 @@ class Classification(Problem):
 def contents(model: Classifier) -> Contents:
     inner: Any = model.model
     facts = {"labels": list(model.labels), "temperature": model.temperature}
+    facts |= {"paired": model.paired, "numbered": model.numbered}
     facts |= {"text_field": model.text_field, "label_field": model.label_field}
-    shared = Contents(Classification(), getattr(inner, "tokenizer", None), {}, facts)
+    problem = Classification(relabel=model.relabel, too_long=getattr(inner, "too_long", "split"))
+    shared = Contents(problem, getattr(inner, "tokenizer", None), {}, facts)
     if hasattr(inner, "save"):
         facts["family"] = type(inner).__name__
-        return shared._replace(fitted=inner, fitted_by=_FITTED_BY[type(inner)])
+        return shared._replace(fitted=inner, fitted_by=_family(facts["family"]).fit)
     return shared._replace(data={"context": inner.context}).with_head(inner.network, inner.params)
 
 
 def _unlabelled(data: FrozenConfigDict, *labelled: Labelled) -> list[str]:
     """The texts of `data.unlabelled`, less blank ones and any that have a label already."""
-    rows = read_unlabelled(located(data.unlabelled), data.text_field) if data.unlabelled else []
+    fields = data.text_field, labelled[0].text_field if labelled[0].is_paired else ""
+    rows = read_unlabelled(located(data.unlabelled), *fields) if data.unlabelled else []
     known, texts = [text for part in labelled for text in part.texts], [row.text for row in rows]
     spelt = one_spelling(texts + known, data.group_copies) if texts else []
     taken = set(spelt[len(texts) :])
@@ -185,28 +203,22 @@ def _teacher(setup: Setup) -> str:
     return open_stored(name, trust_code).digest if name and setup.is_neural else ""
 
 
-def _fitted(
-    setup: Setup,
-    train: Labelled,
-    valid: Labelled,
-    tokenizer: Tokenizer | None,
-    chosen: dict[str, float] | None = None,
-) -> Any:
-    """A fitting function names what it needs of these four."""
-    offered = {"train": train, "valid": valid, "tokenizer": tokenizer, "seed": setup.seed}
-    return build(setup.model, **wanted(setup.model, **offered), **(chosen or {}))
-
-
 def _figures(scores: ClassificationScores) -> dict[str, float]:
     return {name: getattr(scores, name) for name in ("examples", "accuracy", "f1", "ece")}
 
 
-def _model(stored: Stored) -> LabelModel:
+def _model(stored: Stored, too_long: str) -> LabelModel:
     if stored.fitted is None:
         from lm.kinds.classifier.network import load_network
 
-        return load_network(stored)
-    if stored.tokenizer:
-        return classifiers.Generative.load(stored.fitted, stored.tokenizer)
-    family = classifiers.Rules if stored.facts["family"] == "Rules" else classifiers.Linear
-    return family.load(stored.fitted)
+        return load_network(stored, too_long)
+    family = _family(stored.facts["family"])
+    tokenizer = [stored.tokenizer] if "tokenizer" in family.needs else []
+    model: LabelModel = family.model.load(stored.fitted, *tokenizer)
+    return model
+
+
+def _family(name: str) -> Family:
+    named = {family.model.__name__: family for family in reversed(FAMILIES)}
+    require_choice("family of classifier", name, named)
+    return named[name]

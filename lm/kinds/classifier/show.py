@@ -1,6 +1,8 @@
 """A classifier's scores, and its labels as a table, as JSON or as a CSV file."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,20 +11,21 @@ from absl.flags import FlagValues
 
 from lm.data.formats.spreadsheet import require_new_csv, write_csv
 from lm.data.formats.texts import Example
-from lm.data.labelled import read_unlabelled
 from lm.kinds.classifier.model import Classifier, Prediction
 from lm.metrics.classification import ClassificationScores
 from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
 from lm.problem.protocol import Start
+from lm.problem.show import arriving_rows
 from lm.problem.show import compare as compare
 from lm.readable import visible
-from lm.ui.flags import define_label_field
+from lm.ui.flags import define_label_field, define_too_long, given
 from lm.ui.output import print_json, print_table, print_text
 from lm.ui.panels import Panel
 
 FLAG_GROUP = "For a classifier"
 LOSS_PER_TOKEN = False
 
+_READING = ("targets", "text_field", "label_field", "relabel", "too_long")
 WIDEST_MATRIX = 15  # With more classes, only the commonest mistakes are listed.
 
 
@@ -30,6 +33,9 @@ def define_eval(flags: FlagValues) -> None:
     define_label_field(flags)
     text = "A file with the right answer for each text of --data, line by line."
     absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+    text = "How to read labels that are in doubt: any OLD=NEW, with commas, and exact or merge."
+    absl_flags.DEFINE_string("relabel", None, text, flag_values=flags)
+    define_too_long(flags)
 
 
 define_compare = define_eval
@@ -40,10 +46,11 @@ def define_predict(flags: FlagValues) -> None:
     absl_flags.DEFINE_string("output", None, text, flag_values=flags)
     text = "The most deciding words to name, for a linear model or word lists."
     absl_flags.DEFINE_integer("words", 5, text, lower_bound=0, flag_values=flags)
+    define_too_long(flags)
 
 
 def run_eval(model: Classifier, flags: FlagValues) -> None:
-    scores = model.evaluate(flags.data, flags.targets, flags.text_field, flags.label_field)
+    scores = model.evaluate(flags.data, **given(flags, _READING))
     # With thousands of labels, a deep copy of the matrix would take longer than all the rest.
     figures = dataclasses.asdict(dataclasses.replace(scores, confusion=[]))
     figures["confusion"] = scores.confusion
@@ -61,24 +68,35 @@ def run_eval(model: Classifier, flags: FlagValues) -> None:
 
 
 def run_predict(model: Classifier, flags: FlagValues) -> None:
+    model = model.with_too_long(flags.too_long)
+    answers = _printed_answers(model, flags)
     if flags.output:
         require_new_csv(flags.output)
-    rows = read_unlabelled(flags.input, flags.text_field or "", usual=model.text_field)
-    predictions = model.predict([row.text for row in rows], flags.words)
-    if flags.output:
-        write_csv(flags.output, list(map(_record, rows, predictions)))
-    for prediction in predictions:
-        if flags.json:
-            print_json({k: v for k, v in prediction._asdict().items() if v is not None})
-        elif not flags.output:
+        write_csv(flags.output, itertools.starmap(_record, answers))
+    else:
+        collections.deque(answers, maxlen=0)
+
+
+def _printed_answers(model: Classifier, flags: FlagValues) -> Iterator[tuple[Example, Prediction]]:
+    for rows in arriving_rows(
+        flags, model.text_field, model.paired is not False, len(model.labels)
+    ):
+        predictions = model.predict([row.text for row in rows], flags.words)
+        for row, prediction in zip(rows, predictions, strict=True):
             label, probabilities, words = prediction
-            cells = [label, f"{probabilities[label]:.4f}", *([", ".join(words)] if words else [])]
-            print_text("\t".join(map(visible, cells)))
+            if flags.json:
+                fields = {"file": row.file or None} | prediction._asdict()
+                print_json({name: value for name, value in fields.items() if value is not None})
+            elif not flags.output:
+                cells = [row.file, label, f"{probabilities[label]:.4f}", ", ".join(words or ())]
+                print_text("\t".join(map(visible, filter(None, cells))))
+            yield row, prediction
 
 
 def _record(row: Example, prediction: Prediction) -> dict[str, object]:
     record = dict(row.fields or {"text": row.text})
-    added: dict[str, object] = {"predicted": prediction.label}
+    added: dict[str, object] = {"file": row.file} if row.file else {}
+    added["predicted"] = prediction.label
     added |= {f"p({label})": round(p, 6) for label, p in prediction.probabilities.items()}
     if prediction.words is not None:
         added["deciding words"] = ", ".join(prediction.words)

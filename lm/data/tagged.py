@@ -21,7 +21,7 @@ from lm.data.labels import in_order
 from lm.errors import require
 from lm.metrics.entities import OUTSIDE, find_scheme, in_scheme, split_tag, standard_tag
 
-WORDS = Role("words", "text_field", ("tokens", "words", *TEXT.names, "token word"), TEXT.tests)
+WORDS = Role("text", "text_field", ("tokens", "words", *TEXT.names, "token word"), TEXT.tests)
 TAGS = Role("tags", "label_field", ("tags labels ner_tags ner upos pos_tags", "tag label"))
 
 Sentence = tuple[list[str], list[str], Sequence[int]]  # The words, their tags and their lines.

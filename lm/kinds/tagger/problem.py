@@ -55,7 +55,7 @@ class Tagging(Problem):
         for part in (data.train, data.valid):
             part.require_one_scheme(start.facts.get("labels", ()))
         unit = find_unit(word for words in data.train.words for word in words)
-        facts = _facts(data, start.facts) | {"unit": unit}
+        facts: dict[str, Any] = _facts(data, start.facts) | {"unit": unit}
         labels = facts["labels"]
         train, valid = (part.in_scheme(facts["scheme"]) for part in (data.train, data.valid))
         tokenizer, body, weights = start_body(setup, start, list(map(" ".join, train.words)))

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from lm import storage
 from lm.text.definitions import Engine, normalize_first, to_text
-from lm.text.tokenizer import SPACE_MARK, PairFrame, Tokenizer, prepare, printable
+from lm.text.tokenizer import BREAK, SPACE_MARK, PairFrame, Tokenizer, printable
 
 DEFINITION_FILE, GENERATION_FILE = "definition.json", "generation.json"
 
@@ -19,8 +18,6 @@ DEFINITION_FILE, GENERATION_FILE = "definition.json", "generation.json"
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
-
-_BREAK = "\ufdd0\ufdef"  # Two of the code points that Unicode keeps out of text.
 
 
 class ImportedTokenizer(Tokenizer):
@@ -49,6 +46,7 @@ class ImportedTokenizer(Tokenizer):
         self.definition, self.roles, self.chat_template = definition, dict(roles), chat_template
         self.vocab_size, self.lowercase = vocab_size, lowercase
         self.bos_id, self.eos_id, self._stop_ids = bos_id, stop_ids[0], tuple(stop_ids)
+        self._published = {"stop_ids": self._stop_ids, "chat_template": chat_template}
         self.generation: dict[str, Any] = {}  # How its publisher decodes. It is kept for exports.
         self._engine = Engine(definition, spell_specials=True)
         parts = json.loads(definition)
@@ -63,7 +61,7 @@ class ImportedTokenizer(Tokenizer):
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        return self._stop_ids
+        return self._stop_ids + self.turn_ends
 
     @functools.cached_property
     def frame(self) -> tuple[Sequence[int], Sequence[int]]:
@@ -93,26 +91,6 @@ class ImportedTokenizer(Tokenizer):
         head, ids = self.encode(earlier), self.encode(earlier + text)
         return ids[len(head) :] if np.array_equal(ids[: len(head)], head) else self.encode(text)
 
-    def chat(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
-    ) -> np.ndarray:
-        if not self.chat_template:
-            return super().chat(messages, add_generation_prompt)
-        from lm.text.chat import render  # jinja2 is slow to import.
-
-        # Only the template may write a special token. Within a message each is broken in two.
-        tokens = (self._added[id]["content"] for id in self.special_ids)
-        special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-
-        def broken(text: str) -> str:
-            return special.sub(lambda found: _BREAK.join(found[0]), text)
-
-        harmless = [{key: broken(text) for key, text in turn.items()} for turn in messages]
-        text = render(
-            self.chat_template, harmless, add_generation_prompt=add_generation_prompt, **self.roles
-        )
-        return np.array(self._markup.encode(prepare(text, False)), np.int32)
-
     def piece(self, id: int) -> str:
         token = self._engine.token_of(int(id))
         if token is None:
@@ -132,11 +110,18 @@ class ImportedTokenizer(Tokenizer):
             storage.write_json(storage.as_path(directory) / GENERATION_FILE, settings)
         super().save(directory)
 
+    @property
+    def _special_names(self) -> list[str]:
+        return [self._added[id]["content"] for id in self.special_ids]
+
+    def _encode_markup(self, text: str) -> list[int]:
+        return self._markup.encode(text)
+
     @functools.cached_property
     def _markup(self) -> Engine:
         """Finds special tokens first, and only then takes the breaks out of the text."""
         definition = json.loads(self.definition)
-        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         normalize_first(definition, mend)
         for token in definition["added_tokens"]:
             if token["id"] in self.special_ids:
@@ -151,10 +136,10 @@ class ImportedTokenizer(Tokenizer):
         return Engine(to_text(dict.fromkeys(definition) | kept | {"added_tokens": []}))
 
     def _description(self) -> dict[str, Any]:
-        names = ("vocab_size", "bos_id", "stop_ids", "roles", "chat_template")
+        names = ("vocab_size", "bos_id", "roles")
         return super()._description() | {
             "model_sha256": hashlib.sha256(self.definition.encode()).hexdigest(),
-            "settings": {name: getattr(self, name) for name in names},
+            "settings": {name: getattr(self, name) for name in names} | self._published,
         }
 
     def _encode(self, text: str) -> list[int]:

@@ -12,7 +12,7 @@ from lm.text.definitions import Rejected
 from lm.text.imported import DEFINITION_FILE, GENERATION_FILE, ImportedTokenizer
 from lm.text.plain import ByteTokenizer, CharTokenizer, TermTokenizer, WordTokenizer
 from lm.text.subword import MODEL_FILE, SubwordTokenizer
-from lm.text.tokenizer import DESCRIPTION_FILE, FORMAT, SPECIALS, Tokenizer
+from lm.text.tokenizer import CHAT_FILE, DESCRIPTION_FILE, FORMAT, SPECIALS, Tokenizer
 from lm.text.wrappers import SOURCE_FOLDER, TwoSided, WithMask, WithSentinels
 
 _LISTED: dict[str, Callable[[list[str], bool], Tokenizer]] = {
@@ -33,6 +33,13 @@ def load_tokenizer(directory: storage.PathLike) -> Tokenizer:
     path = storage.as_path(directory) / DESCRIPTION_FILE
     saved = storage.read_versioned(path, FORMAT)
     tokenizer = _from_description(saved, path)
+    if path.with_name(CHAT_FILE).exists():
+        chat = storage.read_versioned(path.with_name(CHAT_FILE), 1)
+        require(
+            isinstance(chat.get("template"), str) and isinstance(chat.get("turn_ends"), list),
+            f"{path.with_name(CHAT_FILE)} is damaged. Restore it from a copy.",
+        )
+        tokenizer = tokenizer.with_template(chat["template"], chat["turn_ends"])
     if "source" in saved:
         return TwoSided(load_tokenizer(path.parent / SOURCE_FOLDER), tokenizer)
     if "sentinels" in saved:

@@ -1,6 +1,7 @@
 """The interface that every tokenizer implements, and how two of them compare."""
 
 import abc
+import copy
 import functools
 import hashlib
 import json
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from lm import storage
-from lm.errors import UserError
+from lm.errors import UserError, require
 
 FORMAT = 1
-DESCRIPTION_FILE = "tokenizer.json"
+DESCRIPTION_FILE, CHAT_FILE = "tokenizer.json", "chat.json"
 UNK, BOS, EOS = SPECIALS = ("<unk>", "<s>", "</s>")
 SPACE_MARK = "\u2581"
+BREAK = "\ufdd0\ufdef"  # Two of the code points that Unicode keeps out of text.
 
 # From texts, and whether each is its document's first, to their ids end to end and their lengths.
 BulkEncoder = Callable[[Sequence[str], Sequence[bool]], tuple[np.ndarray, np.ndarray]]
@@ -71,6 +73,9 @@ class Tokenizer(abc.ABC):
     mask_id: int | None = None
     lowercase: bool = False
     chat_template: str = ""
+    roles: Mapping[str, str] = {"bos_token": BOS, "eos_token": EOS}  # As templates name them.
+    turn_ends: tuple[int, ...] = ()  # What ends a turn, if the model did not declare it.
+    _has_new_template = False
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -125,13 +130,34 @@ class Tokenizer(abc.ABC):
         return [self._opened(ids, given) for ids in wholes]
 
     def chat(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        **variables: Any,
     ) -> np.ndarray:
-        """The ids of `messages`, each a `role` and its `content`, with all their special tokens."""
-        raise UserError(
+        """The ids of `messages`, each a `role` and its `content`, with all their special tokens.
+
+        `variables` are the template's own, such as `tools`.
+        """
+        require(
+            self.chat_template,
             "This model has no chat template, so it was not tuned for conversation. Give it a "
-            "plain prompt, or use an instruction-tuned model."
+            "plain prompt, or use an instruction-tuned model.",
         )
+        from lm.text.templates import render  # jinja2 is slow to import.
+
+        given = self._broken({"messages": messages, **variables})
+        given["add_generation_prompt"] = add_generation_prompt
+        text = render(self.chat_template, **{**self.roles, **given})
+        text = text.replace(json.dumps(BREAK)[1:-1], BREAK)  # As `tojson` may have written it.
+        return np.array(self._encode_markup(prepare(text, False)), np.int32)
+
+    def with_template(self, template: str, turn_ends: Sequence[int] = ()) -> Self:
+        """A copy that chats in that way. It cuts text as this one does, so has the same digest."""
+        other = copy.copy(self)
+        other.chat_template, other.turn_ends = template, tuple(turn_ends)
+        other._has_new_template = True
+        return other
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text of `ids`, less any start and end tokens. Broken UTF-8 becomes U+FFFD."""
@@ -190,6 +216,31 @@ class Tokenizer(abc.ABC):
         """Writes what `load_tokenizer` reads."""
         path = storage.as_path(directory) / DESCRIPTION_FILE
         storage.write_json(path, {"format": FORMAT, **self._description()})
+        if self._has_new_template:
+            chat = {"format": 1, "template": self.chat_template, "turn_ends": self.turn_ends}
+            storage.write_json(path.with_name(CHAT_FILE), chat)
+
+    def _broken(self, value: Any) -> Any:
+        """Only a template may write a special token, so within a message each is broken up."""
+        if isinstance(value, str):
+            return self._special_pattern.sub(lambda found: BREAK.join(found[0]), value)
+        if isinstance(value, Mapping):
+            return {self._broken(key): self._broken(item) for key, item in value.items()}
+        return list(map(self._broken, value)) if isinstance(value, list | tuple) else value
+
+    @property
+    def _special_names(self) -> list[str]:
+        return [BOS, EOS]
+
+    @functools.cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, self._special_names)) or '(?!)'})")
+
+    def _encode_markup(self, text: str) -> list[int]:
+        """The ids of what a template wrote: the special tokens that are whole, and text."""
+        special = {BOS: [self.bos_id], EOS: [self.eos_id]}
+        parts = self._special_pattern.split(text)
+        return [id for p in parts for id in special.get(p) or self.encode(p.replace(BREAK, ""))]
 
     def _opened(self, ids: np.ndarray, given: int) -> Continuation:
         """The one rule for a prompt's start token: it is what `frame` puts before a text.

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from lm.config.names import resolve
+from lm.config.names import name_of, resolve
 from lm.config.sections import is_optional_part
 from lm.config.specs import CALL, flatten, spec
 from lm.errors import UserError, did_you_mean
@@ -34,6 +34,8 @@ def override(config: ConfigDict, key: str, value: Any) -> None:
         same_ending = [known for known in keys if known.rpartition(".")[2] == last]
         hint = f"Did you mean {same_ending[0]}?" if same_ending else did_you_mean(key, keys)
         raise UserError(f"The config has no key {key}. {hint}")
+    if callable(value) and isinstance(parent[last], str):  # Such as a reward.
+        value = name_of(value)
     parent[last] = _parse(key, value, parent[last]) if isinstance(value, str) else value
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from etils import epath
 
 from lm.config.moved import BEFORE_KEY, MOVED
+from lm.config.rewards import REWARD
 from lm.errors import require
 
 CALL = "call"
@@ -56,7 +57,7 @@ def stored_config(config: Any, model: str, code: epath.Path, trust_code: bool) -
     """A plain `config` from the files of `model`, with each of its names marked as such."""
 
     def marked(value: Any, place: tuple[str, ...]) -> Any:
-        if place[-1:] == (CALL,):
+        if place[-1:] == (CALL,) or (place == ("task", REWARD) and isinstance(value, str)):
             name = StoredName(MOVED.get(str(value), value))
             name.model, name.place, name.code, name.trusted = model, place[:-1], code, trust_code
             return name

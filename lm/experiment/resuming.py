@@ -21,6 +21,7 @@ from lm.saved.directory import DATA_PATHS, RunDirectory
 _NOT_INHERITED = (
     *DATA_PATHS,
     *("init", "vectors", "distil.teacher", "distil.trust_code", "if_pretrained"),
+    *("task.reward", "task.trust_code"),
     *("mesh", "recovery", "model.remat", "model.mixer.kernel", "train.deterministic"),
 )
 # A config leaves these open, and its run settles them.

@@ -20,6 +20,7 @@ from etils import epath
 import lm
 from lm import storage
 from lm.config.names import code_of, edited_since
+from lm.config.rewards import terms_in
 from lm.config.specs import called, completed, flatten
 from lm.config.trust import stored_config
 from lm.errors import UserError, require
@@ -139,7 +140,7 @@ class RunDirectory:
         """
         self._check_writable()
         if not self.has_weights:
-            code_of(called(config))  # Refuses code that cannot be stored.
+            code_of(called(config) + _rewards(config))  # Refuses code that cannot be stored.
         if not self.has_begun or b'"format"' not in self._record.read_bytes():
             others = stray_files(self.path)
             require(
@@ -174,7 +175,8 @@ class RunDirectory:
 
     def require_same_sources(self, config: Any) -> None:
         """Refuses a config whose own code, or a model that it names, is not what the run had."""
-        edited = self.has_weights and self.code.exists() and edited_since(called(config), self.code)
+        names = called(config) + ([] if self._has_failed else _rewards(config))
+        edited = self.has_weights and self.code.exists() and edited_since(names, self.code)
         require(
             not edited,
             f"The code in {', '.join(edited or ())} has changed since it trained {self.path}. "
@@ -185,7 +187,7 @@ class RunDirectory:
         for key, digest in (_origins(config) if then else {}).items():
             require(
                 then.get(key, digest) == digest,
-                f"{flatten(config)[key]} ({key}) is not the model that {self.path} began with. "
+                f"{_origin_names(config)[key]} ({key}) is not the model that {self.path} began with. "
                 "Choose another --workdir. To go on with this run, restore that model"
                 + (", or move the new one away." if key == "init" else "."),
             )
@@ -227,7 +229,21 @@ class RunDirectory:
     def copy_code(self, config: dict[str, Any]) -> None:
         """Keeps the user's code that `config` needs, so that the run loads anywhere."""
         if not self.has_weights:
-            write_code(config, self.code)
+            write_code(config, self.code, _rewards(config))
+        elif self._has_failed and (mended := edited_since(_rewards(config), self.code)):
+            earlier = self.path / f"code.until-{CheckpointFiles(self.path).steps()[-1]}"
+            for name in mended:
+                if (self.code / name).exists() and not (earlier / name).exists():
+                    storage.write_bytes(earlier / name, (self.code / name).read_bytes())
+            _log.info("The reward has been mended. What it was is kept in %s.", earlier)
+            write_code(config, self.code, _rewards(config))
+
+    @property
+    def _has_failed(self) -> bool:
+        """Whether a reward stopped it where it now stands, so that the reward may be mended."""
+        events = storage.read_rows(self.path / "events.jsonl")
+        failed = {event["step"] for event in events if event.get("event") == "failed"}
+        return bool(failed and failed.intersection(CheckpointFiles(self.path).steps()[-1:]))
 
     def _check_writable(self) -> None:
         if storage.is_remote(self.path):
@@ -238,17 +254,27 @@ class RunDirectory:
             raise UserError(f"{nearest} is read-only. Choose a --workdir that you can write to.")
 
 
-def write_code(config: Any, folder: epath.Path) -> None:
-    if files := code_of(called(config)):
+def write_code(config: Any, folder: epath.Path, more: Collection[str] = ()) -> None:
+    if files := code_of([*called(config), *more]):
         _log.info("The model keeps a copy of your code, in code/: %s.", ", ".join(sorted(files)))
     for name, content in files.items():
         storage.write_bytes(folder / name, content)
 
 
+def _rewards(config: Any) -> list[str]:
+    """The user's functions that score a run's samples. Its model has no need of them."""
+    return [term.name for term in terms_in(config.get("task")) if term.is_function]
+
+
+def _origin_names(config: Any) -> dict[str, str]:
+    leaves, models = flatten(config), (term.model for term in terms_in(config.get("task")))
+    judges = {f"model {n} of task.reward": name for n, name in enumerate(filter(None, models), 1)}
+    return {key: leaves[key] for key in _ORIGINS if leaves.get(key)} | judges
+
+
 def _origins(config: Any) -> dict[str, str]:
     """A hash of each model that `config` names and that is there. The Hub's have commits."""
-    leaves = flatten(config)
-    paths = {key: storage.as_path(leaves[key]) for key in _ORIGINS if leaves.get(key)}
+    paths = {key: storage.as_path(name) for key, name in _origin_names(config).items()}
     return {key: _model_hash(path) for key, path in paths.items() if path.exists()}
 
 
@@ -318,7 +344,7 @@ class Record:
     data: dict[str, str]  # The hash of each part.
     tokenizer: str | None  # Its hash.
     rows: list[dict[str, Any]]  # Of `metrics.jsonl`.
-    events: list[dict[str, Any]]  # Each `event` is rollback, skipped, damaged or diverged.
+    events: list[dict[str, Any]]  # Each `event` is rollback, skipped, damaged, failed or diverged.
     fitted: bool  # Counted or solved, and so without steps.
     workdir: storage.PathLike | None = None
     overlap: float = 0.0  # The share of the validation data that is in the training data too.

@@ -11,7 +11,7 @@ import os
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -81,6 +81,14 @@ class RunLog:
         if self._active and event not in (events := read_rows(path)):
             _GrowingFile(path, b"".join(map(_line, [*events, event])))
 
+    def keep_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        """They replace any of this step or a later one, which a restart has undone."""
+        if self._active and samples:
+            path = self._workdir / "samples.jsonl"
+            rows = [row for row in read_rows(path) if row["step"] < step]
+            rows += [{"step": step, **sample} for sample in samples]
+            _GrowingFile(path, b"".join(map(_line, rows)))
+
     def withdraw(self, kind: str) -> None:
         """Drops the events of a `kind` that no longer holds."""
         path = self._workdir / "events.jsonl"
@@ -110,7 +118,8 @@ def show_progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
     def show(row: Metrics) -> None:
         nonlocal first, last_line
         step, now = row["step"], time.monotonic()
-        text = f"step {step}/{steps}  loss {row['loss']:.4f}"
+        shown = "reward" if "reward" in row else "loss"  # A policy gradient's loss says nothing.
+        text = f"step {step}/{steps}  {shown} {row[shown]:.4f}"
         text += f"  {row['tokens_per_second']:,.0f} tokens/s, {row['share_of_peak']:.0%} of peak"
         if first is None or step <= first[0]:
             first = step, now
@@ -118,8 +127,8 @@ def show_progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
             left = (now - first[1]) / (step - first[0]) * (steps - step)
             text += f"  {datetime.timedelta(seconds=round(left))} left"
         bar.update(task, completed=step, description=text)
-        if "valid_loss" in row:
-            _log.info("%s  valid_loss %.4f", text, row["valid_loss"])
+        if f"valid_{shown}" in row:
+            _log.info("%s  valid_%s %.4f", text, shown, row[f"valid_{shown}"])
         elif not on_terminal and now - last_line >= _SECONDS_PER_LINE:
             _log.info("%s", text)
             last_line = now

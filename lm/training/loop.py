@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from lm import storage, xla
-from lm.errors import require, require_choice
+from lm.errors import UserError, require, require_choice
 from lm.metrics.mean import Mean
 from lm.roles import Roles
 from lm.training import processes
@@ -149,20 +149,31 @@ class _Attempt:
         options, progress = self.options, self.progress
         cursors = map(progress.cursor, range(progress.step, options.steps))
         batches = self._feed(self.data, cursors, progress.recovery.shuffle)
+        if progress.unvalidated:
+            self._validate_and_save(state, progress.unvalidated)
         while progress.step < options.steps and not self.signal:
             intervals = (options.eval_every, options.checkpoint_every)
             pause = min(options.steps, *((progress.step // n + 1) * n for n in intervals))
             state, report = self._advance(state, batches, pause)
             if self._diverged:
                 return None
-            scores = {}
             if self._due(options.eval_every):
-                scores = self._validate(state.params)
-                self._log_row(report, scores)
-            is_best = self.manager.is_best(progress, scores)
-            if is_best or self.signal or self._due(options.checkpoint_every):
-                self.manager.save(state, progress, scores)
+                self._validate_and_save(state, self._take_row(report))
+            elif self.signal or self._due(options.checkpoint_every):
+                self.manager.save(state, progress, {})
         return Outcome(state, progress.step, self.signal if progress.step < options.steps else 0)
+
+    def _validate_and_save(self, state: TrainState, row: Metrics) -> None:
+        progress, manager = self.progress, self.manager
+        is_retry, progress.unvalidated = bool(progress.unvalidated), row
+        scores = self._validate(state)
+        progress.unvalidated = None
+        self._log_row(row | scores)
+        if is_retry:  # Its checkpoint lacks the scores.
+            processes.on_leader(lambda: manager.checkpoints.delete([progress.step]))
+        is_due = is_retry or self.signal or self._due(self.options.checkpoint_every)
+        if is_due or manager.is_best(progress, scores):
+            manager.save(state, progress, scores)
 
     def _advance(
         self, state: TrainState, batches: Iterator[Tree], until: int
@@ -171,6 +182,7 @@ class _Attempt:
         train_step, signals = self.stepper.train, functools.cache(self.stepper.signals)
         unread: collections.deque[tuple[Report, dict[str, Mean], int]] = collections.deque()
         lag = 0 if self.rollout else LAG  # A rollout waits for the step before it anyway.
+        updates = getattr(self.rollout, "updates", 1)
         clock = time.perf_counter()
         while True:
             while len(unread) <= lag and not self.signal:
@@ -178,11 +190,14 @@ class _Attempt:
                     break
                 controls = self.progress.controls(step)
                 place = controls.shuffle, controls.cursor
-                batch, rolled = self._roll_out(state.params, next(batches), *place)
+                batch, rolled = self._roll_out(state, next(batches), *place)
                 before = time.perf_counter()
-                flops = self.stepper.program(batch).flops
+                flops = self.stepper.program(batch).flops * updates
                 clock += time.perf_counter() - before  # Compiling is no part of the speed.
                 state, report = train_step(state, batch, controls, signals(self.stop.signal))
+                for _ in range(1, updates):
+                    state, later = train_step(state, batch, controls, signals(self.stop.signal))
+                    report = _joined(report, later)
                 unread.append((report, rolled, flops))
             report, rolled, flops = unread.popleft()
             report = jax.tree.map(np.asarray, report)  # Quicker than `device_get`, for scalars.
@@ -202,17 +217,17 @@ class _Attempt:
             _log.info("Step %d was skipped, because its gradient was not finite.", step)
             self.log.event({"event": "skipped", "step": step, "shuffle": shuffle})
         if self._due(self.options.log_every) and not self._due(self.options.eval_every):
-            self._log_row(report, {})
+            self._log_row(self._take_row(report))
         self.manager.checkpoints.wait(block=False)
 
-    def _validate(self, params: Tree) -> dict[str, float]:
+    def _validate(self, state: TrainState) -> dict[str, float]:
         if self.valid is None:
             return {}
         cursors = range(len(self.valid))[: self.options.eval_batches or None]
         carry, totals = self.stepper.first_carry, dict[str, Mean]()
         for cursor, prompts in zip(cursors, self._feed(self.valid, cursors, 0), strict=True):
-            batch, rolled = self._roll_out(params, prompts, cursor)
-            metrics, carry = self.stepper.validate(params, carry, batch)
+            batch, rolled = self._roll_out(state, prompts, cursor)
+            metrics, carry = self.stepper.validate(state.params, carry, batch)
             for name, (total, weight) in (rolled | jax.device_get(metrics)).items():
                 totals[name] = totals.get(name, Mean(0, 0)).plus(Mean(float(total), float(weight)))
         if totals:
@@ -223,12 +238,25 @@ class _Attempt:
     def _feed(self, data: Batches, cursors: Iterable[int], shuffle: int) -> Iterator[Tree]:
         return feed(data, cursors, shuffle, None if self.rollout else self.stepper.mesh)
 
-    def _roll_out(self, params: Tree, prompts: Tree, *place: Any) -> tuple[Tree, dict[str, Mean]]:
+    def _roll_out(
+        self, state: TrainState, prompts: Tree, *place: Any
+    ) -> tuple[Tree, dict[str, Mean]]:
         """A batch on the devices, and the rollout's metrics. Its key follows from `place`."""
         if self.rollout is None:
             return prompts, {}
         mesh, parts = self.stepper.mesh, self.options.microbatches
-        batch, metrics = self.rollout(params, prompts, self.stepper.rollout_key(*place))
+        rollout, step = self.rollout, self.progress.step
+        if hasattr(rollout, "at"):
+            rollout = rollout.at(step, self.options.steps)
+        try:
+            batch, metrics = rollout(state.params, prompts, self.stepper.rollout_key(*place))
+        except UserError as error:
+            if jax.process_count() == 1 or isinstance(error, processes.SharedError):
+                self.manager.save_failed(state, self.progress, error)
+            raise
+        metrics = dict(metrics)
+        if (samples := metrics.pop("samples", None)) and place == (0,):  # Validation's first.
+            self.log.keep_samples(step, samples)
         multiple = mesh.shape["data"] * mesh.shape["fsdp"] * parts
 
         def put(x: Any) -> jax.Array:
@@ -246,13 +274,15 @@ class _Attempt:
         agreed = processes.exchange({name: list(map(float, x)) for name, x in means.items()})[0]
         return jax.tree.map(put, batch), {name: Mean(*pair) for name, pair in agreed.items()}
 
-    def _log_row(self, report: Report, scores: dict[str, float]) -> None:
+    def _take_row(self, report: Report) -> Metrics:
         speed = {
             "tokens_per_second": self.tokens / self.seconds,
             "share_of_peak": self.flops / self.seconds / total_peak_flops(),
         }
         self.tokens = self.flops = self.seconds = 0.0
-        row = self.progress.take_row(report) | speed | scores
+        return self.progress.take_row(report) | speed
+
+    def _log_row(self, row: Metrics) -> None:
         for sink in self.sinks:
             sink(row)
 
@@ -263,6 +293,13 @@ class _Attempt:
     def _diverged(self) -> bool:
         policy = self.options.recovery
         return policy.enabled and self.progress.watch.excess >= policy.patience
+
+
+def _joined(first: Report, second: Report) -> Report:
+    """Of two updates in one step. If either was not finite, nor is this."""
+    first, second = jax.tree.map(np.asarray, (first, second))
+    metrics = {name: mean.plus(second.metrics[name]) for name, mean in first.metrics.items()}
+    return second._replace(metrics=metrics, grad_norm=np.maximum(first.grad_norm, second.grad_norm))
 
 
 def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh | None) -> Iterator[Tree]:

@@ -50,12 +50,17 @@ class Rollout(Protocol):
     All processes call it together, and each gets the whole batch of `prompts`, as NumPy arrays.
     It gives the whole batch too, with any number of rows that the mesh can split, and numbers or
     `Mean`s for the log. A resume is exact if it depends on nothing but its arguments. The next step
-    consumes `params`, so it must not keep them.
+    consumes `params`, so it must not keep them. If it raises a `UserError`, the run is saved first.
+
+    Beside the numbers there may be `samples`, a list of JSON objects. Those of a validation's first
+    batch are kept in `samples.jsonl`. It may have an attribute `updates`, and a step then updates
+    the weights so many times on its batch. If it has a method `at(step, steps)`, what that gives
+    is called in its place.
     """
 
     def __call__(
         self, params: Tree, prompts: Tree, key: Array, /
-    ) -> tuple[Tree, Mapping[str, Mean | float]]: ...
+    ) -> tuple[Tree, Mapping[str, Any]]: ...
 
 
 class Metric(NamedTuple):

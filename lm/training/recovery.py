@@ -151,6 +151,7 @@ class Progress:
     recovery: Recovery = dataclasses.field(default_factory=Recovery)
     # Each step at which the run had finished before it was lengthened, with its `valid_loss`.
     ends: list[tuple[int, float | None]] = dataclasses.field(default_factory=list)
+    unvalidated: Metrics | None = None  # This step's row, if a rollout failed in its validation.
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], steps: int) -> "Progress":
@@ -159,7 +160,8 @@ class Progress:
         unlogged = {name: Mean(*pair) for name, pair in saved["unlogged"].items()}
         counters = saved["step"], saved["tokens"], saved["flops"]
         recovery = Recovery(**saved["recovery"])
-        return cls(steps, *counters, unlogged, watch, recovery, saved.get("ends", []))
+        later = saved.get("ends", []), saved.get("unvalidated")
+        return cls(steps, *counters, unlogged, watch, recovery, *later)
 
     @property
     def last_end(self) -> int:
@@ -266,6 +268,14 @@ class CheckpointManager:
             valid_loss=_finite(loss),
             progress=progress.to_json(),
         )
+
+    def save_failed(self, state: TrainState, progress: Progress, error: Exception) -> None:
+        """Keeps all the steps before a rollout's `error`."""
+        self.checkpoints.wait()
+        if progress.step and progress.step not in processes.on_leader(self.checkpoints.steps):
+            self.save(state, progress, {})
+        self.finish(progress)
+        self._run_log.event({"event": "failed", "step": progress.step, "cause": str(error)})
 
     def finish(self, progress: Progress) -> None:
         """Returns once the last checkpoint is whole for all."""

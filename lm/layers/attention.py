@@ -71,6 +71,8 @@ class Attention(nn.Module):
         visible = (documents[:, :, None] == key_documents[:, None]) & (seen.positions[:, None] >= 0)
         if ctx.causal:
             visible &= distance >= 0
+        if ctx.visible is not None:
+            visible &= ctx.visible
         return self._attend_to_all(ctx, query, seen.keys, seen.values, distance, visible), cache
 
     @nn.nowrap
@@ -105,6 +107,7 @@ class Attention(nn.Module):
         if cache.positions.size or self.is_mutable_collection("intermediates"):
             return "plain"  # Decoding needs the cache, and a heat map the weights.
         obstacle = "dropout of the attention weights" if self.dropout and ctx.train else ""
+        obstacle = obstacle if ctx.visible is None else "a mask"
         return fused.choose(self.kernel, query, new.keys, ctx, window, obstacle)
 
     @nn.nowrap

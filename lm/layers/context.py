@@ -31,6 +31,7 @@ class Context(struct.PyTreeNode):
     positions: Array  # [B, T] index in the document: 0 starts one, and -1 is padding.
     memory: Array | None = None  # [B, S, D] an encoder's output.
     memory_mask: Array | None = None  # [B, S]
+    visible: Array | None = None  # [B, T, T] a further mask, which only `Attention` itself obeys.
     encoding: Positions = struct.field(default_factory=Positions)
     causal: bool = struct.field(pytree_node=False, default=True)
     packed: bool = struct.field(pytree_node=False, default=True)  # False: one document a row.

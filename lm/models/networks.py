@@ -225,9 +225,10 @@ class Decoder(_Network):
         memory: Array | None = None,
         memory_mask: Array | None = None,
         packed: bool = True,
+        visible: Array | None = None,
     ) -> Vectors:
-        """As `Encoder.read`. `memory` is an encoder's output, `[B, S, D]`."""
-        ctx = Context(positions, memory, memory_mask, packed=packed, train=train)
+        """As `Encoder.read`. `Context` explains `memory`, its mask and `visible`."""
+        ctx = Context(positions, memory, memory_mask, visible, packed=packed, train=train)
         return self._read(tokens, state, ctx, table, extra)
 
     @nn.compact

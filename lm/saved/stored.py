@@ -102,8 +102,9 @@ class Stored:
         return self.fitted is None and (not own or is_neural(self.config))
 
     def made_by(self, problem: Any) -> bool:
-        """Whether its own problem is of the same class as this one."""
-        return bool(self.config["problem"]["call"] == name_of(type(problem)))
+        """Whether its own problem is of the same class as this one, or among its `stages`."""
+        names = name_of(type(problem)), *getattr(problem, "stages", ())
+        return self.config["problem"]["call"] in names
 
     def params_for(self, problem: Any) -> Tree:
         """What that problem's network starts from: the head too, if it made this one."""

@@ -62,3 +62,16 @@ def attached(params: Tree, scale: float) -> Tree:
         return base | {name: attach(base[name], factors[name]) for name in factors}
 
     return attach({name: x for name, x in params.items() if name != ADAPTERS}, params[ADAPTERS])
+
+
+def switched_off(params: Tree) -> Tree:
+    """The model that LoRA began from, in the same arrays, from `params` with or without `attached`.
+
+    A task that does not `takes_weights` is given sums, from which the adapters cannot be taken.
+    """
+
+    def is_adapted(x: Tree) -> bool:
+        return isinstance(x, LowRank)
+
+    own = {name: x for name, x in params.items() if name != ADAPTERS}
+    return jax.tree.map(lambda x: x.base if is_adapted(x) else x, own, is_leaf=is_adapted)

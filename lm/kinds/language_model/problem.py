@@ -56,6 +56,9 @@ class LanguageModelling(Problem):
     """Its data is text, or else prompts and responses, of which it learns the responses."""
 
     metrics: ClassVar = {"bits_per_byte": "lower"}
+    stages: ClassVar = tuple(
+        f"lm.kinds.language_model.{name}" for name in ("LanguageModelling", "PreferenceTuning")
+    )
 
     needs_init: bool = False  # For a config whose settings would not train a model from scratch.
     too_long: str = "refuse"  # Or "cut" or "drop": for a pair that the context cannot hold.
@@ -255,6 +258,8 @@ def _on_text(setup: Setup, corpora: Corpora, tokens: Tokens) -> Plan:
 
 class TwoWayModelling(LanguageModelling):
     """Pretrains a forward and a backward language model, for other models to start from."""
+
+    stages: ClassVar = ()
 
     def load(self, stored: Stored) -> TextModel:
         """The forward model, which scores and generates as any other does."""

@@ -105,7 +105,9 @@ class Labelled:
 
     def trials(self, valid: "Labelled") -> list[tuple["Labelled", "Labelled"]]:
         """Pairs to fit and to test on: these and `valid`, and if both are few, five folds too."""
-        if len(valid) >= _ENOUGH_HELD_OUT or len(self) >= 10 * _ENOUGH_HELD_OUT:
+        # Each row has a score for every class, so with many classes fewer rows say enough.
+        enough = _ENOUGH_HELD_OUT if len(self.classes) < 100 else _ENOUGH_HELD_OUT // 4
+        if len(valid) >= enough or len(self) >= 10 * enough:
             return [(self, valid)]
         folds = self.folds(5)
         return [(self, valid), *(self._split(folds == fold) for fold in range(folds.max() + 1))]

@@ -120,10 +120,10 @@ def separator_for(texts: Sequence[str], network: Headed, tokenizer: Tokenizer) -
 
 def _mean_over(passages: Passages, run: Callable[[Padded], jax.Array], context: int) -> np.ndarray:
     """Of what `run` gives for each text's passages."""
-    counts, totals = np.bincount(passages.owners), None
+    counts, totals = np.bincount(passages.owners), np.zeros(0)
     for rows, batch in buckets(passages.tokens, BATCH_TOKENS, context):
         found = np.asarray(run(batch))[: len(rows)]
-        if totals is None:
+        if not totals.size:
             totals = np.zeros((len(counts), found.shape[1]))
         np.add.at(totals, passages.owners[rows], found)
     return totals / counts[:, None]

@@ -280,5 +280,6 @@ def test_with_many_labels_it_is_level_with_the_svm_of_scikit_learn():
     characters = text.TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
     peer = pipeline.make_pipeline(pipeline.make_union(words, characters), svm.LinearSVC())
     theirs = peer.fit(train.texts, train.labels).score(test.texts, test.labels)
-    ours = Classifier(classifiers.fit_linear(train, cost=0.64)).evaluate(test).accuracy
+    cost = classifiers.fit_linear(*train.hold_out()).chosen["cost"]
+    ours = Classifier(classifiers.fit_linear(train, cost=cost)).evaluate(test).accuracy
     assert ours >= theirs - 0.005

@@ -212,7 +212,10 @@ def fit_linear(
         raise UserError("Tuning needs held-out examples. Give some, or set model.cost.")
     trials = [(fit if part is train else fitter(part), held) for part, held in train.trials(valid)]
     # With few examples a low cost leaves all to the bias, and too few are held out to show that.
-    chosen["cost"] = cost = _best_cost(trials, COSTS[min(100 / len(train), 0.5) <= COSTS].tolist())
+    # With many labels the loss is flat at low costs, which would end the search too soon.
+    least = min(max(100 / len(train), len(labels) / 200), 0.5)
+    costs = COSTS[least <= COSTS][: 3 if rivals else None]  # A sample's high costs converge slowly.
+    chosen["cost"] = cost = _best_cost(trials, costs.tolist())
     _log.info("The held-out rows choose model.cost=%g.", cost)
     return fit(cost)
 

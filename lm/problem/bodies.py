@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from lm.config import spec
+from lm.config.names import resolve
+from lm.config.specs import from_plain
 from lm.errors import require
 from lm.problem.corpora import new_tokenizer
 from lm.problem.protocol import (
     Setup,
     Start,
 )
-from lm.saved.stored import Tree
+from lm.saved.stored import Stored, Tree
 from lm.saved.vectors import load_word_vectors, table_from_vectors
 from lm.text import Tokenizer
 
@@ -40,3 +44,23 @@ def start_body(setup: Setup, start: Start, texts: Sequence[str]) -> Body:
     shape = network.vocab_size, network.width
     noise = np.random.default_rng(setup.seed).standard_normal(shape, np.float32)
     return Body(tokenizer, network, {"embedding": table_from_vectors(vectors, tokenizer, noise)})
+
+
+def head_for(origin: Stored, has_head: bool) -> ConfigDict:
+    """The origin's own head if it `has_head` for the job, or else the usual one for its body."""
+    from lm.models import SentenceHead  # Imports jax.
+
+    model = origin.config["model"]
+    require(
+        hasattr(resolve(model["call"]), "read"),
+        f"{origin.name} is not an encoder or a decoder alone. Set init to one of those.",
+    )
+    if has_head:
+        return from_plain(origin.config["head"])
+    if "context" not in model:
+        return spec(SentenceHead, pooling="mean", dropout=0.1)
+    if "segments" not in model:  # An imported decoder. Only its last token has seen all the text.
+        return spec(SentenceHead, pooling="last")
+    # As in Hugging Face's classifiers, so that it can be exported as one.
+    activation = "tanh" if model["segments"] else "relu"
+    return spec(SentenceHead, pooling="first", activation=activation, dropout=0.1)

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from lm.config import build, spec
-from lm.config.names import resolve
-from lm.config.specs import from_plain
+from lm.config import build
 from lm.data import ExampleBatches, Labelled
 from lm.data.batches.texts import cut_passages
 from lm.data.labels import unify
 from lm.errors import require
 from lm.inference.passages import NeuralClassifier, separator_for
-from lm.models import Headed, SentenceHead
+from lm.models import Headed
 from lm.problem.bodies import start_body
 from lm.problem.protocol import Plan, Setup, Splits, Start
 from lm.problem.teachers import distilled, soft_labels
@@ -26,24 +23,6 @@ from lm.text import Tokenizer
 FEWEST_EPOCHS, MOST_EPOCHS = 2, 30
 # Rows times the model's width. Each batch shape is a compilation, which less would not repay.
 WORK_PER_SHAPE = 250_000
-
-
-def head_for(origin: Stored, is_classifier: bool) -> ConfigDict:
-    """A classifier's own head, or else the usual one for such a body."""
-    model = origin.config["model"]
-    require(
-        hasattr(resolve(model["call"]), "read"),
-        f"{origin.name} is not an encoder or a decoder alone. Set init to one of those.",
-    )
-    if is_classifier:
-        return from_plain(origin.config["head"])
-    if "context" not in model:
-        return spec(SentenceHead, pooling="mean", dropout=0.1)
-    if "segments" not in model:  # An imported decoder. Only its last token has seen all the text.
-        return spec(SentenceHead, pooling="last")
-    # As in Hugging Face's classifiers, so that it can be exported as one.
-    activation = "tanh" if model["segments"] else "relu"
-    return spec(SentenceHead, pooling="first", activation=activation, dropout=0.1)
 
 
 def plan_network(

@@ -21,6 +21,7 @@ from lm.errors import require, require_choice
 from lm.kinds.classifier.model import Classifier, LabelModel
 from lm.metrics.calibration import calibrated, temper
 from lm.metrics.classification import ClassificationScores
+from lm.problem.bodies import head_for
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
 from lm.problem.protocol import Fitted, Measurement, Plan, Problem, Setup, Splits, Start, Summary
 from lm.saved.loading import open_stored
@@ -57,8 +58,6 @@ class Classification(Problem):
     too_long: str = "split"  # Or "cut": for a text that a network's context cannot hold.
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
-        from lm.kinds.classifier.network import head_for
-
         keeps_head = setup.head is not None and not origin.made_by(self)
         head = setup.head if keeps_head else head_for(origin, origin.made_by(self))
         return {"head": head, "data.context": origin.context_within(setup.data.context)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -18,6 +19,8 @@ from lm.layers.positions import Positions
 from lm.layers.timeline import Cache, extend_cache
 from lm.layers.weights import accepts_weights
 from lm.roles import Role
+
+LONGEST_AT_ONCE, BLOCK = 2048, 256  # More queries than the first are taken in blocks of the second.
 
 
 class View(NamedTuple):
@@ -119,6 +122,8 @@ class Attention(nn.Module):
             return self.attend(query, [_whole_view(query, *seen)], ctx).swapaxes(1, 2)
 
         whole = self.dropout or self.is_mutable_collection("intermediates")  # A mask, a heat map.
+        if arrays[0].shape[1] > LONGEST_AT_ONCE and not (whole or self.is_initializing()):
+            return _in_blocks(read, *arrays)
         return over_rows(read, *arrays, separable=ctx.train and not whole)
 
     @nn.nowrap
@@ -191,3 +196,17 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
         visible[:, None],
         lambda w: jnp.einsum("bgts,bgsd->bgtd", by_group(w), values).reshape(query.shape),
     )
+
+
+def _in_blocks(read: Callable[..., Array], *arrays: Array) -> Array:
+    """`read(*arrays)`, with only one block's scores in memory, in the backward pass too."""
+    query, keys, values, *masks = arrays
+    rows, length = query.shape[:2]
+
+    def split(x: Array) -> Array:  # [B, T, ...] -> [T / BLOCK, B, BLOCK, ...]
+        x = jnp.pad(x, [(0, 0), (0, -length % BLOCK), *[(0, 0)] * (x.ndim - 2)])
+        return x.reshape(len(x), -1, BLOCK, *x.shape[2:]).swapaxes(0, 1)
+
+    block = jax.checkpoint(lambda own: read(own[0], keys, values, *own[1:]))
+    out = jax.lax.map(block, [split(x) for x in (query, *masks)])
+    return out.swapaxes(0, 1).reshape(rows, -1, *query.shape[2:])[:, :length]

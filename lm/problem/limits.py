@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import FrozenConfigDict
 
-from lm.data import Corpus, Labelled, Pairs
+from lm.data import Corpus, ExampleBatches, Labelled, Pairs
 from lm.errors import require, require_choice
 from lm.inference.scoring import require_spelt_corpus
 from lm.problem.protocol import Plan, Setup, Splits, Start
@@ -17,7 +17,8 @@ from lm.text import Tokenizer
 from lm.text.wrappers import sides
 
 TOO_LONG = ("refuse", "cut", "drop")
-LONGEST_FIT = 2048  # Attention's memory grows with the square, so more is the user's choice.
+LONGEST_FIT = 16_384  # Attention's cost grows with the square, so more is the user's choice.
+LONGEST_COMMON = 1024  # Longer pairs never come in a full batch.
 _SAMPLE_TEXTS = 1000
 
 _log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class Room(NamedTuple):
     setup: Setup  # With that context.
     usual: int  # The context before it was raised. It still sets the size of a batch.
     mean: int  # The tokens in an average pair.
+    common: int  # Few pairs are longer. They get smaller batches, and do not pad the others.
 
     def applied(self, plan: Plan) -> Plan:
         """`plan`, with the settings and the facts that make a resume plan the same."""
@@ -36,6 +38,11 @@ class Room(NamedTuple):
         if context == self.usual:
             return plan
         own = {"model.context": model.context} if "context" in model else {}
+        batches, valid = plan.batches, plan.valid
+        if isinstance(batches, ExampleBatches) and isinstance(valid, ExampleBatches):
+            ours, valid = (dataclasses.replace(b, common=self.common) for b in (batches, valid))
+            epoch = plan.steps_per_epoch * len(ours) / len(batches)
+            plan = plan._replace(batches=ours, valid=valid, steps_per_epoch=epoch)
         return plan._replace(
             facts={**plan.facts, "context_raised": [self.usual, context]},
             settings={"data.context": context, **own},
@@ -91,7 +98,9 @@ def make_room(
             f"{finding} None is left. {remedy} problem.too_long=cut.",
         )
         _log.warning("%s They are %s.", finding, "cut" if too_long == "cut" else "left out")
-    return Room(setup, usual, int(np.minimum(parts[0][1], context).mean()))
+    read = np.minimum(parts[0][1], context)
+    common = min(int(np.percentile(read, 95, method="lower")), LONGEST_COMMON)
+    return Room(setup, usual, int(read.mean()), max(common, usual))
 
 
 def position_limit(setup: Setup, network: Any) -> int | None:

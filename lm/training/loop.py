@@ -236,7 +236,9 @@ class _Attempt:
         return {f"valid_{name}": mean.value for name, mean in totals.items()}
 
     def _feed(self, data: Batches, cursors: Iterable[int], shuffle: int) -> Iterator[Tree]:
-        return feed(data, cursors, shuffle, None if self.rollout else self.stepper.mesh)
+        if self.rollout:
+            return feed(data, cursors, shuffle, None)
+        return feed(data, cursors, shuffle, self.stepper.mesh, self.options.microbatches)
 
     def _roll_out(
         self, state: TrainState, prompts: Tree, *place: Any
@@ -302,8 +304,11 @@ def _joined(first: Report, second: Report) -> Report:
     return second._replace(metrics=metrics, grad_norm=np.maximum(first.grad_norm, second.grad_norm))
 
 
-def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh | None) -> Iterator[Tree]:
+def feed(
+    data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh | None, microbatches: int = 1
+) -> Iterator[Tree]:
     """Batches on the devices, of which a process reads only its own rows, or else on the host."""
+    multiple = microbatches * (mesh.shape["data"] * mesh.shape["fsdp"] if mesh else 1)
     # A CPU's step takes NumPy's arrays sooner than they can be put on its one device.
     on_host = mesh is None or (mesh.size == 1 and jax.default_backend() == "cpu")
     sharding = by_rows(mesh) if mesh and not on_host else None
@@ -316,7 +321,7 @@ def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh | None)
         return np.unique(np.concatenate([np.arange(count)[part] for part in parts]))
 
     def load(cursor: int) -> Tree:
-        count = data.rows_in(cursor, shuffle)
+        count = -(-data.rows_in(cursor, shuffle) // multiple) * multiple
         batch = data.batch(cursor, shuffle, own_rows(count))
         if sharding is None:
             return batch
@@ -336,7 +341,8 @@ def feed(data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh | None)
 
 
 def batch_shapes(data: Batches) -> Tree:
+    rows = max(data.rows_in(0, 0), data.batch_size)
     return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((data.rows_in(0, 0), *x.shape[1:]), x.dtype),
+        lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype),
         data.batch(0, 0, np.arange(1)),
     )

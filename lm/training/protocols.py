@@ -34,7 +34,10 @@ class Batches(Protocol):
     def batch_size(self) -> int: ...
 
     def rows_in(self, cursor: int, shuffle: int) -> int:
-        """A multiple of `batch_size`. Each shape of batch is compiled once, so have few."""
+        """Each shape of batch is compiled once, so have few.
+
+        If it is no multiple of `batch_size`, `batch` may be asked for more rows, as padding.
+        """
 
     def batch(self, cursor: int, shuffle: int, rows: np.ndarray) -> Tree:
         """Some rows of a global batch, as NumPy arrays. It must depend on nothing else."""

@@ -2,13 +2,17 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from tiny_models import write_model
 
 import lm
 from lm.errors import UserError
+from lm.layers import attention
+from lm.models import Decoder
 from lm.text.plain import CharTokenizer, WordTokenizer
+from lm.training.loop import feed
 from support import hub_model, resolved
 
 TINY = {"tokenizer.kind": "bytes", "model.width": 16, "model.layers": 1, "train.batch_size": 4}
@@ -93,3 +97,40 @@ def test_t5_is_neither_tuned_nor_scored_on_chinese(tmp_path):
         )
     with pytest.raises(UserError, match="cannot spell the targets"):
         lm.load(name).evaluate(file)
+
+
+@pytest.mark.parametrize("name", ["text", "translate"])
+def test_a_rare_long_pair_has_a_batch_to_itself_and_pads_no_other(tmp_path, name):
+    config, plan = resolved(
+        lm.load_config(name, TINY | write_pairs(tmp_path, 5000)), tmp_path / "a"
+    )
+    assert config.data.context > 5000 and rows_of(plan) == 20
+    assert plan.steps_per_epoch == len(plan.batches)
+    for batches in (plan.batches, plan.valid):
+        fed = feed(batches, range(len(batches)), 0, None)
+        *short, long = sorted((batch[0].shape for batch in fed), key=lambda shape: shape[1])
+        assert long == (1, config.data.context) and max(width for _, width in short) < 10
+    split = list(feed(plan.batches, range(len(plan.batches)), 0, None, microbatches=4))
+    assert all(len(batch.positions) % 4 == 0 for batch in split)
+    assert sum(int((batch.positions[:, 0] == 0).sum()) for batch in split) == 20
+
+
+@pytest.mark.parametrize("positions", ["shaw"])
+def test_attention_in_blocks_gives_the_same_loss_and_gradients(monkeypatch, positions):
+    mixer = attention.Attention(heads=2, kv_heads=1)
+    network = Decoder(11, context=16, width=8, layers=1, mixer=mixer, positions=positions)
+    tokens = np.arange(22).reshape(2, 11) % 7
+    places = np.array([[0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5], [*range(9), -1, -1]])
+    params = jax.jit(network.init)(jax.random.key(0), tokens, places)
+
+    def results():
+        def loss(params):
+            return (network.apply(params, tokens, places)[0] ** 2)[places >= 0].sum()
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(params))
+
+    whole = results()
+    monkeypatch.setattr(attention, "LONGEST_AT_ONCE", 8)
+    monkeypatch.setattr(attention, "BLOCK", 4)
+    for ours, expected in zip(results(), whole, strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)

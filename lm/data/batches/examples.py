@@ -26,6 +26,9 @@ class ExampleBatches:
     tokens: int = 0  # A budget: short examples come in the multiple of `batch_size` that fits it.
     seed: int = 0
     shapes: int | Sequence[int] = 3  # The lengths to pad to, or how many. Each is a compilation.
+    # If not 0, longer examples have a shape of their own for each doubling, and so few rows that
+    # a batch is no larger than a full one of this length, or else just one.
+    common: int = 0
 
     def __post_init__(self) -> None:
         require(len(self.lengths), "There are no examples to make batches of.")
@@ -48,6 +51,8 @@ class ExampleBatches:
         return self.collate(indices, length)
 
     def _rows(self, length: int) -> int:
+        if 0 < self.common < length:
+            return max(self.batch_size * self.common // length, 1)
         return self.batch_size * max(self.tokens // (self.batch_size * length), 1)
 
     def _batches(self, length: int) -> int:
@@ -67,10 +72,13 @@ class ExampleBatches:
 
     @functools.cached_property
     def _members(self) -> dict[int, np.ndarray]:
-        shapes = self.shapes
-        edges = (
-            bucket_boundaries(self.lengths, shapes) if isinstance(shapes, int) else sorted(shapes)
-        )
+        lengths, shapes, rare = self.lengths, self.shapes, list[int]()
+        while 0 < self.common < (longest := int(lengths.max(initial=0))):
+            rare.append(longest)
+            lengths = lengths[lengths <= max(longest // 2, self.common)]
+        if isinstance(shapes, int):
+            shapes = bucket_boundaries(lengths, shapes) if len(lengths) else []
+        edges = sorted([*shapes, *rare])
         bucket = np.searchsorted(edges, self.lengths)
         return {edges[i]: np.flatnonzero(bucket == i) for i in np.unique(bucket)}
 

@@ -19,11 +19,12 @@ from lm.config import build
 from lm.config.specs import defaults, flatten
 from lm.errors import UserError, require
 from lm.layers.losses import with_layer_losses
-from lm.layers.weights import accepts_weights
+from lm.layers.weights import accepts_weights, full, takes_weights
 from lm.problem import Setup
 from lm.roles import Role, Roles, declarations, declare, role_of, to_record
 from lm.saved.stored import Tree
 from lm.tasks.distil import Distil, without_teacher
+from lm.tasks.frozen import Compact
 from lm.tasks.lora import ADAPTERS, LoRA
 from lm.training import Task
 from lm.training.loop import check_best_by
@@ -82,11 +83,13 @@ def stepper_for(
     trainable: Trainable = None,
     mesh: AbstractMesh | None = None,
     recorded: Roles | None = None,
+    forms: Mapping[str, Any] | None = None,
 ) -> Stepper:
     """With any adapters. It traces the model, so that a bad setting is refused here.
 
     With a `mesh` of devices that this machine lacks, the step can be lowered but not run. A run
-    that has checkpoints gives the roles that it `recorded`.
+    that has checkpoints gives the roles that it `recorded`. A frozen matrix is held in its form
+    among `forms`, if it has one there.
     """
     options, optimizer = options_for(config, steps), build(config.optimizer, steps=steps)
     used: Any = mesh or make_mesh(options.mesh, config.train.batch_size, options.microbatches)
@@ -95,19 +98,23 @@ def stepper_for(
         with declarations() as declared:
             shapes = named(_param_shapes(task, batch))
         roles = to_record({name: x.shape for name, x in shapes.items()}, declared, recorded)
-        task, trainable = adapted(config, task, batch, trainable, roles)
+        task, trainable = adapted(config, task, batch, trainable, roles, forms)
         stepper = Stepper(task, optimizer, options, used, batch, trainable, roles)
         _ = stepper.abstract_state
     return stepper
 
 
 def abstract_stepper(
-    config: ConfigDict, vocab_size: int, steps: int, mesh: AbstractMesh | None = None
+    config: ConfigDict,
+    vocab_size: int,
+    steps: int,
+    mesh: AbstractMesh | None = None,
+    forms: Mapping[str, Any] | None = None,
 ) -> Stepper:
     """Before any data is read, for a problem that allows it."""
     check_sizes(config)
     task, batch = build(config.problem).task_without_data(Setup.of(config), vocab_size)
-    stepper = stepper_for(config, task, batch, steps, mesh=mesh)
+    stepper = stepper_for(config, task, batch, steps, mesh=mesh, forms=forms)
     check_best_by(stepper, batch)
     return stepper
 
@@ -169,6 +176,7 @@ def adapted(
     batch: Tree,
     trainable: Trainable = None,
     roles: Roles | None = None,
+    forms: Mapping[str, Any] | None = None,
 ) -> tuple[Task, Trainable]:
     """`task`, with any adapters, and which of its parameters learn."""
     lora = config.lora
@@ -176,7 +184,8 @@ def adapted(
     require(0 < lora.alpha < math.inf, f"lora.alpha must be above 0, not {lora.alpha}.")
     if not (config.freeze or lora.rank or config.distil.teacher):
         return task, trainable
-    shapes = named(without_teacher(_param_shapes(task, batch)))
+    everything, is_accepting = _param_shapes(task, batch), takes_weights(task)
+    shapes = named(without_teacher(everything))
     free = shapes.keys() - _matching("freeze", config.freeze, shapes)
     learning = set(filter(trainable or bool, free))
     if lora.rank:
@@ -188,7 +197,14 @@ def adapted(
         learning = {name for name in learning - targets if name.startswith("head/")}
         learning |= {f"{ADAPTERS}/{name}/{part}" for name in targets for part in ("down", "up")}
     require(learning, f"freeze={config.freeze} leaves nothing to learn. Freeze less.")
-    return task, learning.__contains__
+    forms = {
+        name: forms[name]
+        for name, x in named(everything).items()
+        if is_accepting and forms and name in forms and name not in learning
+        if role_of(name, x.shape, roles).is_linear_map
+        if jax.eval_shape(full, forms[name]).shape == x.shape  # Else the start is refused.
+    }
+    return Compact(task, forms) if forms else task, learning.__contains__
 
 
 def _param_shapes(task: Task, batch: Tree) -> Tree:

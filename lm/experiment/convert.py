@@ -159,7 +159,7 @@ def quantize(
     """
     import jax
 
-    from lm.layers.weights import Weight
+    from lm.layers.weights import Weight, unpacked
     from lm.models.quantization import quantized
 
     folder = storage.new_folder(output)
@@ -174,7 +174,7 @@ def quantize(
         is_rounded = any(isinstance(x, Weight) for x in leaves)
         require(not is_rounded, f"{model.name} is quantized already. Give its original.")
     stored = dataclasses.replace(stored, placement=Placement.of(dtype, mesh))
-    params = quantized(stored.params, bits, stored.facts.get("roles"))
+    params = quantized(unpacked(stored.params), bits, stored.facts.get("roles"))
 
     # Through a copy, so that its weights leave the devices with it.
     original = dataclasses.replace(stored, read_params=lambda: stored.params).load()

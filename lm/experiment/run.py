@@ -25,18 +25,18 @@ from lm.experiment.assembly import (
 from lm.experiment.configs import base_config
 from lm.experiment.idle import warn_if_idle
 from lm.experiment.resuming import read_as_begun, resumed
-from lm.layers.weights import unpacked
 from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
 from lm.saved.loading import load_trained, open_origin, pinned
+from lm.tasks.frozen import fitted_to, forms_in, forms_of, parameter_count
 from lm.training import processes
 from lm.training.logs import Metrics, RunLog, show_progress
 from lm.training.loop import batch_shapes, check_best_by
 from lm.training.manifest import require_same_layout
 from lm.training.processes import run_lock
 from lm.training.recovery import require_within
-from lm.training.trees import count, named
+from lm.training.trees import named
 
 _log = logging.getLogger(__name__)
 
@@ -108,7 +108,11 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
     config = with_settings(config, plan.settings)
     batch = batch_shapes(plan.batches)
     recorded = start.facts.get("roles", {}) if manifests else None
-    stepper = stepper_for(config, plan.task, batch, 1, plan.trainable, recorded=recorded)
+    if manifests:  # Frozen matrices stay as the run stored them.
+        forms = forms_in(manifests[max(manifests)]["arrays"], recorded)
+    else:
+        forms = forms_of(plan.params, config.model.get("dtype", "float32"))
+    stepper = stepper_for(config, plan.task, batch, 1, plan.trainable, None, recorded, forms)
     facts = {name: fact for name, fact in plan.facts.items() if name != "roles"}  # Those of `init`.
     plan = plan._replace(facts=facts | ({"roles": stepper.roles} if stepper.roles else {}))
     if plan.valid is not None:
@@ -116,14 +120,14 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
     params = stepper.abstract_state.params
     config = with_settings(config, {"train.epochs": config.train.epochs or plan.epochs})
     counted = with_settings(config, {"data.context": plan.row_tokens or config.data.context})
-    steps = planned_steps(counted, plan.steps_per_epoch, count(params))
+    steps = planned_steps(counted, plan.steps_per_epoch, parameter_count(params))
     plan = plan._replace(
-        task=stepper.task, trainable=stepper.trainable, params=unpacked(plan.params)
+        task=stepper.task, trainable=stepper.trainable, params=fitted_to(stepper.task, plan.params)
     )
     wanted = named({"params": params})
     if plan.params is not None:
         given = named({"params": plan.params})
-        layouts = {name: [list(x.shape), "float32"] for name, x in given.items()}
+        layouts = {n: [list(x.shape), wanted.get(n, x).dtype.name] for n, x in given.items()}
         shared = {name: x for name, x in wanted.items() if name in given or _in_body(name, given)}
         require_same_layout(layouts, shared, config.init or "The starting point")
     for step, manifest in manifests.items():

@@ -56,7 +56,7 @@ class LowRank(Weight):
         return full(self.base) + self.down @ self.up
 
     def astype(self, dtype: DTypeLike) -> "LowRank":
-        return LowRank(self.base.astype(dtype), self.down.astype(dtype), self.up.astype(dtype))
+        return type(self)(self.base.astype(dtype), self.down.astype(dtype), self.up.astype(dtype))
 
     def times(self, x: Array) -> Array:
         return times(x, self.base) + times(times(x, self.down), self.up)

@@ -112,14 +112,22 @@ def sum_in_chunks(term: Term, chunks: int, weights: Tree, x: Array, labels: Tree
 def _sum_forward(
     term: Term, chunks: int, weights: Tree, x: Array, labels: Tree
 ) -> tuple[Array, Tree]:
-    def add(d_weights: Tree, part: Tree) -> tuple[Tree, Tree]:
-        total, (d_part, d_x) = jax.value_and_grad(term, (0, 1))(weights, *part)
-        return jax.tree.map(jnp.add, d_weights, d_part), (total, d_x)
+    leaves, structure = jax.tree.flatten(weights)
+    # The codes of a quantized matrix have no gradient.
+    floats = [leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else None for leaf in leaves]
 
-    zeros = jax.tree.map(jnp.zeros_like, weights)
-    d_weights, parts = jax.lax.scan(add, zeros, _split((x, labels), chunks))
+    def term_of(floats: list[Array | None], *part: Tree) -> Array:
+        given = (leaf if x is None else x for leaf, x in zip(leaves, floats, strict=True))
+        return term(structure.unflatten(given), *part)
+
+    def add(d_floats: Tree, part: Tree) -> tuple[Tree, Tree]:
+        total, (d_part, d_x) = jax.value_and_grad(term_of, (0, 1))(floats, *part)
+        return jax.tree.map(jnp.add, d_floats, d_part), (total, d_x)
+
+    zeros = jax.tree.map(jnp.zeros_like, floats)
+    d_floats, parts = jax.lax.scan(add, zeros, _split((x, labels), chunks))
     totals, d_x = parts
-    return totals.sum(), (d_weights, _joined(d_x, x.shape[1]))
+    return totals.sum(), (structure.unflatten(d_floats), _joined(d_x, x.shape[1]))
 
 
 def _sum_backward(term: Term, chunks: int, gradients: Tree, cotangent: Array) -> tuple[Tree, ...]:

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from lm.errors import require
-from lm.layers.device import pinned
+from lm.layers.device import pinned, to_float32
 from lm.layers.weights import Weight
 from lm.roles import Role, Roles, role_of
 
@@ -69,6 +69,10 @@ class Int8(Weight):
         return self.centre + jnp.asarray(self.scale)[index][..., None] * steps * self.spread
 
     def _product(self, x: Array) -> Array:
+        # A backward pass unpacks the matrix again. To keep them all would undo the quantization.
+        return jax.checkpoint(type(self)._unpacking_product)(self, x)
+
+    def _unpacking_product(self, x: Array) -> Array:
         # XLA would unpack every matrix ahead of time, outside any decoding loop, and so hold the
         # whole model as floats. Codes that seem to depend on `x` are unpacked as they are used.
         zero = ((x[0, 0] < 0) & (x[0, 0] > 0)).astype(self.codes.dtype)
@@ -77,7 +81,7 @@ class Int8(Weight):
         if len(x) == 1:  # In just this spelling, the CPU fuses the unpacking into the product.
             y = jnp.matmul(stretched, steps.T, preferred_element_type=jnp.float32)
         else:  # With the matrix on the left, it is not transposed as well as unpacked.
-            y = pinned(jnp.matmul(steps, pinned(stretched.T), preferred_element_type=jnp.float32)).T
+            y = pinned(to_float32("oi,in->on", steps, pinned(stretched.T))).T
         return y * self.scale + jnp.sum(x * self.centre, -1, keepdims=True)
 
     @staticmethod

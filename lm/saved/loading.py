@@ -176,20 +176,28 @@ def _shapes(directory: RunDirectory) -> dict[str, list[int]]:
 
 
 def _read_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
-    """The model's own parameters, with any adapters merged in and any teacher left out."""
-    from lm.layers.weights import unpacked
-    from lm.tasks.distil import without_teacher
+    """The model's own parameters, with any adapters merged in."""
+    from lm.tasks.frozen import merged
     from lm.tasks.lora import ADAPTERS, attached
-    from lm.training.checkpoints import Checkpoints
 
     if "weights" in record:
         return read_arrays(directory.weights, record["weights"])
-    config, saved = record["config"], Checkpoints(directory.path, lazy=True)
-    count = config["train"].get("average", 1)
-    params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
+    config, params = record["config"], trained_params(directory, record)
     if ADAPTERS in params:
-        params = unpacked(attached(params, config["lora"]["alpha"] / config["lora"]["rank"]))
-    return without_teacher(params)
+        return merged(attached(params, config["lora"]["alpha"] / config["lora"]["rank"]))
+    return merged(params) if config.get("freeze") else params
+
+
+def trained_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
+    """Those of the checkpoint that loads, as the trainer held them, less any teacher's."""
+    from lm.tasks.distil import without_teacher
+    from lm.tasks.frozen import from_arrays
+    from lm.training.checkpoints import Checkpoints
+
+    saved = Checkpoints(directory.path, lazy=True)
+    count = record["config"]["train"].get("average", 1)
+    params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
+    return from_arrays(without_teacher(params), record["facts"].get("roles"))
 
 
 def is_mixture(model: storage.PathLike) -> bool:

@@ -70,30 +70,15 @@ class Placement:
         return x.dtype if xla.platform() == "cpu" else getattr(x, "narrowest", x.dtype)
 
     def _shardings(self, params: Tree, roles: Roles | None) -> Tree:
-        """As in training. The codes of a quantized matrix are split by its outputs."""
+        """As in training."""
         import jax
-        from jax.sharding import NamedSharding, PartitionSpec
 
         from lm.layers.weights import Weight
         from lm.training.sharding import make_mesh, weight_shardings
 
-        def is_weight(x: Any) -> bool:
-            return isinstance(x, Weight)
-
         if self.mesh is None:
-            return jax.tree.map(lambda _: None, params, is_leaf=is_weight)
-        mesh = make_mesh(self.mesh, batch_size=jax.device_count())
-
-        def by_outputs(part: Any) -> NamedSharding:
-            splits = part.ndim > 1 and len(part) % (mesh.shape["fsdp"] * mesh.shape["tensor"]) == 0
-            return NamedSharding(mesh, PartitionSpec(("fsdp", "tensor") if splits else None))
-
-        return jax.tree.map(
-            lambda x, usual: jax.tree.map(by_outputs, x) if is_weight(x) else usual,
-            params,
-            weight_shardings(params, mesh, roles),
-            is_leaf=is_weight,
-        )
+            return jax.tree.map(lambda _: None, params, is_leaf=lambda x: isinstance(x, Weight))
+        return weight_shardings(params, make_mesh(self.mesh, batch_size=jax.device_count()), roles)
 
 
 def mesh_shape(mesh: MeshLike) -> "MeshShape | None":

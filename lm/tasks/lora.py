@@ -71,7 +71,7 @@ def switched_off(params: Tree) -> Tree:
     """
 
     def is_adapted(x: Tree) -> bool:
-        return isinstance(x, LowRank)
+        return type(x) is LowRank  # A subclass is part of the base.
 
     own = {name: x for name, x in params.items() if name != ADAPTERS}
     return jax.tree.map(lambda x: x.base if is_adapted(x) else x, own, is_leaf=is_adapted)

@@ -108,19 +108,29 @@ class Checkpoints(CheckpointFiles):
 
     def mean_params(self, count: int) -> Tree:
         """The mean of the newest `count` intact checkpoints, or of as many as there are."""
-        total, used = None, 0
+        total, used, frozen = None, 0, set[str]()
+
+        def if_learned(operation: Callable[..., Any], *trees: Tree) -> Tree:
+            """The others are the same in each, and may be the codes of a quantized matrix."""
+            return jax.tree.map_with_path(
+                lambda path, *x: x[0] if f"params/{name_of(path)}" in frozen else operation(*x),
+                *trees,
+            )
+
         for step in self.to_average():
             try:
                 params = self.params(step)
             except Damaged as error:
                 self.warn(step, error)
                 continue
-            total, used = jax.tree.map(np.add, total, params) if used else params, used + 1
+            if not used:
+                frozen.update(self.manifest(step).get("frozen", {}).get("arrays", ()))
+            total, used = if_learned(np.add, total, params) if used else params, used + 1
             if used == count:
                 break
         if used < count:
             _log.warning("%s has %d of the %d checkpoints to average.", self.directory, used, count)
-        return jax.tree.map(lambda x: x / used, total) if used > 1 else self.best_params()[1]
+        return if_learned(lambda x: x / used, total) if used > 1 else self.best_params()[1]
 
     def params(self, step: int) -> Tree:
         """Checks every array now, a few at a time, so that a damaged checkpoint is passed over."""

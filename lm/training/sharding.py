@@ -99,10 +99,14 @@ def weight_shardings(tree: Tree, mesh: Mesh, roles: Roles | None = None) -> Tree
 
     Matrices are split on both sides, as in Megatron: `tensor` takes the columns of a projection
     into a layer, the rows of one out of it, and a table's rows. Each matrix of a stack is split
-    alike. The rest is replicated, as is any side that its axis does not divide.
+    alike. The codes of a quantized matrix are split by its outputs. The rest is replicated, as is
+    any side that its axis does not divide.
     """
 
     def place(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> NamedSharding:
+        if x.ndim > 1 and np.issubdtype(x.dtype, np.integer):
+            splits = x.shape[0] % (mesh.shape["fsdp"] * mesh.shape["tensor"]) == 0
+            return NamedSharding(mesh, PartitionSpec(("fsdp", "tensor") if splits else None))
         role = role_of(name_of(path), x.shape, roles)
         if x.ndim < 2 or (x.ndim > 2 and not role.is_projection):
             return NamedSharding(mesh, PartitionSpec())

@@ -89,10 +89,11 @@ class Stepper:
 
     def init(self, params: Tree = None) -> TrainState:
         """The first state, made straight in its shards. Given `params` replace the task's own."""
-        shardings = named(self._shardings.params)
+        wanted = named(self.abstract_state.params)
 
         def place(name: str, x: Any) -> Array:
-            return jax.make_array_from_callback(x.shape, shardings[name], lambda i: np.array(x[i]))
+            sharding, dtype = wanted[name].sharding, wanted[name].dtype
+            return jax.make_array_from_callback(x.shape, sharding, lambda i: np.array(x[i], dtype))
 
         given = {name: place(name, x) for name, x in named(params).items()}
         init = self._jit(self._init, out_shardings=self._shardings, donate_argnums=0)
@@ -194,13 +195,20 @@ class Stepper:
         # The loss is a sum, so a scale of 1 should first bring it near a mean.
         factor = 1.0 if scale is None else scale / jax.tree.leaves(batch)[0].size
 
-        def objective(params: Tree, carry: Tree, batch: Tree, part: Array | int) -> Any:
+        # What is frozen has no gradient, not even one of zeros to be summed over microbatches.
+        learns = self._learns(state.params)
+        learning = jax.tree.map(lambda x, it: x if it else optax.MaskedNode(), state.params, learns)
+
+        def whole(learning: Tree) -> Tree:
+            return jax.tree.map(lambda it, x, new: new if it else x, learns, state.params, learning)
+
+        def objective(learning: Tree, carry: Tree, batch: Tree, part: Array | int) -> Any:
             key = _key(seed, 1, controls.shuffle, controls.cursor, part)
-            metrics, carry = self.task.loss(self._freeze(params), carry, batch, key)
+            metrics, carry = self.task.loss(whole(learning), carry, batch, key)
             return metrics["loss"].total * factor, (metrics, carry)
 
         def gradient(*part: Any) -> Any:
-            grads, (metrics, carry) = jax.grad(objective, has_aux=True)(state.params, *part)
+            grads, (metrics, carry) = jax.grad(objective, has_aux=True)(learning, *part)
             return (grads, metrics), carry
 
         (grads, metrics), carry = self._summed(gradient, state.carry, batch)
@@ -214,14 +222,12 @@ class Stepper:
         def update(params: Tree, moments: Tree) -> tuple[Tree, Tree]:
             means = optax.tree.scale(1 / divisor, grads)
             changes, moments = self._rule.update(means, moments, params)
-            return jax.tree.map(
-                lambda x, change, learns: x + (rate * change).astype(x.dtype) if learns else x,
-                *(params, changes, self._learns(params)),
-            ), moments
+            moved = jax.tree.map(lambda x, d: x + (rate * d).astype(x.dtype), params, changes)
+            return moved, moments
 
-        params, moments = _in_place_if(finite, update, (state.params, state.optimizer))
+        learning, moments = _in_place_if(finite, update, (learning, state.optimizer))
         carry = optax.tree.where(finite, carry, state.carry)
-        state = state._replace(params=params, optimizer=moments, carry=carry)
+        state = state._replace(params=whole(learning), optimizer=moments, carry=carry)
         if state.loss_scale is not None:
             state = state._replace(loss_scale=state.loss_scale.after(finite))
         return state, Report(metrics, grad_norm, rate, scale, signals.sum(0))
@@ -256,16 +262,8 @@ class Stepper:
         learns = self.trainable or (lambda name: True)
         return jax.tree.map_with_path(lambda path, _: learns(name_of(path)), params)
 
-    def _freeze(self, params: Tree) -> Tree:
-        return jax.tree.map(
-            lambda x, learns: x if learns else jax.lax.stop_gradient(x),
-            params,
-            self._learns(params),
-        )
-
     @property
     def _rule(self) -> optax.GradientTransformation:
-        # A masked-out leaf gets its gradient as its update, and that is zero.
         rule = self.optimizer.rule_for(self.all_roles)
         return rule if self.trainable is None else optax.masked(rule, self._learns)
 

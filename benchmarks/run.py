@@ -25,6 +25,7 @@ BENCHMARKS = {
     "shakespeare": "time_to_loss:rows",
     "gpt2": "decode:rows",
     "t5": "translate:rows",
+    "chat": "chat_tuning:rows",
     "ngram": "kneser_ney:rows",
     "linear": "fasttext_linear:rows",
     "help": "commands:help_rows",

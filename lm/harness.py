@@ -5,6 +5,7 @@ usage: python -m lm.harness --model=lm-jax --model_args=model=M --tasks=TASKS [L
 
 import collections
 import dataclasses
+import hashlib
 import logging
 import os
 import sys
@@ -19,7 +20,8 @@ from lm.inference.continuations import fit_context, score_endings
 from lm.saved.loading import load
 from lm.saved.placement import MeshLike, with_devices
 from lm.storage import PathLike
-from lm.text.tokenizer import Continuation
+from lm.text.chat import for_chat
+from lm.text.tokenizer import BREAK, Continuation, common_prefix
 
 if not TYPE_CHECKING:
     import_extra("lm_eval.models", "harness")  # It lists its own models only in an empty registry.
@@ -66,10 +68,39 @@ class HarnessModel(LM):
         if not isinstance(model, TextModel):
             model = load(model, trust_code, ["language_model"], dtype, with_devices(mesh))
         self._model: TextModel = model
+        self._chats = False  # Whether the contexts are what `apply_chat_template` wrote.
+
+    @property
+    def tokenizer_name(self) -> str:
+        """What lm-eval caches a chat's requests under."""
+        tokenizer = self._model.tokenizer
+        return hashlib.sha256((tokenizer.digest + tokenizer.chat_template).encode()).hexdigest()
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        require(
+            chat_template in (False, True, None, "default"),
+            f"lm keeps only a model's default chat template, and not {chat_template!r}.",
+        )
+        return self._model.tokenizer.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without `add_generation_prompt`, the last message is left open, to be continued."""
+        tokenizer = self._model.tokenizer
+        text = tokenizer.markup(chat_history, add_generation_prompt)
+        if not self._chats:
+            self._model = dataclasses.replace(self._model, tokenizer=for_chat(tokenizer))
+            self._chats = True
+        if add_generation_prompt:
+            return text
+        *earlier, last = chat_history
+        grown = tokenizer.markup([*earlier, {**last, "content": last["content"] + BREAK}], False)
+        return grown[: grown.rindex(BREAK)]
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         model, results = self._model, {}
-        endings = [model.tokenizer.continuations(r.args[0], [r.args[1]])[0] for r in requests]
+        endings = [self._ending(*request.args[:2]) for request in requests]
         places = [f"Document {request.doc_id} of {request.task_name}" for request in requests]
         endings = fit_context(model, endings, places, self._decoding.long_prompt)
         order = sorted(range(len(requests)), key=lambda index: -len(endings[index].ids))
@@ -95,11 +126,19 @@ class HarnessModel(LM):
             settings.append(dataclasses.replace(own, seed=own.seed + repeats[prompt, own]))
             repeats[prompt, own] += 1
         # As ids, since a benchmark's prompt is read as it stands, even if it ends in a space.
-        ids = [self._model.tokenizer.prompt(prompt) for prompt in prompts]
+        tokenizer = self._model.tokenizer
+        ids = list(map(tokenizer.encode_markup if self._chats else tokenizer.prompt, prompts))
         for request, [best] in zip(requests, complete(self._model, ids, settings), strict=True):
             self.cache_hook.add_partial("generate_until", request.args, best.text)
             texts.append(best.text)
         return texts
+
+    def _ending(self, context: str, text: str) -> Continuation:
+        tokenizer = self._model.tokenizer
+        if not self._chats:
+            return tokenizer.continuations(context, [text])[0]
+        ids = tokenizer.encode_markup(context + tokenizer.escaped(text))
+        return Continuation(ids, common_prefix(tokenizer.encode_markup(context.rstrip()), ids))
 
     def _windows(self, text: str) -> Sequence[Continuation]:
         tokenizer = self._model.tokenizer

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny_models import write_model
+from tiny_models import write_model, write_tokenizer
 from toy_models import chaotic, counted
 
 import lm
@@ -105,3 +105,20 @@ def test_distilgpt2_scores_as_under_the_hugging_face_back_end():
     theirs = HFLM(name.removeprefix("hf:"), device="cpu", dtype="float32").loglikelihood(asked)
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert [greedy for _, greedy in ours] == [True, False, False]
+
+
+def test_a_chat_template_is_applied_as_in_a_chat(tmp_path):
+    template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
+    template += "{{ '<s>' * add_generation_prompt }}"
+    write_tokenizer(write_model(tmp_path, "llama"), framed=False, chat_template=template)
+    model = lm.load(tmp_path)
+    harness, asked = HarnessModel(model), [{"role": "user", "content": "a</s>"}]
+    context, ids = harness.apply_chat_template(asked), model.tokenizer.chat(asked)
+    whole = model.tokenizer.chat([*asked, {"role": "assistant", "content": "bc"}], False)[None, :-1]
+    expected = model.model.score(whole, whole >= 0)[0, len(ids) - 1 :].sum()
+    assert harness.loglikelihood(requests((context, "bc")))[0][0] == pytest.approx(expected, 1e-4)
+    [text] = harness.generate_until(requests((context, {"max_gen_toks": 3})))
+    assert text == lm.generate(model, ids, 3, temperature=0)
+    begun = [*asked, {"role": "assistant", "content": "so"}]
+    assert harness.apply_chat_template(begun, False) == context + "so"
+    assert harness.chat_template(True) == template and harness.tokenizer_name

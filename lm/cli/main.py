@@ -24,6 +24,7 @@ COMMANDS = {
     "choose": ("choose", "Pick among candidates by their likelihood."),
     "correct": ("choose", "Mark unlikely words, and propose replacements."),
     "generate": ("use", "Continue a prompt."),
+    "chat": ("use", "Hold a conversation with a model that was tuned for it."),
     "attention": ("attention", "Draw where each head of a network looks."),
     "embed": ("embed", "Explore word vectors, or give sentence vectors."),
     "search": ("embed", "Index a corpus, and find the texts nearest to a query."),

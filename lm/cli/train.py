@@ -177,13 +177,15 @@ def _dry_run(config: "ConfigDict", flags: FlagValues) -> int:
     if flags.target is None:
         jax.config.update("jax_num_cpu_devices", flags.devices)
     plan = lm.dry_run(config, flags.target)._asdict()
-    arrays = plan.pop("arrays")
+    arrays, example = plan.pop("arrays"), plan.pop("example")
     if flags.target is None:
         del plan["usable_bytes_per_device"]
         _log.info("This is the memory on a CPU. For an accelerator's, add --target=NAME.")
     else:
         _log.info("It fits, by an estimate of the scratch memory. A compiler's need will differ.")
     if flags.json:
+        if example:
+            plan["example"] = [{"text": text, "trained": trained} for text, trained in example]
         output.print_json(plan | {"arrays": [array._asdict() for array in arrays]})
         return 0
     rows = [
@@ -194,6 +196,10 @@ def _dry_run(config: "ConfigDict", flags: FlagValues) -> int:
     print()
     plan["mesh"] = " ".join(f"{axis}={size}" for axis, size in plan["mesh"].items())
     output.print_table(plan.items())
+    if example:
+        marked = "".join(f"[[{text}]]" if trained else text for text, trained in example)
+        print("\nThe first example, with the tokens that are trained on in double brackets:")
+        print(*map(output.visible, marked.split("\n")), sep="\n")
     return 0
 
 

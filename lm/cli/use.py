@@ -110,6 +110,24 @@ def run_generate(flags: FlagValues) -> None:
     _run_by_kind("generate", flags)
 
 
+def define_chat(flags: FlagValues) -> None:
+    define_model(flags)
+    define_decoding(flags, max_tokens=512)
+    define_json(flags)
+    _define_by_kind("chat", flags)
+
+
+def run_chat(flags: FlagValues) -> None:
+    """Hold a conversation: a message on each line of standard input, and each reply as it is made.
+
+    usage: lm chat --model=M [--system=TEXT] [--temperature=T]
+
+    On a terminal, Ctrl-C drops the reply that is being made, and Ctrl-D ends the conversation.
+    """
+    decoding_from(flags)  # A bad setting should not wait for the model to load.
+    _run_by_kind("chat", flags)
+
+
 def define_compare(flags: FlagValues) -> None:
     define_model_list(flags)
     absl_flags.DEFINE_integer("seed", 0, "Of the bootstrap.", flag_values=flags)

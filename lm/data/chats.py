@@ -1,14 +1,26 @@
 """Chats, as people publish them."""
 
 import contextlib
+import dataclasses
+import functools
+import hashlib
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from lm.data.formats.fields import clean
+from lm.data.formats.decoding import Input, open_inputs
+from lm.data.formats.fields import SOURCE, TARGET, Record, Role, Table, clean
+from lm.data.formats.files import Source, find_regular, shown
+from lm.data.formats.records import open_records
+from lm.data.formats.texts import empty, holds_records
+from lm.data.parallel import INSTRUCTION, Pairs, answered, record_pairs
 from lm.errors import UserError, require
 from lm.text.chat import Message
 
+_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
+_PROMPTS, _RESPONSES = ("instruction", "prompt", "question"), ("response", "completion", "output")
+_SYSTEMS = ("system", "system_prompt")
+_CHAT = Role("chat", "text_field", _CHATS)
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
@@ -16,6 +28,168 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     "function_call": "assistant",
 }
+
+
+class Conversation(NamedTuple):
+    """As a `Pair`, its `source` is all that it is given, and its `target` all that it learns."""
+
+    source: str
+    target: str
+    line: int
+    messages: Sequence[Message]
+    given: int  # So many messages are a prompt, even if some are the assistant's.
+    variables: Mapping[str, Any]  # For the template, such as `tools`.
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], line: int = 0, given: int = 0) -> "Conversation":
+        texts: tuple[list[str], list[str]] = [], []
+        for index, turn in enumerate(messages):
+            is_learned = index >= given and turn["role"] == "assistant" and turn.get("weight") != 0
+            calls = json.dumps(turn["tool_calls"], default=str) if "tool_calls" in turn else ""
+            texts[is_learned].append(turn["content"] + calls)
+        return cls("\n".join(texts[0]), "\n".join(texts[1]), line, messages, given, {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Chats(Pairs):
+    noun: ClassVar[str] = "chats"
+
+    rows: Sequence[Conversation]  # type: ignore[assignment]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        content = json.dumps([row[3:] for row in self.rows], default=str)
+        return hashlib.sha256(content.encode()).hexdigest()
+
+
+def holds_chats(
+    source: Source, text_field: str = "", label_field: str = "", over_text: bool = True
+) -> bool:
+    """Whether its records have messages, an instruction, or a pair with a system's message.
+
+    Without `over_text`, records that also have a `text` are taken for plain text.
+    """
+    file = find_regular(source)[0]
+    if file.reading.former or not holds_records(file, text_field or "messages"):
+        return False
+    with contextlib.suppress(UserError):  # If it is unreadable, the reader of plain text says why.
+        table = _open(Input(file), text_field, label_field)
+        if table.find("text") and not (over_text or text_field or label_field):
+            return False
+        prompt, response = _fields(table, text_field, label_field)
+        is_instructed = prompt == table.find("instruction") and not (text_field or label_field)
+        has_system = any(map(table.values, table.present(_SYSTEMS)))
+        is_pair = prompt and response and (is_instructed or has_system)
+        return bool(is_pair or _has_messages(table, prompt) or _has_messages(table, response))
+    return False
+
+
+def read_chats(data: Source, text_field: str = "", label_field: str = "") -> Pairs:
+    """The `Chats` of files that `holds_chats`, less any in which the assistant says nothing.
+
+    `text_field` names a field of messages or, with `label_field`, the prompt's.
+    """
+    return answered(Chats(list(stream_chats(data, text_field, label_field)), shown(data)))
+
+
+def stream_chats(
+    data: Source, text_field: str = "", label_field: str = ""
+) -> Iterator[Conversation]:
+    for opened in open_inputs(data):
+        table = _open(opened, text_field, label_field)
+        if not (records := table.ahead()):
+            raise empty(table.name)
+        for record, (prompt, rest) in zip(
+            records, _turns(table, text_field, label_field), strict=True
+        ):
+            yield _conversation(table.name, record, prompt, rest)
+
+
+def _open(opened: Input, text_field: str, label_field: str) -> Table:
+    roles = SOURCE.given(text_field), TARGET.given(label_field), INSTRUCTION, _CHAT
+    return open_records(opened, *roles)
+
+
+def _has_messages(table: Table, field: str) -> bool:
+    return any(is_messages(record.fields.get(field)) for record in table.ahead(100)[:100])
+
+
+def _fields(table: Table, text_field: str, label_field: str) -> tuple[str, str]:
+    """Those of the prompt and the response. A whole chat is a response with no prompt."""
+    if not label_field:
+        named = table.present([text_field] if text_field else _CHATS)
+        if whole := [field for field in named if _has_messages(table, field)]:
+            responses = table.present(_RESPONSES)
+            is_prompt = responses and _has_messages(table, responses[0])
+            return (whole[0], responses[0]) if is_prompt else ("", whole[0])
+        if text_field:
+            return "", ""
+    prompts = table.present([text_field] if text_field else _PROMPTS)
+    responses = table.present([label_field] if label_field else _RESPONSES)
+    return (prompts[0], responses[0]) if prompts and responses else ("", "")
+
+
+def _turns(
+    table: Table, text_field: str, label_field: str
+) -> Iterator[tuple[list[Message], list[Message]]]:
+    """For each record, the messages that are given, and the rest."""
+    prompt, response = _fields(table, text_field, label_field)
+    if not response:
+        raise table.doubt("cannot tell which field holds the messages")
+    if not (_has_messages(table, prompt) or _has_messages(table, response)):
+        spare = {"text", *table.present(_SYSTEMS), "tools", "history"} - {prompt, response}
+        records = (
+            Record(line, {name: value for name, value in fields.items() if name not in spare})
+            for line, fields in table.ahead()
+        )
+        roles = SOURCE.given(text_field, "" if prompt == table.find("instruction") else prompt)
+        for pair, _ in record_pairs(Table(records, table.name), roles, TARGET.given(response)):
+            yield [_said("user", pair.source)], [_said("assistant", pair.target)]
+        return
+    for line, fields in table.ahead():
+
+        def read(field: str, role: str) -> list[Message]:
+            place, value = f"{table.name}, line {line}, field {field!r}", fields.get(field)  # noqa: B023
+            require(value is not None, f"{place} is missing. Mend or remove the record.")
+            require(
+                prompt or value == [] or is_messages(value),
+                f'{place} is no list of messages, such as {{"role": "user", "content": "..."}}.',
+            )
+            return as_messages(value, place, role)
+
+        yield read(prompt, "user") if prompt else [], read(response, "assistant")
+
+
+def _conversation(
+    name: str, record: Record, prompt: list[Message], rest: list[Message]
+) -> Conversation:
+    """With what the record has beside its turns: a system's message, a history, and tools."""
+    place, table = f"{name}, line {record.line}", Table([record], name)
+    before: list[Message] = []
+    system = "".join(table.text(record, field) for field in table.present(_SYSTEMS)[:1])
+    if system.strip() and all(turn["role"] != "system" for turn in [*prompt, *rest][:1]):
+        before.append(_said("system", system))
+    given = len(before) + len(prompt)
+    if prompt and isinstance(history := _parsed(record.fields.get("history")), list) and history:
+        require(
+            all(isinstance(pair, list) and len(pair) == 2 for pair in history),
+            f"{place}: a history is a list of pairs, each a message and its reply. Mend it.",
+        )
+        for asked, replied in history:
+            before += [_said("user", str(asked)), _said("assistant", str(replied))]
+        given = 0
+    variables = _parsed(record.fields.get("chat_template_kwargs")) or {}
+    tools = _parsed(record.fields.get("tools")) or []
+    require(
+        isinstance(variables, dict) and isinstance(tools, list),
+        f"{place}: tools must be a list, and chat_template_kwargs an object. Mend them.",
+    )
+    chat = Conversation.of([*before, *prompt, *rest], record.line, given)
+    return chat._replace(variables=variables | ({"tools": tools} if tools else {}))
+
+
+def _said(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
 
 
 def is_messages(value: Any) -> bool:
@@ -31,7 +205,7 @@ def as_messages(value: Any, place: str, role: str = "user") -> list[Message]:
     `place` names the file, the line and the field, for errors.
     """
     if isinstance(value, str) and not is_messages(value):
-        return [{"role": role, "content": clean(value)}]
+        return [_said(role, clean(value))]
     value = _parsed(value)
     turns = value if isinstance(value, list) else [value]
     return [_message(turn, f"{place}, message {number}") for number, turn in enumerate(turns, 1)]

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from lm.data.copies import one_spelling, share_of_copies
 from lm.data.formats.decoding import Input, open_inputs
@@ -32,6 +32,8 @@ class Pair(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pairs:
+    noun: ClassVar[str] = "pairs"
+
     rows: Sequence[Pair]
     name: str = "the input"
     fields: Fields = NO_FIELDS  # The names that the records gave the two sides, if any.
@@ -150,17 +152,21 @@ def holds_responses(source: Source, text_field: str = "", label_field: str = "")
 def read_responses(
     data: Source, targets: Source | None = None, text_field: str = "", label_field: str = ""
 ) -> Pairs:
-    """As `read_pairs`, less those with a blank response, which are counted and reported."""
-    pairs = read_pairs(data, targets, text_field, label_field)
-    answered = [bool(text.strip()) for text in pairs.targets]
-    require(any(answered), f"All the pairs of {pairs.name} have no response. Fill them in.")
-    if not all(answered):
+    """As `read_pairs`, less those that are not `answered`."""
+    return answered(read_pairs(data, targets, text_field, label_field))
+
+
+def answered(pairs: Pairs) -> Pairs:
+    """Less those with a blank response, which are counted and reported."""
+    kept = [bool(text.strip()) for text in pairs.targets]
+    require(any(kept), f"All the {pairs.noun} of {pairs.name} have no response. Fill them in.")
+    if not all(kept):
         _log.warning(
-            "Left out %d of %d pairs of %s, which have no response. The first is on line %d.",
-            *(answered.count(False), len(pairs), pairs.name),
-            pairs.rows[answered.index(False)].line,
+            "Left out %d of %d %s of %s, which have no response. The first is on line %d.",
+            *(kept.count(False), len(pairs), pairs.noun, pairs.name),
+            pairs.rows[kept.index(False)].line,
         )
-    return pairs.select(answered)
+    return pairs.select(kept)
 
 
 def _source_role(asked: str, usual: str = "") -> Role:
@@ -181,7 +187,7 @@ def _rows(
     row = None
     for opened in files:
         if table := _open(opened, source, target):
-            rows = _record_rows(table, source, target, bool(opened.file.reading.former))
+            rows = record_pairs(table, source, target, bool(opened.file.reading.former))
         else:
             require(
                 not target.needed or opened.is_blank(),
@@ -195,9 +201,10 @@ def _rows(
         raise empty(name)
 
 
-def _record_rows(
-    table: Table, source: Role, target: Role, is_former: bool
+def record_pairs(
+    table: Table, source: Role, target: Role, is_former: bool = False
 ) -> Iterator[tuple[Pair, Fields]]:
+    """The pair in each record, with the names of its fields."""
     inputs: tuple[str, ...] = ()
     if table.find("instruction") and not (source.asked or table.find(source.usual) or is_former):
         # Beside anything but a `target`, a `source` says where the record came from.

@@ -1,4 +1,4 @@
-"""What a run would cost, from its step, with no data read and no weight allocated."""
+"""What a run would cost, from its step, with no weight allocated and no corpus read."""
 
 from typing import NamedTuple
 
@@ -8,9 +8,11 @@ from ml_collections import ConfigDict
 
 from lm import xla
 from lm.accelerators import Target, parse_target
+from lm.config import build
 from lm.errors import UserError
 from lm.experiment.assembly import abstract_stepper, check_sizes
 from lm.models.networks import compute_dtype
+from lm.problem import Setup
 from lm.text import ByteTokenizer
 from lm.training import MeshShape, trees
 from lm.training.memory import Memory, estimate_memory
@@ -42,6 +44,7 @@ class DryRun(NamedTuple):
     bytes_per_device: int
     usable_bytes_per_device: int | None  # Of a target.
     arrays: list[Placement]
+    example: list[tuple[str, bool]]  # The first chat or pair, in stretches that are learned or not.
 
 
 def dry_run(config: ConfigDict, target: str | None = None) -> DryRun:
@@ -117,6 +120,7 @@ def _plan(
         bytes_per_device=sum(memory),
         usable_bytes_per_device=None,
         arrays=arrays,
+        example=getattr(build(config.problem), "example", lambda _: [])(Setup.of(config)),
     )
 
 

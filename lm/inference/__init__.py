@@ -6,7 +6,8 @@ from lm.inference.choosing import Reasoning, choice_accuracy, choose, choose_by_
 from lm.inference.continuations import score_continuations
 from lm.inference.correction import Correcting, correct
 from lm.inference.decoding.beams import beam_search
-from lm.inference.decoding.generation import Chat, complete, generate, stream
+from lm.inference.decoding.chat import Chat
+from lm.inference.decoding.generation import complete, generate, stream
 from lm.inference.decoding.sampling import sample, sampling_distribution
 from lm.inference.decoding.search import Decoding
 from lm.inference.embedding.search import Index

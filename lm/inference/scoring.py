@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lm.data import Corpus
-from lm.data.batches.responses import encode_exchange
+from lm.data.batches.responses import encode_responses
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs
 from lm.errors import require
@@ -78,7 +78,7 @@ def evaluate(
 ) -> Evaluation:
     """Scores each token of `data` once. A smaller `stride` costs time and gives more history.
 
-    Of prompts and responses, only the responses are scored and counted, each with its end token.
+    Of chats or pairs, only the responses are scored and counted, each with its end token.
     """
     if pairs := model.pairs(data, targets, text_field, label_field):
         require(split != "file", "Each response is a document, with an end token. Leave out split.")
@@ -105,10 +105,10 @@ def score_documents(
 
 
 def _score_responses(model: "TextModel", pairs: Pairs, stride: int) -> Iterator[Scored]:
-    exchanges = [encode_exchange(model.tokenizer, *r[:2], model.joins_pairs) for r in pairs.rows]
-    scored = score_documents(model, (exchange.ids for exchange in exchanges), stride)
-    for (_, given), (ids, logprobs) in zip(exchanges, scored, strict=True):
-        yield Scored(ids[given - 1 :], logprobs[given - 1 :])
+    encoded = list(encode_responses(model.tokenizer, pairs, model.joins_pairs))
+    scored = score_documents(model, (ids for ids, _ in encoded), stride)
+    for (_, mask), (ids, logprobs) in zip(encoded, scored, strict=True):
+        yield Scored(ids[mask[1:]], logprobs[mask[1:]])
 
 
 def summarize(model: "TextModel", corpus: Corpus, documents: Iterable[Scored]) -> Evaluation:

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from lm.data import Corpus
+from lm.data.chats import holds_chats, read_chats
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, holds_responses, read_responses
 from lm.errors import require, warn_once
@@ -49,16 +50,24 @@ class TextModel:
         text_field: str | None = None,
         label_field: str | None = None,
     ) -> Pairs | None:
-        """`data` as prompts and responses, or None if it is to be read as plain text."""
+        """`data` as chats or pairs, or None if it is to be read as plain text."""
         if isinstance(data, Pairs | Corpus):
             return data if isinstance(data, Pairs) else None
         if targets:
             return read_responses(data, targets, text_field or "", label_field or "")
-        if not label_field and (text_field or self.text_field):
-            return None
         usual = self.pair_fields or ("", "")
         fields = text_field or usual[0], label_field or usual[1]
-        if label_field or (fields[1] and holds_responses(data, *fields)):
+        is_plain = not label_field and (text_field or self.text_field)
+        has_pairs = not is_plain and (label_field or (fields[1] and holds_responses(data, *fields)))
+        chats = self.tokenizer.chat_template and self.joins_pairs
+        if chats or not (has_pairs and self.pair_fields):  # Pairs are read as they were learned.
+            over_text = bool(chats or (self.tokenizer.kind == "imported" and not self.text_field))
+            for own in [(text_field or "", label_field or ""), *[fields] * any(usual)]:
+                if holds_chats(data, *own, over_text):
+                    return read_chats(data, *own)
+        if is_plain:
+            return None
+        if has_pairs:
             return read_responses(data, None, *fields)
         if holds_responses(data):
             return read_responses(data)

@@ -29,6 +29,7 @@ class NextToken:
     model: Decoder
     carry: bool = False
     packed: bool = True  # False promises that no row holds a second document.
+    remat_beyond: int = 0  # Longer rows recompute each block in the backward pass. 0 is none.
 
     def __post_init__(self) -> None:
         require(
@@ -69,8 +70,9 @@ class NextToken:
         """The final vectors, each one's target and whether it counts, and the next carry."""
         # With no state, as for a teacher whose student has one, no token has more before it.
         steps = jnp.arange(batch.positions.shape[1])
+        is_long = 0 < self.remat_beyond < len(steps)
         read = forward(
-            self.model,
+            self.model.clone(remat=True) if is_long else self.model,
             params,
             key,
             batch.inputs,

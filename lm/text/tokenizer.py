@@ -139,6 +139,12 @@ class Tokenizer(abc.ABC):
 
         `variables` are the template's own, such as `tools`.
         """
+        return self.encode_markup(self.markup(messages, add_generation_prompt, **variables))
+
+    def markup(
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, **variables: Any
+    ) -> str:
+        """What the template writes, with `messages` `escaped`."""
         require(
             self.chat_template,
             "This model has no chat template, so it was not tuned for conversation. Give it a "
@@ -146,11 +152,22 @@ class Tokenizer(abc.ABC):
         )
         from lm.text.templates import render  # jinja2 is slow to import.
 
-        given = self._broken({"messages": messages, **variables})
+        given = self.escaped({"messages": messages, **variables})
         given["add_generation_prompt"] = add_generation_prompt
         text = render(self.chat_template, **{**self.roles, **given})
-        text = text.replace(json.dumps(BREAK)[1:-1], BREAK)  # As `tojson` may have written it.
+        return text.replace(json.dumps(BREAK)[1:-1], BREAK)  # As `tojson` may have written it.
+
+    def encode_markup(self, text: str) -> np.ndarray:
+        """The ids of a text in which the name of a special token is that token."""
         return np.array(self._encode_markup(prepare(text, False)), np.int32)
+
+    def escaped(self, value: Any) -> Any:
+        """With each special token's name broken up, so that `encode_markup` reads it as text."""
+        if isinstance(value, str):
+            return self._special_pattern.sub(lambda found: BREAK.join(found[0]), value)
+        if isinstance(value, Mapping):
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def with_template(self, template: str, turn_ends: Sequence[int] = ()) -> Self:
         """A copy that chats in that way. It cuts text as this one does, so has the same digest."""
@@ -220,14 +237,6 @@ class Tokenizer(abc.ABC):
             chat = {"format": 1, "template": self.chat_template, "turn_ends": self.turn_ends}
             storage.write_json(path.with_name(CHAT_FILE), chat)
 
-    def _broken(self, value: Any) -> Any:
-        """Only a template may write a special token, so within a message each is broken up."""
-        if isinstance(value, str):
-            return self._special_pattern.sub(lambda found: BREAK.join(found[0]), value)
-        if isinstance(value, Mapping):
-            return {self._broken(key): self._broken(item) for key, item in value.items()}
-        return list(map(self._broken, value)) if isinstance(value, list | tuple) else value
-
     @property
     def _special_names(self) -> list[str]:
         return [BOS, EOS]
@@ -237,7 +246,6 @@ class Tokenizer(abc.ABC):
         return re.compile(f"({'|'.join(map(re.escape, self._special_names)) or '(?!)'})")
 
     def _encode_markup(self, text: str) -> list[int]:
-        """The ids of what a template wrote: the special tokens that are whole, and text."""
         special = {BOS: [self.bos_id], EOS: [self.eos_id]}
         parts = self._special_pattern.split(text)
         return [id for p in parts for id in special.get(p) or self.encode(p.replace(BREAK, ""))]

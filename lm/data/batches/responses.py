@@ -1,13 +1,33 @@
-"""Prompts and their responses as tokens, of which only the response's are to be predicted."""
+"""Chats, or prompts and responses, as tokens, of which only the responses are predicted."""
 
-from collections.abc import Sequence
+import bisect
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from lm.data.batches.examples import ExampleBatches, padded_rows
 from lm.data.batches.windows import TokenBatch
+from lm.data.chats import Conversation
+from lm.data.parallel import Pairs
+from lm.errors import UserError
 from lm.text import Tokenizer
+from lm.text.chat import ChatTokens, encode_chat
 from lm.text.tokenizer import Continuation, common_prefix, separated
+
+
+def encode_responses(tokenizer: Tokenizer, pairs: Pairs, join: bool = True) -> Iterator[ChatTokens]:
+    """Each chat or pair, up to the last token that it has to predict."""
+    for row in pairs.rows:
+        try:
+            if isinstance(row, Conversation):
+                ids, mask = encode_chat(tokenizer, row.messages, False, row.given, **row.variables)
+            else:
+                ids, given = encode_exchange(tokenizer, row.source, row.target, join)
+                mask = np.arange(len(ids)) >= given
+        except UserError as error:
+            raise UserError(f"{pairs.name}, line {row.line}: {error}") from error
+        yield _trimmed(ChatTokens(ids, mask))
 
 
 def encode_exchange(
@@ -18,7 +38,11 @@ def encode_exchange(
     Otherwise they are joined as `lm choose` joins them, or without `join` tokenized apart.
     """
     if tokenizer.chat_template:
-        return _encode_chat(tokenizer, prompt, response)
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+        if not join:
+            return _as_release_0_1(tokenizer, turns)
+        ids, mask = _trimmed(encode_chat(tokenizer, turns))
+        return Continuation(ids, int(mask.argmax()))
     if join:
         [(ids, given)] = tokenizer.continuations(prompt, [separated(prompt, response, " ")])
     else:
@@ -51,12 +75,77 @@ def response_batches(
     return ExampleBatches(np.array([len(row) - 1 for row in ids]), collate, batch_size, seed=seed)
 
 
-def _encode_chat(tokenizer: Tokenizer, prompt: str, response: str) -> Continuation:
-    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+def cut_chat(chat: ChatTokens, context: int) -> ChatTokens:
+    """As `cut_exchange`, for which all before the assistant's first turn is the prompt."""
+    first = int(chat.mask.argmax())
+    ids, given = cut_exchange(Continuation(chat.ids, first), context)
+    return _trimmed(ChatTokens(ids, chat.mask[first - given :][: len(ids)]))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _PackedBatches(ExampleBatches):
+    """Longer rows come fewer at a time, so that no batch has many more than `tokens`."""
+
+    multiple: int = 1  # Of rows, that the devices need. Padding makes it up, and changes no loss.
+
+    def rows_in(self, cursor: int, shuffle: int) -> int:
+        return -(-super().rows_in(cursor, shuffle) // self.multiple) * self.multiple
+
+    def _rows(self, length: int) -> int:
+        return max(self.tokens // length, 1)
+
+
+def packed_batches(
+    chats: Sequence[ChatTokens], batch_size: int, length: int, seed: int = 0, multiple: int = 1
+) -> ExampleBatches:
+    """Whole chats, packed into rows of `length`. Each begins at position 0, so sees no other.
+
+    A longer chat has a row that is 2, 4, 8... times as long. The packing is best fit decreasing
+    (Ding et al., 2024).
+    """
+    sizes = [len(chat.ids) - 1 for chat in chats]
+    longest = max(*sizes, length)
+    rows: list[list[int]] = []
+    widths: list[int] = []
+    gaps: list[tuple[int, int]] = []  # Each row's free tokens and its number, in order.
+    for index in np.argsort(np.negative(sizes), kind="stable").tolist():
+        size = sizes[index]
+        if (best := bisect.bisect_left(gaps, (size, 0))) < len(gaps):
+            gap, row = gaps.pop(best)
+        else:
+            gap, row = min(length << ((size - 1) // length).bit_length(), longest), len(rows)
+            rows.append([])
+            widths.append(gap)
+        rows[row].append(index)
+        if gap > size:
+            bisect.insort(gaps, (gap - size, row))
+
+    def collate(indices: np.ndarray, width: int) -> TokenBatch:
+        shape = len(indices), width
+        batch = TokenBatch(*(np.full(shape, blank, np.int32) for blank in (0, -1, -1)))
+        for row in np.flatnonzero(indices >= 0):
+            start = 0
+            for ids, mask in (chats[index] for index in rows[indices[row]]):
+                span = row, slice(start, start := start + len(ids) - 1)
+                batch.inputs[span], batch.positions[span] = ids[:-1], np.arange(len(ids) - 1)
+                batch.targets[span] = np.where(mask[1:], ids[1:], -1)
+        return batch
+
+    shapes, tokens = sorted(set(widths)), batch_size * length
+    return _PackedBatches(np.array(widths), collate, batch_size, tokens, seed, shapes, multiple)
+
+
+def _trimmed(chat: ChatTokens) -> ChatTokens:
+    """What the template writes after the end of the last turn is never generated."""
+    end = len(chat.mask) - int(chat.mask[::-1].argmax())
+    return ChatTokens(chat.ids[:end], chat.mask[:end])
+
+
+def _as_release_0_1(tokenizer: Tokenizer, turns: list[dict[str, str]]) -> Continuation:
+    """A run that it stored goes on learning up to the turn's last end token."""
     asked, whole = tokenizer.chat(turns[:1]), tokenizer.chat(turns, add_generation_prompt=False)
     # The response may merge with the prompt's last token, and is then learned from there.
     start = max(common_prefix(asked, whole), 1)
     ends = start + np.flatnonzero(np.isin(whole[start:], tokenizer.stop_ids))
-    # What the template writes after the end of the turn is never generated.
     closed = whole[: ends[-1] + 1] if len(ends) else np.append(whole, tokenizer.eos_id)
     return Continuation(closed.astype(np.int32), start)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lm.data import Corpus
-from lm.data.batches.responses import encode_exchange
+from lm.data.batches.responses import encode_responses
 from lm.data.parallel import Pairs
 from lm.inference import calibrate, generate
 from lm.inference.decoding.generation import TextStream
@@ -34,9 +34,9 @@ def samples(run: Inspected) -> Iterator[Panel]:
         yield Samples("Samples", caption, [text.strip("\n") for text in found])
         return
     rows = []
-    for pair in valid.rows[:_SAMPLES]:
-        ids, given = encode_exchange(model.tokenizer, pair.source, pair.target, model.joins_pairs)
-        response = generate(model, ids[:given], SAMPLE_TOKENS, 0, long_prompt="cut")
+    encoded = encode_responses(model.tokenizer, valid, model.joins_pairs)
+    for pair, (ids, mask) in zip(valid.rows[:_SAMPLES], encoded, strict=False):
+        response = generate(model, ids[: mask.argmax()], SAMPLE_TOKENS, 0, long_prompt="cut")
         rows.append([excerpt(text.strip()) for text in (pair.source, response, pair.target)])
     caption = "Greedy, for the first validation prompts."
     yield Listing("Responses", caption, ("prompt", "model", "reference"), rows)

@@ -12,9 +12,11 @@ from lm.config import build
 from lm.data import Corpus, TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.batches.examples import document_batches
 from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
+from lm.data.chats import Chats
 from lm.data.parallel import Pairs, holds_responses, read_responses
 from lm.errors import UserError, require
 from lm.inference import LanguageModel, TextModel, evaluate, generate
+from lm.kinds.language_model import chat
 from lm.kinds.language_model.compare import NEGLIGIBLE, information_lost
 from lm.problem.corpora import (
     PYTHON_DOCS,
@@ -53,7 +55,7 @@ _SHOWN = ("parameters", "bytes", "tokens", "perplexity", "word_perplexity", "bit
 
 @dataclasses.dataclass(frozen=True)
 class LanguageModelling(Problem):
-    """Its data is text, or else prompts and responses, of which it learns the responses."""
+    """Its data is text, or else chats or pairs, of which it learns the responses."""
 
     metrics: ClassVar = {"bits_per_byte": "lower"}
     stages: ClassVar = tuple(
@@ -87,11 +89,12 @@ class LanguageModelling(Problem):
         else:
             require(not setup.init, "A counted model cannot start from another. Leave out init.")
             require(not setup.tokenizer.sampling, "Sampling distorts counts. Leave it at 0.")
-        if not _has_pairs(setup.data):
+        has_chats = chat.has_chats(setup)
+        if not (has_chats or _has_pairs(setup.data)):
             return open_corpora(setup)
         require(setup.is_neural, "Only a network learns responses. Give it plain text.")
         require(setup.data.split != "file", "A response has an end token. Leave out data.split.")
-        pairs = open_parallel(setup, read_responses)
+        pairs = open_parallel(setup, chat.read if has_chats else read_responses)
         return dataclasses.replace(pairs, settings={**pairs.settings, "data.split": "lines"})
 
     def plan(self, setup: Setup, data: Corpora | Splits[Pairs], start: Start) -> Plan | Fitted:
@@ -107,7 +110,10 @@ class LanguageModelling(Problem):
             plan = _on_text(setup, data, tokenize(setup, data, tokenizer))
         else:
             tokenizer = tokenizer or new_tokenizer(setup, data.train.sources + data.train.targets)
-            plan, setup = self._on_responses(setup, data, start, tokenizer)
+            if isinstance(data.train, Chats) or (tokenizer.chat_template and self.join):
+                plan, setup = chat.plan(setup, data, start, tokenizer, self.too_long)
+            else:
+                plan, setup = self._on_responses(setup, data, start, tokenizer)
         _require_lawful(setup, plan, start)
         facts = {**start.facts, **plan.facts, "responses": not isinstance(data, Corpora)}
         plan = plan._replace(facts=facts, params=start.origin and start.origin.params)
@@ -148,6 +154,9 @@ class LanguageModelling(Problem):
         task = build(setup.task, model=setup.whole_row_network(vocab_size), carry=setup.data.carry)
         ids: Any = jax.ShapeDtypeStruct((setup.batch_size, setup.data.context), "int32")
         return task, TokenBatch(ids, ids, ids)
+
+    def example(self, setup: Setup) -> list[tuple[str, bool]]:
+        return chat.example(setup)
 
     def can_check_early(self, setup: Setup) -> bool:
         return setup.is_neural and is_large(setup.data)
@@ -219,11 +228,10 @@ def _has_pairs(data: FrozenConfigDict) -> bool:
 def _responses_summary(model: TextModel, valid: Pairs, limit: int) -> Summary:
     sample = valid.head(limit)
     scores = dataclasses.asdict(evaluate(model, sample))
-    chat = " --chat" if model.tokenizer.chat_template else ""
     return Summary(
-        f"on the responses of {len(sample):,} validation pairs",
+        f"on the responses of {len(sample):,} validation {valid.noun}",
         {name: scores[name] for name in _SHOWN},
-        f"generate{chat} --prompt=TEXT",
+        "generate --chat" if model.tokenizer.chat_template else "generate --prompt=TEXT",
     )
 
 

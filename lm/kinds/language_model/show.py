@@ -1,4 +1,4 @@
-"""What `lm eval`, `score`, `generate`, `compare` and `report` do with a language model."""
+"""What `lm eval`, `score`, `generate`, `chat`, `compare` and `report` do with a language model."""
 
 import dataclasses
 import io
@@ -13,7 +13,7 @@ from absl.flags import FlagValues
 
 from lm.data import read_inputs
 from lm.data.formats.fields import clean
-from lm.errors import require, require_choice
+from lm.errors import UserError, require, require_choice
 from lm.inference import (
     Chat,
     TextModel,
@@ -88,7 +88,7 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
     calibrates = flags.calibration or flags.calibration_data or flags.calibration_plot
     require(
         not (pairs and (modes or calibrates)),
-        "Calibration and ablation read plain text, and not pairs. Name one field, by --text_field.",
+        "Calibration and ablation read plain text, not chats or pairs. Give a --text_field.",
     )
     corpus = model.corpus(flags.data, flags.split, flags.text_field)
     evaluation = evaluate(model, pairs or corpus, flags.split, stride=flags.stride)
@@ -133,17 +133,16 @@ def define_generate(flags: FlagValues) -> None:
     absl_flags.DEFINE_integer("batch_size", BATCH_SIZE, text, lower_bound=1, flag_values=flags)
     text = "Treat a prompt as a user's message to an instruction-tuned model."
     absl_flags.DEFINE_bool("chat", False, text, flag_values=flags)
-    absl_flags.DEFINE_string("system", "", "The system's message in a chat.", flag_values=flags)
+    define_chat(flags)
 
 
 def run_generate(model: TextModel, flags: FlagValues) -> None:
-    decoding = decoding_from(flags)
-    converses = flags.chat and flags.prompt is None and flags.input is None
+    if flags.chat and flags.prompt is None and flags.input is None:
+        return run_chat(model, flags)
     require(flags.chat or not flags.system, "--system is a message in a chat. Add --chat.")
-    require(decoding.n == 1 or not converses, "A conversation has one reply a turn. Leave out --n.")
+    decoding = decoding_from(flags)
     chat = Chat(model, decoding, flags.system) if flags.chat else None
-    if chat and converses:
-        return _converse(chat, flags.json)
+    model = chat.model if chat else model
 
     given = [flags.prompt or ""] if flags.input is None else _inputs(model, flags)
     first = 1
@@ -157,6 +156,27 @@ def run_generate(model: TextModel, flags: FlagValues) -> None:
             print_results(text, results, decoding.n, flags.json)
         first += len(texts)
     return None
+
+
+def define_chat(flags: FlagValues) -> None:
+    absl_flags.DEFINE_string("system", "", "The system's message in a chat.", flag_values=flags)
+
+
+def run_chat(model: TextModel, flags: FlagValues) -> None:
+    decoding = decoding_from(flags)
+    require(decoding.n == 1, "A conversation has one reply a turn. Leave out --n.")
+    chat = Chat(model, decoding, flags.system)
+    for message in _messages():
+        try:
+            if flags.json:
+                print_json({"text": "".join(chat.reply(message))})
+                sys.stdout.flush()
+            else:
+                print_stream(chat.reply(message))
+        except (KeyboardInterrupt, UserError) as error:
+            if not sys.stdin.isatty():
+                raise
+            _log.warning("%s This exchange is left out.", str(error) or "Interrupted.")
 
 
 def _inputs(model: TextModel, flags: FlagValues) -> Iterator[str]:
@@ -203,15 +223,6 @@ def _print(
         print(f"\nContext ablation ({ablation.mode}) on {ablation.tokens:,} tokens:")
         header = ("history", "loss", "excess", "standard_error")
         print_table(map(dataclasses.astuple, ablation.points), header)
-
-
-def _converse(chat: Chat, as_json: bool) -> None:
-    for message in _messages():
-        if as_json:
-            print_json({"text": "".join(chat.reply(message))})
-            sys.stdout.flush()
-        else:
-            print_stream(chat.reply(message))
 
 
 def _messages() -> Iterator[str]:

@@ -139,7 +139,8 @@ def test_a_chat_remembers_and_then_forgets_its_oldest_exchange(warnings):
     model = Rule(lambda history: read.append(bytes(history)) or np.eye(258)[ord("x")], 258, 24)
     chat = Chat(TextModel(model, Talkative(), 0), Decoding(1, temperature=0), system="S")
     assert ["".join(chat.reply(message)) for message in "123"] == ["x"] * 3
-    assert read == [b"s:S;u:1;", b"s:S;u:1;a:x;u:2;", b"s:S;u:2;a:x;u:3;"]
+    asked = [text for text in read if text[-4:-2] == b"u:"]  # The rest is read on the way there.
+    assert asked == [b"s:S;u:1;", b"s:S;u:1;a:x;u:2;", b"s:S;u:2;a:x;u:3;"]
     assert len(warnings) == 1
     with pytest.raises(UserError, match="context is 24"):
         list(chat.reply("a message that is too long by itself"))

@@ -1,7 +1,7 @@
 """Fits thousands of labels at a cost that follows the data, and not n-grams times labels.
 
 A label has weights only for the n-grams of its own texts, and each text is set against only a few
-rival labels: the nearest, and a weighted sample of the rest. Each pair of a text and a label is
+rival labels: the nearest, and a random sample of the rest. Each pair of a text and a label is
 then one row of a single binary problem.
 """
 
@@ -74,9 +74,10 @@ class RivalsFitter:
         x, (ngrams, characters) = self._x, self._own
         count, words = ngrams.shape[0], x.words.shape[1]
         sampled = rng.integers(count, size=(len(near), samples))
-        # So weighted, the sample's loss is an unbiased estimate of that of all the other labels.
+        # Without these, a label that is near no other text would lean on common n-grams. To weight
+        # them up to stand for all other labels would be unbiased, but converges far more slowly.
         is_other = (sampled[:, :, None] != near[:, None]).all(2)
-        costs = np.hstack([np.ones(near.shape), is_other * count / samples]) * self._example_weights
+        costs = np.hstack([np.ones(near.shape), is_other]) * self._example_weights
         labels = np.hstack([near, sampled]).ravel()
         order = np.argsort(labels, kind="stable")
         labels, (rows, place) = labels[order], np.divmod(order, costs.shape[1])

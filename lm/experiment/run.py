@@ -1,5 +1,6 @@
 """From a config to a trained model: read the data, plan, record the run, and train."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from lm.config.overrides import with_settings
 from lm.config.sections import builtin_of
 from lm.config.specs import plain
 from lm.data.cache import RunTokens
+from lm.data.formats.files import find_files
 from lm.errors import UserError, require
 from lm.experiment.assembly import (
     abstract_stepper,
@@ -26,6 +28,7 @@ from lm.experiment.configs import base_config
 from lm.experiment.idle import warn_if_idle
 from lm.experiment.resuming import read_as_begun, resumed
 from lm.problem import Fitted, Plan, Setup, Splits, Start
+from lm.problem.corpora import PYTHON_DOCS, located
 from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
 from lm.saved.loading import load_trained, open_origin, pinned
@@ -158,8 +161,22 @@ def _begin(
     overlap = directory.read().get("valid_overlap") if directory.has_begun else None
     if overlap := data.overlap() if overlap is None else overlap:  # It reads all the data.
         _log.warning("%s", overlap_caution(overlap))
+    # A tokenizer, counts and weights all give their text away.
+    if not directory.has_begun and (sources := _sources(config)):
+        storage.keep_private(directory.path, sources)
     directory.write(*contents, builtin=builtin_of(config), valid_overlap=overlap, commits=commits)
     directory.copy_code(record)
+
+
+def _sources(config: ConfigDict) -> list[storage.PathLike]:
+    """The files that a run learns from, and those models that are not on the Hub."""
+    names = [name for key in DATA_PATHS if (name := config[key]) not in ("", PYTHON_DOCS)]
+    models = filter(None, (config.init, config.get("vectors"), config.distil.teacher))
+    files: list[storage.PathLike] = [p for p in map(storage.as_path, models) if p.exists()]
+    for name in names:
+        with contextlib.suppress(UserError):  # To a user's own problem, it may be no path.
+            files += find_files(located(name))
+    return files
 
 
 def _follow(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> Resolved:

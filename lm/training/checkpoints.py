@@ -20,7 +20,7 @@ from etils import epath
 from flax import traverse_util
 
 from lm import storage
-from lm.errors import UserError, require
+from lm.errors import UserError, require, require_finite
 from lm.training import manifest, processes
 from lm.training.manifest import CheckpointFiles, Damaged, Manifest
 from lm.training.protocols import Tree
@@ -141,6 +141,8 @@ class Checkpoints(CheckpointFiles):
         def verified(names: list[str]) -> dict[str, np.ndarray]:
             arrays = self._read(step, saved, {name: shapes[name] for name in names})
             _verify(arrays, saved)
+            for name in filter(lambda name: name.startswith("params/"), names):
+                require_finite(arrays[name], f"{name} of {self.directory / str(step)}")
             return arrays
 
         def groups(wanted: Iterable[str]) -> list[list[str]]:

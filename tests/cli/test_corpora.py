@@ -68,6 +68,15 @@ def test_an_overlap_is_shown_with_the_figures(tmp_path):
     assert "25% overlaps the training data" in " ".join(json.loads(done.stdout)["warnings"])
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
+def test_a_run_is_as_private_as_its_data(tmp_path, mode):
+    (data := write(tmp_path / "train.txt", LINES)).chmod(mode)
+    (run := tmp_path / "run").mkdir()
+    run.chmod(0o755)
+    train(data, run)
+    assert run.stat().st_mode & 0o777 == mode | (mode & 0o444) >> 2
+
+
 def test_a_folder_of_texts_leaves_out_what_lm_wrote(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LM_CACHE_DIR", "cache")

@@ -153,3 +153,11 @@ def test_a_claim_that_the_weights_do_not_bear_out_is_refused(released, file, key
     write_json(Path(file), record)
     said = call_lm("generate", f"--model={Path(file).parent}", status=2).stderr
     assert f"model.{key} {size:,}" in said
+
+
+def test_a_checkpoint_that_holds_a_nan_is_refused(tmp_path):
+    saved = Checkpoints(tmp_path)
+    saved.save(1, {"params": {"kernel": np.array([1, np.nan], np.float32)}}, lambda: None)
+    saved.wait()
+    with pytest.raises(UserError, match=r"params/kernel of .*checkpoints/1 holds a NaN"):
+        saved.params(1)

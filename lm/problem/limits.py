@@ -73,7 +73,7 @@ def make_room(
     needed = np.minimum(lengths, most) if too_long == "cut" else lengths[lengths <= most]
     if not setup.context_is_set and needed.max(initial=0) > context:
         context, model = int(needed.max()), copy.deepcopy(setup.model)
-        _log.info("Raising data.context to %d tokens, to hold the pairs.", context)
+        _log.info("Raising data.context to %d tokens, to hold the %s.", context, parts[0][0].noun)
         if "context" in model:
             model.context = max(model.context, context)
         data = FrozenConfigDict({**setup.data, "context": context})
@@ -85,8 +85,8 @@ def make_room(
         if not setup.context_is_set:
             room = f"{max(most, context):,} tokens, beyond which data.context does not grow"
         finding = (
-            f"{pairs.name}, line {pairs.rows[long[0]].line}: {len(long):,} of {len(own):,} pairs "
-            f"are longer than {room}. This is the first."
+            f"{pairs.name}, line {pairs.rows[long[0]].line}: {len(long):,} of {len(own):,} "
+            f"{pairs.noun} are longer than {room}. This is the first."
         )
         longest = int(lengths.max())
         remedy = f"Set data.context={longest} to read them whole, or"

@@ -21,6 +21,7 @@ from etils import epath
 
 from lm import storage
 from lm.errors import UserError
+from lm.metrics.mean import Mean
 from lm.storage import read_rows
 from lm.training.processes import confirm_lock
 
@@ -104,37 +105,56 @@ class RunLog:
 @contextlib.contextmanager
 def show_progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
     """A hook for `train` that shows a bar on a terminal, and plain lines elsewhere."""
-    bar = rich.progress.Progress(
-        rich.progress.BarColumn(20),
-        rich.progress.TextColumn("{task.description}"),
-        console=rich.console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
-    task, on_terminal = bar.add_task("compiling", total=steps), sys.stderr.isatty()
-    first: tuple[int, float] | None = None
-    last_line = -_SECONDS_PER_LINE
+    display = _Display(steps)
+    with display.bar if display.on_terminal else contextlib.nullcontext():
+        yield display
 
-    def show(row: Metrics) -> None:
-        nonlocal first, last_line
-        step, now = row["step"], time.monotonic()
-        shown = "reward" if "reward" in row else "loss"  # A policy gradient's loss says nothing.
-        text = f"step {step}/{steps}  {shown} {row[shown]:.4f}"
-        text += f"  {row['tokens_per_second']:,.0f} tokens/s, {row['share_of_peak']:.0%} of peak"
-        if first is None or step <= first[0]:
-            first = step, now
-        else:
-            left = (now - first[1]) / (step - first[0]) * (steps - step)
-            text += f"  {datetime.timedelta(seconds=round(left))} left"
-        bar.update(task, completed=step, description=text)
+
+class _Display:
+    def __init__(self, steps: int):
+        self.bar = rich.progress.Progress(
+            rich.progress.BarColumn(20),
+            rich.progress.TextColumn("{task.description}"),
+            console=rich.console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self.on_terminal, self._steps = sys.stderr.isatty(), steps
+        self._task = self.bar.add_task("compiling", total=steps)
+        self._first: tuple[int, float] | None = None
+        self._last_row = self._last_shown = -math.inf
+
+    def __call__(self, row: Metrics) -> None:
+        shown, now = _shown(row), time.monotonic()
+        speed = f"  {row['tokens_per_second']:,.0f} tokens/s, {row['share_of_peak']:.0%} of peak"
+        text = self._show(row["step"], f"{shown} {row[shown]:.4f}{speed}")
         if f"valid_{shown}" in row:
             _log.info("%s  valid_%s %.4f", text, shown, row[f"valid_{shown}"])
-        elif not on_terminal and now - last_line >= _SECONDS_PER_LINE:
+        elif not self.on_terminal and now - self._last_row >= _SECONDS_PER_LINE:
             _log.info("%s", text)
-            last_line = now
+            self._last_row = now
 
-    with bar if on_terminal else contextlib.nullcontext():
-        yield show
+    def after_step(self, step: int, metrics: Mapping[str, Mean]) -> None:
+        """Shows the first step, and slow ones, which would leave a long wait for the next row."""
+        if time.monotonic() - self._last_shown >= _SECONDS_PER_LINE:
+            text = self._show(step, f"{_shown(metrics)} {metrics[_shown(metrics)].value:.4f}")
+            if not self.on_terminal:
+                _log.info("%s", text)
+
+    def _show(self, step: int, figures: str) -> str:
+        text, now = f"step {step}/{self._steps}  {figures}", time.monotonic()
+        if self._first is None or step <= self._first[0]:
+            self._first = step, now
+        else:
+            left = (now - self._first[1]) / (step - self._first[0]) * (self._steps - step)
+            text += f"  {datetime.timedelta(seconds=round(left))} left"
+        self.bar.update(self._task, completed=step, description=text)
+        self._last_shown = now
+        return text
+
+
+def _shown(metrics: Mapping[str, Any]) -> str:
+    return "reward" if "reward" in metrics else "loss"  # A policy gradient's loss says nothing.
 
 
 @contextlib.contextmanager

@@ -72,7 +72,8 @@ def train(
       roles: By a parameter's name, a role in place of the one that its layer declares.
       rollout: Makes the batch of each step, and of validation. `data` and `valid` then hold its
         prompts, which are also what the task's `init` is given.
-      hooks: Each is called with every row of metrics, in process 0.
+      hooks: Each is called with every row of metrics, in process 0. One that has a method
+        `after_step(step, metrics)` is also given each step's `Mean`s, which may not be ready yet.
     """
     if options.deterministic:
         xla.order_collectives()
@@ -183,6 +184,7 @@ class _Attempt:
         unread: collections.deque[tuple[Report, dict[str, Mean], int]] = collections.deque()
         lag = 0 if self.rollout else LAG  # A rollout waits for the step before it anyway.
         updates = getattr(self.rollout, "updates", 1)
+        watchers = [sink.after_step for sink in self.sinks if hasattr(sink, "after_step")]
         clock = time.perf_counter()
         while True:
             while len(unread) <= lag and not self.signal:
@@ -199,6 +201,8 @@ class _Attempt:
                     state, later = train_step(state, batch, controls, signals(self.stop.signal))
                     report = _joined(report, later)
                 unread.append((report, rolled, flops))
+                for watch in watchers:
+                    watch(step + 1, rolled | report.metrics)
             report, rolled, flops = unread.popleft()
             report = jax.tree.map(np.asarray, report)  # Quicker than `device_get`, for scalars.
             now = time.perf_counter()

@@ -192,7 +192,8 @@ def tuned(tmp_path_factory):
 
 
 def test_a_base_model_learns_to_chat_and_to_end_its_turns(tuned):
-    folder = tuned[0]
+    folder, _, done = tuned
+    assert "step 1/70  loss" in done.stderr
     said = call_lm("chat", f"--model={folder / 'run'}", "--temperature=0", input="cde\nmore\n")
     assert said.stdout == "edc\ncde\n"
 

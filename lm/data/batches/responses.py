@@ -1,7 +1,6 @@
 """Chats, or prompts and responses, as tokens, of which only the responses are predicted."""
 
 import bisect
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -82,29 +81,15 @@ def cut_chat(chat: ChatTokens, context: int) -> ChatTokens:
     return _trimmed(ChatTokens(ids, chat.mask[first - given :][: len(ids)]))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _PackedBatches(ExampleBatches):
-    """Longer rows come fewer at a time, so that no batch has many more than `tokens`."""
-
-    multiple: int = 1  # Of rows, that the devices need. Padding makes it up, and changes no loss.
-
-    def rows_in(self, cursor: int, shuffle: int) -> int:
-        return -(-super().rows_in(cursor, shuffle) // self.multiple) * self.multiple
-
-    def _rows(self, length: int) -> int:
-        return max(self.tokens // length, 1)
-
-
 def packed_batches(
-    chats: Sequence[ChatTokens], batch_size: int, length: int, seed: int = 0, multiple: int = 1
+    chats: Sequence[ChatTokens], batch_size: int, length: int, seed: int = 0
 ) -> ExampleBatches:
     """Whole chats, packed into rows of `length`. Each begins at position 0, so sees no other.
 
-    A longer chat has a row that is 2, 4, 8... times as long. The packing is best fit decreasing
-    (Ding et al., 2024).
+    Longer chats have longer rows, and fewer to a batch. The packing is best fit decreasing (Ding et
+    al., 2024).
     """
     sizes = [len(chat.ids) - 1 for chat in chats]
-    longest = max(*sizes, length)
     rows: list[list[int]] = []
     widths: list[int] = []
     gaps: list[tuple[int, int]] = []  # Each row's free tokens and its number, in order.
@@ -113,7 +98,9 @@ def packed_batches(
         if (best := bisect.bisect_left(gaps, (size, 0))) < len(gaps):
             gap, row = gaps.pop(best)
         else:
-            gap, row = min(length << ((size - 1) // length).bit_length(), longest), len(rows)
+            # One width for each halving, since each is a compilation.
+            is_alike = widths and 2 * size > widths[-1]
+            gap, row = length if size <= length else widths[-1] if is_alike else size, len(rows)
             rows.append([])
             widths.append(gap)
         rows[row].append(index)
@@ -131,8 +118,7 @@ def packed_batches(
                 batch.targets[span] = np.where(mask[1:], ids[1:], -1)
         return batch
 
-    shapes, tokens = sorted(set(widths)), batch_size * length
-    return _PackedBatches(np.array(widths), collate, batch_size, tokens, seed, shapes, multiple)
+    return ExampleBatches(np.array(widths), collate, batch_size, 0, seed, [length], common=length)
 
 
 def _trimmed(chat: ChatTokens) -> ChatTokens:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from lm.saved.loading import open_origin
 from lm.text import ByteTokenizer, Tokenizer
 from lm.text.chat import for_chat
 
-LONGEST_FIT = 8192  # More than for pairs, since long rows come few at a time, and are recomputed.
 FEWEST_STEPS = 50  # In an epoch. Packing a small data set into fewer would teach it little.
 
 
@@ -42,8 +40,6 @@ def plan(
     setup: Setup, data: Splits[Pairs], start: Start, tokenizer: Tokenizer, too_long: str
 ) -> tuple[Plan, Setup]:
     """The plan, and the setup with the context that the chats need."""
-    import jax
-
     tokenizer, parts = for_chat(tokenizer), (data.train, data.valid)
     encoded = [list(encode_responses(tokenizer, part)) for part in parts]
     lengths = [np.array([len(ids) - 1 for ids, _ in part]) for part in encoded]
@@ -60,14 +56,14 @@ def plan(
         length = min(length, start.facts["packed"][1])
     elif not setup.context_is_set:
         length = min(length, int(max(lengths[0].max(), lengths[0].sum() // (rows * FEWEST_STEPS))))
-    multiple = math.gcd(rows, jax.device_count() * setup.microbatches)
-    batches, valid = (packed_batches(part, rows, length, setup.seed, multiple) for part in kept)
+    batches, valid = (packed_batches(part, rows, length, setup.seed) for part in kept)
     task = build(setup.task, model=room.setup.network(tokenizer.vocab_size), carry=False)
     if hasattr(task, "remat_beyond") and hasattr(task.model, "remat"):
         task = dataclasses.replace(task, remat_beyond=room.usual)
     facts = {"packed": [data.train.digest, length]}
-    planned = room.applied(Plan(task, batches, valid, len(batches), tokenizer, facts))
-    return planned._replace(row_tokens=length), room.setup
+    planned = Plan(task, batches, valid, len(batches), tokenizer, facts, row_tokens=length)
+    fitted = room.applied(planned)  # Its batches are for examples that have a row each.
+    return planned._replace(facts=fitted.facts, settings=fitted.settings), room.setup
 
 
 def example(setup: Setup) -> list[tuple[str, bool]]:

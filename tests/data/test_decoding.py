@@ -85,6 +85,13 @@ def test_a_code_page_is_read_rightly_or_asked_for(read, text, encoding):
     ("text", "encoding"),
     [
         (FRENCH, "cp1252"),
+        ("café", "latin-1"),
+        ("I don’t like it", "cp1252"),
+        ("text,label\nLe café était très bon.,pos\n", "cp1252"),
+        (WESTERN, "latin-1"),
+        (WESTERN * 50, "latin-1"),
+        (WINDOWS * 50, "cp1252"),
+        ("„Ein Gruß“ für Käthe", "cp1252"),
         (FRENCH.replace("'", "’") * 30, "cp1252"),
         (RUSSIAN * 5, "cp1251"),
         (RUSSIAN * 5, "koi8-r"),
@@ -94,7 +101,7 @@ def test_a_code_page_is_read_rightly_or_asked_for(read, text, encoding):
     ],
     ids=lambda value: value[:9],
 )
-def test_a_page_in_a_common_code_page_needs_no_flag(read, text, encoding):
+def test_a_common_code_page_needs_no_flag(read, text, encoding):
     assert read(text.encode(encoding)) == text
 
 

@@ -66,13 +66,48 @@ def test_commas_in_one_column_hide_no_rows(save, answers):
 
 
 @pytest.mark.parametrize(
-    "title", ["", "My pairs\n", "My pairs\t\n", "My pairs\t\n\t\n", "Pairs\nof 2026\n\n"]
+    "title",
+    ["", "My pairs\n", "My pairs\t\n", "Phrases\t\n", "My pairs\t\n\t\n", "Pairs\nof 2026\n\n"],
 )
 @pytest.mark.parametrize("header", ["", "de\ten\n", "Source text\tEnglish sentence\n"])
 def test_a_title_is_never_a_pair(save, title, header):
     rows = [("Guten Morgen", "Good morning"), *PAIRS, ("Text", "text")]
     path = save("a.tsv", title + header + tabbed(rows))
     assert sides(path) == [pair[:2] for pair in read_text_pairs(path)] == rows
+
+
+@pytest.mark.parametrize("header", ["q\ta", "Q\tA", "english\tfrench", "col1\tcol2", "alt\tneu"])
+def test_an_everyday_header_needs_no_flag(save, header):
+    rows = [("Wie geht es?", "How are you?"), ("Es regnet.", "It rains.")]
+    path = save("a.tsv", f"{header}\n{tabbed(rows)}")
+    assert sides(path) == [pair[:2] for pair in read_text_pairs(path)] == rows
+
+
+def test_names_of_fields_among_the_rows_hide_none(save):
+    rows = [*PAIRS, ("Input", "Output"), *PAIRS]
+    assert sides(save("a.tsv", tabbed(rows))) == rows
+
+
+@pytest.mark.parametrize(
+    ("above", "below"),
+    [
+        ("id,text,rating\n", "Total,,3\n,,\n"),
+        ("id,text,rating\n", ",Average,0.5\n"),
+        ("id,text,rating\n,,stars\n", ""),
+        ("id,text,rating\n,(free text),(0-1)\n", ""),
+        ("Details,,Values\nNr,Kommentar,Note\n", ""),
+    ],
+)
+def test_the_margins_of_a_table_are_no_rows(save, above, below):
+    texts = [*ANSWERS, "Total"]
+    rows = "".join(f"{i},{text},{i % 2}\n" for i, text in enumerate(texts))
+    path = save("a.csv", above + rows + below)
+    assert read_labelled(path).texts == list(read_inputs(path)) == texts
+
+
+def test_a_text_may_be_the_word_total(save):
+    path = save("a.csv", "text,label\nGood,1\nMean,7\nBad,0\nTotal,1\n")
+    assert read_labelled(path).texts == ["Good", "Mean", "Bad", "Total"]
 
 
 def test_single_words_above_sentences_are_ambiguous(save):

@@ -37,6 +37,7 @@ _RARE = re.compile(r"cp(?!125|9[35]|949|866|874)")  # Those of DOS and of mainfr
 _HOLE = "\0" * 512
 _CONTROL = re.compile(rb"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # Not those that text or a terminal uses.
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
+_PUNCTUATION = "‘’“”•–—…".encode("cp1252")  # The same in each of Windows' code pages.
 # Windows leaves five bytes of Windows-1252 as they are in Latin-1, and Python refuses them.
 _CP1252 = "".join(bytes([b]).decode("cp1252", "ignore") or chr(b) for b in range(256))
 
@@ -221,18 +222,24 @@ def _chardet(sample: bytes, among: str) -> tuple[str, bool]:
 
     readings: dict[str, tuple[str, float]] = {}
     allowed = {codecs.lookup(name).name for name in among.split(",") if name}
+    if not allowed and sample.translate(None, _PUNCTUATION).isascii():
+        return "cp1252", True
     for guess in chardet.detect_all(sample, True, encoding_era=chardet.EncodingEra.ALL):
         with contextlib.suppress(LookupError):
             name = codecs.lookup(guess["encoding"] or "none").name
-            text = _as(sample, name)
+            # chardet often ties a Mac's code page with the winner. It is too rare to raise a doubt.
+            text = "" if readings and name.startswith("mac") else _as(sample, name)
             if text and not re.search("[\x80-\x9f]", text) and name in (allowed or [name]):
                 # Further on, the file may hold quotation marks that only Windows has.
                 name = "cp1252" if text == _as(sample, "cp1252") else name
                 readings.setdefault(text, (name, guess["confidence"]))
     (best, confidence), (_, second), *_ = *readings.values(), ("", 0.0), ("", 0.0)
-    lead = _LEAST_LEAD + 0.4 / max(len(_NOT_ASCII.findall(sample)), 1)  # One word proves little.
-    is_clear = confidence >= max(_LEAST_CONFIDENCE, lead * second) and len(sample) >= _LEAST_BYTES
-    return best, (is_clear and not _RARE.match(best)) or bool(allowed and best)
+    # One word proves little. So the commoner an encoding is, the less evidence it needs.
+    lead = _LEAST_LEAD + 0.4 * (best != "cp1252") / max(len(_NOT_ASCII.findall(sample)), 1)
+    is_ample = confidence >= _LEAST_CONFIDENCE and len(sample) >= _LEAST_BYTES
+    is_usual = best.startswith("cp125") and len(sample) > 3
+    is_likely = is_usual or (is_ample and not _RARE.match(best))
+    return best, (is_likely and confidence > lead * second) or bool(allowed and best)
 
 
 def _reported(encoding: str, file: File) -> str:

@@ -37,6 +37,10 @@ _NAME = re.compile(
     r"(?!(nan|inf|n/?a|null)$)(?=.{,40}$)(#|[^\W\d])\S*( \S+){,3}(?<![.!?。！？])", re.I
 )
 _FIGURE = re.compile(r"\s*\d+[-/.:]\d[-+/.:\d TZ]*", re.I)
+_SENTENCE = re.compile(r".*[.!?。！？]['\"”’)]?\s*", re.S)
+_IDENTIFIER = re.compile(r"[qabxy]|[a-z]+(_\w+|\d)", re.I)
+_UNIT = re.compile(r"\(.*\)|str(ing)?|")
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum(me)?|gesamt|average|mean):?\s*", re.I)
 _USUAL = {
     *(name for role in (TEXT, LABEL, SOURCE, TARGET) for name in role.all_names),
     *("id", "question", "answer", "query", "passage", "instruction", "title", "word", "score"),
@@ -61,6 +65,10 @@ class Row(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
     @property
+    def shown(self) -> str:
+        return ", ".join([cell.strip()[:40] for cell in self.cells if cell.strip()][:4])
+
+    @property
     def is_names(self) -> bool:
         return all(map(_NAME.fullmatch, self.keys))
 
@@ -69,6 +77,7 @@ class Layout(NamedTuple):
     start: int  # The line of the header, or of the first row if there is none.
     header: list[str] | None
     names: list[str]
+    sample: Sequence[Row] = ()  # The first rows below a header.
 
 
 class Headers:
@@ -93,7 +102,7 @@ class Headers:
         rows, widest = rows[:_TOP_LINES], 0
         if not _is_word_list(rows):
             for index, row in enumerate(rows):
-                if self.named(row) > 1:
+                if self.named(row) > 1 and (self._former or not _are_data(rows[:index], row)):
                     return index
         for index, row in enumerate(rows):
             is_padded_title = row.filled == 1 and row.cells[0].strip()
@@ -108,14 +117,17 @@ class Headers:
         is_one_column |= all(row.filled == 1 for row in rows[:_TOP_LINES])
         if self._former and is_one_column:
             top = next((i for i, row in enumerate(rows[:_TOP_LINES]) if self.named(row)), 0)
+        elif not self._former and self._names_groups(rows[top], rows[top + 1 :]):
+            top += 1
         head, below = rows[top], [row for row in rows[top + 1 :] if row.cells != rows[top].cells]
         numbers = [str(number) for number in range(1, len(head.cells) + 1)]
         if self._former == "no_header" or (self._former and self._by_number):
             return Layout(1, None, numbers)
         if self._former or self._has_header(head, below, is_one_column):
-            return Layout(head.line, head.cells, numbers if self._by_number else _distinct(head))
+            names = numbers if self._by_number else _distinct(head)
+            return Layout(head.line, head.cells, names, () if self._former else below)
         while top and rows[top - 1].line + 1 == rows[top].line:
-            if self._is_title(rows[top - 1], len(numbers)):
+            if self._is_title(rows[top - 1], rows[top:]):
                 break
             top -= 1
         return Layout(rows[top].line if top else 1, None, numbers)
@@ -125,6 +137,8 @@ class Headers:
         names, width = layout.names, len(layout.names)
         # Files that were joined repeat their header.
         repeated = layout.header if width > 1 and not self._former else None
+        if width > 1 and layout.sample:
+            rows = self._less_margins(rows, layout.sample)
         for line, cells in rows:
             if len(cells) != width:
                 if "".join(cells[width:]).strip():
@@ -137,10 +151,44 @@ class Headers:
             if ("".join(cells).strip() or cells == [""]) and cells != repeated:
                 yield Record(line, dict(zip(names, cells, strict=True)))
 
-    def _is_title(self, row: Row, width: int) -> bool:
+    def _less_margins(self, rows: Rows, sample: Sequence[Row]) -> Rows:
+        """Less a row of units below the header, and a last row of totals."""
+        units = sample[0].line if _are_units(sample[0], sample[1:]) else 0
+        total, is_total = None, _TOTAL.fullmatch
+        for row in rows:
+            line, cells = row
+            if total and "".join(cells).strip():
+                yield total
+                total = None
+            if line == units:
+                self._skip(Row(*row), "the units")
+            elif cells and is_total(cells[0] or "".join(cells[1:2])) and _adds_up(*row, sample):
+                total = row
+            elif not total:
+                yield row
+        if total:
+            self._skip(Row(*total), "totals")
+
+    def _skip(self, row: Row, what: str) -> None:
+        warn_once(f"{self._name}, line {row.line}: skipping {row.shown!r}, which holds {what}.")
+
+    def _names_groups(self, row: Row, below: Sequence[Row]) -> bool:
+        """Whether it has a name for each group of columns, above the header proper."""
+        if len(below) < 2 or self.named(row) or not (row.is_names and row.cells[0].strip()):
+            return False
+        is_fuller = len(row.cells) >= below[0].filled > row.filled > 1 and below[0].is_names
+        return is_fuller and bool(_is_header(below[0], below[1:], _USUAL, False, False))
+
+    def _is_title(self, row: Row, below: Sequence[Row]) -> bool:
         """Right above the first whole row, it may instead be a row with empty cells."""
-        is_phrase = re.fullmatch(r"\S+ .*[^.!?]", row.cells[0].strip())
-        return len(row.cells) < width or bool(is_phrase and self._settings[1:])
+        if len(row.cells) < len(below[0].cells):
+            return True
+        text = row.cells[0].strip()
+        is_phrase = " " in text and self._settings[1:]
+        is_alone = not (text.isalpha() and text.islower()) and all(r.filled > 1 for r in below)
+        if is_title := bool(text and (is_phrase or is_alone) and not _SENTENCE.fullmatch(text)):
+            self._skip(row, "a title")
+        return is_title
 
     def _has_header(self, head: Row, below: Sequence[Row], is_one_column: bool) -> bool:
         if head.keys & self._given and not self._by_number:
@@ -157,7 +205,7 @@ class Headers:
             count = self._settings.count(setting)  # One may list several fields.
             numbers = ",".join(str(number + 1) for number in range(count))
             raise UserError(
-                f"{self._name}, line {head.line}: cannot tell whether {', '.join(cells[:4])!r} is "
+                f"{self._name}, line {head.line}: cannot tell whether {head.shown!r} is "
                 "a header or the first row. If it is a header, name the column to read, as in "
                 f"--{setting}={','.join(cells[:count])!r}. If not, give the number of a column, as "
                 f"in --{setting}={numbers}. In a config it is data.{setting}."
@@ -169,10 +217,7 @@ def _is_header(
     head: Row, below: Sequence[Row], usual: set[str], by_number: bool, presumed: bool
 ) -> bool | None:
     """Whether the first row of several columns names them. None if it could be either."""
-    columns = [
-        (field_key(cell), [c for row in below for c in row.cells[i : i + 1] if c.strip()])
-        for i, cell in enumerate(head.cells)
-    ]
+    columns = [(field_key(cell), _column(below, index)) for index, cell in enumerate(head.cells)]
     has_number, names = any(_are_figures([key]) for key in head.keys), head.keys & usual
     are_usual = len(head.keys) > 1 and all(_is_usual(key, usual) for key in head.keys)
     if (are_usual or len(names) > 1) and not has_number:
@@ -196,7 +241,41 @@ def _is_header(
     if names and head.is_names and are_distinct and not is_list:
         return True
     is_terse = below and _is_word_list([head]) and not is_list  # `Hallo,Hello` or `Frage,Antwort`?
+    if is_terse and are_distinct and head.filled > 1:
+        cells = [cell.strip() for cell in head.cells if cell.strip()]
+        are_capitalised = all(value.lstrip()[0].isupper() for _, v in columns for value in v[:9])
+        if all(map(_IDENTIFIER.fullmatch, cells)) or (are_capitalised and "".join(cells).islower()):
+            return True
     return None if presumed or names or is_terse else False
+
+
+def _column(rows: Sequence[Row], index: int) -> list[str]:
+    return [cell for row in rows for cell in row.cells[index : index + 1] if cell.strip()]
+
+
+def _are_data(above: Sequence[Row], row: Row) -> bool:
+    """Whether these are too like a table's rows to be the title of one that begins at `row`."""
+    wide = [r for r in above if r.filled >= row.filled and not r.cells[0].strip().endswith(":")]
+    if not wide or wide[-1].line + 1 < row.line:
+        return False
+    return len(wide) > 1 or not wide[0].is_names
+
+
+def _are_units(row: Row, below: Sequence[Row]) -> bool:
+    """Such as `,,kg` above numbers, or `(free text),(1-5)`."""
+    return (row.filled > 1 or not row.cells[0].strip()) and all(
+        _UNIT.fullmatch(cell.strip())
+        or (not re.search(r"\d", cell) and _are_figures(_column(below[:_TOP_LINES], index)))
+        for index, cell in enumerate(row.cells)
+    )
+
+
+def _adds_up(line: int, cells: Sequence[str], sample: Sequence[Row]) -> bool:
+    """After the word "Total" come gaps or numbers that no other row has, so it is no text."""
+    rest = {(i, cell) for i, cell in enumerate(cells) if cell and not _TOTAL.fullmatch(cell)}
+    seen = {pair for row in sample if row.line != line for pair in enumerate(row.cells)}
+    is_new = len(rest) + 1 < len(cells) or not rest & seen
+    return bool(rest) and is_new and all(are_numbers([cell]) for _, cell in rest)
 
 
 def _is_usual(key: str, usual: set[str]) -> bool:

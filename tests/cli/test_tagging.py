@@ -88,6 +88,17 @@ def test_each_file_of_a_folder_is_named(run, tmp_path):
     assert [json.loads(x)["file"] for x in call_lm(*command, "--json").stdout.splitlines()] == names
 
 
+def test_each_conll_file_of_a_folder_is_named_in_a_comment(run, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    names = [str(write(folder / f"{n}.conll", made_up_entities(2, seed=n))) for n in (1, 2)]
+    command = "predict", f"--model={run}", f"--input={folder}"
+    (tmp_path / "out.conll").write_text(output := call_lm(*command).stdout)
+    assert [line[9:] for line in output.splitlines() if line.startswith("# file = ")] == names
+    assert read_tagged(tmp_path / "out.conll").words == read_tagged(folder).words
+    answers = map(json.loads, call_lm(*command, "--json").stdout.splitlines())
+    assert [answer["file"] for answer in answers] == sorted(names * 2)
+
+
 def test_the_words_of_the_vectors_keep_them(model):
     (id,) = model.tokenizer.encode("elsewhere")
     row = np.asarray(model.params["body"]["embedding"][id])

@@ -79,13 +79,19 @@ def _tag_conll(model: "Tagger", opened: Input, flags: FlagValues) -> None:
     column = first.tag_column(flags.label_field) if flags.label_field else None
     if not (flags.label_field or flags.json):
         column = column_for_tags(first, model.labels, model.label_field)
+    named = {"file": opened.name} if opened.file.gathered else {}
+    heading = [f"# file = {name}" for name in named.values()]
     for part in itertools.accumulate(parts, Conll.read, initial=first):
         answers = model.predict(part.cells(words))
         if flags.json:
             for answer in answers:
-                print_json(answer._asdict())
+                print_json(named | answer._asdict())
         else:
-            _write(part.with_tags([answer.tags for answer in answers], column))
+            lines = part.with_tags([answer.tags for answer in answers], column)
+            start = int("global.columns" in lines[0])  # That line must come first.
+            end = [""] if named and lines[-1].strip() else []  # The next file is a new sentence.
+            _write([*lines[:start], *heading, *lines[start:], *end])
+            heading = []
 
 
 def _write(lines: list[str]) -> None:

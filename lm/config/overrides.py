@@ -23,6 +23,22 @@ def override(config: ConfigDict, key: str, value: Any) -> None:
     In place of a `spec` it names another callable, such as `LSTM` or `my.py:Mixer`, or is `None`.
     The callable that is there already keeps its settings.
     """
+    parent, last = _place(config, key)
+    if callable(value) and isinstance(parent[last], str):  # Such as a reward.
+        value = name_of(value)
+    parent[last] = _parse(key, value, parent[last]) if isinstance(value, str) else value
+
+
+def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
+    """A copy of `config`, with these values by dotted key. Text from data never names code."""
+    config = copy.deepcopy(config)
+    for key, value in settings.items():
+        parent, last = _place(config, key)
+        parent[last] = value
+    return config
+
+
+def _place(config: ConfigDict, key: str) -> tuple[ConfigDict, str]:
     *path, last = key.split(".")
     parent: Any = config
     for part in path:
@@ -34,17 +50,7 @@ def override(config: ConfigDict, key: str, value: Any) -> None:
         same_ending = [known for known in keys if known.rpartition(".")[2] == last]
         hint = f"Did you mean {same_ending[0]}?" if same_ending else did_you_mean(key, keys)
         raise UserError(f"The config has no key {key}. {hint}")
-    if callable(value) and isinstance(parent[last], str):  # Such as a reward.
-        value = name_of(value)
-    parent[last] = _parse(key, value, parent[last]) if isinstance(value, str) else value
-
-
-def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
-    """A copy of `config`, with these values by dotted key."""
-    config = copy.deepcopy(config)
-    for key, value in settings.items():
-        override(config, key, value)
-    return config
+    return parent, last
 
 
 def _parse(key: str, text: str, old: Any) -> Any:

@@ -17,6 +17,7 @@ from lm.config.rewards import REWARD
 from lm.errors import require
 
 CALL = "call"
+TRUST = "trust_code"
 
 _LAYERS = r"lm\.(layers|models)"
 # By the section of a config: the packages whose public classes it may name, at any depth.
@@ -61,6 +62,8 @@ def stored_config(config: Any, model: str, code: epath.Path, trust_code: bool) -
             name = StoredName(MOVED.get(str(value), value))
             name.model, name.place, name.code, name.trusted = model, place[:-1], code, trust_code
             return name
+        if place[-1:] == (TRUST,):  # Only the user can give it, each time.
+            return False
         if isinstance(value, Mapping):
             part = {key: marked(inner, (*place, key)) for key, inner in value.items()}
             return BEFORE_KEY.get(part.get(CALL) or ".".join(place), {}) | part

@@ -67,8 +67,9 @@ def load_config(
 ) -> ConfigDict:
     """A built-in config or a `.py` file, as `NAME[:VARIANT]`, with `overrides` by dotted key.
 
-    If `init` names a model, its settings and tokenizer are the ones that overrides change, and code
-    of its own needs `trust_code`. A run that has begun in `workdir` no longer needs that model.
+    If `init` names a model, its settings and tokenizer are the ones that overrides change. A run
+    that has begun in `workdir` no longer needs that model. Its own code, or a teacher's, needs
+    `trust_code`.
     """
     source, variant = split_name(name)
     config, overrides = _from_file(source, variant).lock(), overrides or {}
@@ -85,6 +86,8 @@ def load_config(
         if key in _NOT_BY_NAME and isinstance(overrides[key], str):
             raise UserError(f"A flag cannot replace {key} as a whole. {_NOT_BY_NAME[key]}")
         override(config, key, overrides[key])
+    if trust_code and config.distil.teacher:
+        config.distil.trust_code = True
     return config
 
 

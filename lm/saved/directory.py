@@ -22,7 +22,7 @@ from lm import storage
 from lm.config.names import code_of, edited_since
 from lm.config.rewards import terms_in
 from lm.config.specs import called, completed, flatten
-from lm.config.trust import stored_config
+from lm.config.trust import TRUST, stored_config
 from lm.errors import UserError, require
 from lm.text import Tokenizer, load_tokenizer
 from lm.training.manifest import CheckpointFiles
@@ -322,6 +322,7 @@ def differences(there: dict[str, Any], here: dict[str, Any], free: Collection[st
         f"{key}: {old.get(key, 'unset')!r} there, {new.get(key, 'unset')!r} here"
         for key in sorted(old.keys() | new.keys())
         if old.get(key) != new.get(key) and key not in free and key.partition(".")[0] not in free
+        if not key.endswith(TRUST)
     ]
 
 

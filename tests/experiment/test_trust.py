@@ -4,14 +4,17 @@ import json
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import surface
 
+import lm
 from lm.config.specs import called
 from lm.config.trust import stored_config
 from lm.experiment import builtin_configs
-from support import ROOT, call_lm
+from lm.experiment.run import read_data
+from support import ROOT, call_lm, train_flags
 
 ARCHIVE = ROOT / "tests" / "frozen" / "artefacts" / "0.1.0.tar.xz"
 FOREIGN = "net.py:Net"
@@ -78,7 +81,42 @@ def test_every_way_to_a_stored_name_asks_for_trust(folder, key, command):
     command += " --config.data.train=book.txt" if command.startswith("train") else ""
     assert f"{FOREIGN}. If you trust it, add --trust_code" in refusal(command)
     call_lm(*shlex.split(command), "--trust_code", status=2)  # The file defines nothing.
-    assert Path("trace").exists() == ("teacher" not in command)  # It has distil.trust_code.
+    assert Path("trace").exists()
+
+
+def test_a_run_cannot_vouch_for_its_teacher():
+    command = shlex.join(["train", *train_flags("run", "book.txt", train__steps=1)])
+    call_lm(*shlex.split(command))
+    shutil.copytree("run", "teacher")
+    plant("teacher", "model")
+    record = json.loads(Path("run/config.json").read_text())
+    record["config"]["distil"] |= {"call": "lm.unused", "teacher": "teacher", "trust_code": True}
+    Path("run/config.json").write_text(json.dumps(record))
+    assert "--trust_code" in refusal(command)
+
+
+def test_a_field_of_the_data_is_never_taken_for_a_name():
+    plant("llama", "model")
+    rows = [{f"llama/code/{FOREIGN}": f"the row {i}", "target": f"it is {i}"} for i in range(40)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config = lm.load_config("translate", {"data.train": "rows.jsonl", "data.text_field": None})
+    assert read_data(config)[0].data.text_field.endswith(FOREIGN)  # A run may have stored the None.
+    assert not Path("trace").exists()
+
+
+def test_a_sweep_hands_its_launcher_no_stored_name():
+    plant("llama", "model")
+    record = json.loads(Path("sweep/sweep.json").read_text())
+    for variant in record["variants"]:
+        variant["config"]["head"] = f"llama/code/{FOREIGN}"
+    Path("sweep/sweep.json").write_text(json.dumps(record))
+    shutil.rmtree("sweep/results")
+    shutil.rmtree("sweep/runs")
+    started = []
+    launcher = mock.Mock(start=lambda _, flags: started.extend(flags), is_queued=lambda _: False)
+    keys = {"data.train": "book.txt", "tokenizer.kind": "words"}
+    lm.sweep("text:ngram", "sweep", {"model.order": [1, 2]}, 2, overrides=keys, launcher=launcher)
+    assert started and not any(FOREIGN in flag for flag in started)
 
 
 def test_an_index_does_not_vouch_for_its_model():

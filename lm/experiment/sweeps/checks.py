@@ -14,6 +14,7 @@ from lm import storage
 from lm.config import build, override
 from lm.config.overrides import with_settings
 from lm.config.specs import CALL, flatten, plain
+from lm.config.trust import StoredName
 from lm.errors import UserError, require, require_choice
 from lm.experiment.configs import base_config, load_config
 from lm.experiment.resuming import with_stored
@@ -51,7 +52,9 @@ class Recipe(NamedTuple):
                 flatten(self._replace(earlier=()).load(settings)),
                 flatten(self.load(settings)),
             )
-            keys = {key: str(value) for key, value in kept.items() if value != now[key]} | keys
+            # A flag is trusted, so none may name code. Text in place of None would.
+            settable = [key for key in kept if now.get(key) is not None and kept[key] != now[key]]
+            keys = {k: str(kept[k]) for k in settable if not isinstance(kept[k], StoredName)} | keys
         flags = [f"--config={name}", f"--workdir={workdir}", *["--trust_code"] * self.trust_code]
         return flags + [f"--config.{key}={value}" for key, value in keys.items()]
 

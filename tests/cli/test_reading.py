@@ -75,3 +75,18 @@ def test_a_run_of_the_first_release_keeps_its_rows(tmp_path, name, content, as_i
     file.write_bytes(content)
     for _ in range(2):  # The second start finds the reading recorded.
         assert lm.train(lm.load_config("text:ngram", settings), run).data.digests == stored["data"]
+
+
+def test_a_sweep_records_a_named_encoding_and_an_old_one_keeps_its_own(tmp_path):
+    (tmp_path / "a.txt").write_bytes(CZECH)
+    sweep = "sweep", *TRAIN[1:3], f"--config.data.train={tmp_path}/a.txt", f"--workdir={tmp_path}/s"
+    call_lm(*sweep, "--vary=model.order=1,2", "--seeds=1", "--encoding=cp1252")
+    for file in [tmp_path / "s/sweep.json", *tmp_path.glob("s/runs/*/*/config.json")]:
+        stored = json.loads(file.read_text())
+        for entry in stored.get("variants", [stored]):  # As the first release stored it.
+            assert entry["config"]["data"].pop("encoding") == "cp1252"
+            del entry["config"]["data"]["former_reading"]
+        file.write_text(json.dumps(stored))
+    call_lm(*sweep, "--vary=model.order=1,2,3", "--seeds=2")
+    runs = [record(run) for run in tmp_path.glob("s/runs/*/*")]
+    assert len(runs) == 6 and len({run["data"]["train"] for run in runs}) == 1

@@ -18,7 +18,10 @@ FORMAT = 1
 TUNING_SEED = 1000  # Above the first. A candidate that won by luck takes none of it into the table.
 
 # With these a run that ran out of memory can be tried again. Data is compared by its content.
-_FREE_KEYS = (*DATA_PATHS, "mesh", "model.remat", "train.microbatches", "train.log_every")
+_FREE_KEYS = (
+    *(*DATA_PATHS, "data.encoding", "data.former_reading"),
+    *("mesh", "model.remat", "train.microbatches", "train.log_every"),
+)
 
 
 @dataclasses.dataclass(frozen=True)

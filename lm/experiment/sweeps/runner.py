@@ -20,6 +20,7 @@ from lm.config.moved import BEFORE_KEY, first_name
 from lm.config.specs import flatten
 from lm.errors import require
 from lm.experiment.configs import config_module
+from lm.experiment.resuming import read_as_begun
 from lm.experiment.run import read_data, train
 from lm.experiment.sweeps.checks import (
     Recipe,
@@ -28,10 +29,10 @@ from lm.experiment.sweeps.checks import (
     design_sweep,
     require_same_sources,
 )
-from lm.experiment.sweeps.directory import TUNING_SEED, Design, Outcome, SweepDirectory
+from lm.experiment.sweeps.directory import TUNING_SEED, Design, Entry, Outcome, SweepDirectory
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
-from lm.problem.protocol import VALID_LOSS, Measurement, Problem
+from lm.problem.protocol import VALID_LOSS, Measurement, Problem, Setup
 from lm.saved.directory import DATA_PATHS, Record, RunDirectory, read_record
 from lm.saved.loading import load, load_trained
 from lm.training import Checkpoints
@@ -91,9 +92,9 @@ def sweep(
     if launcher:  # Not through the environment, which the runs inherit.
         jax.config.update("jax_platforms", "cpu")
     directory, shared = SweepDirectory(workdir), {k: str(v) for k, v in (overrides or {}).items()}
-    recipe = Recipe(
-        config, shared, trust_code, directory.read().entries if directory.has_begun else ()
-    )
+    earlier = directory.read().entries if directory.has_begun else ()
+    recipe = Recipe(config, shared, trust_code, earlier)
+    recipe = recipe._replace(earlier=[_with_reading(recipe, entry) for entry in earlier])
     given: dict[str, Any] = {"seeds": seeds, "metric": metric, "valid_bytes": valid_bytes}
     plan = dataclasses.replace(
         _carried(recipe), **{k: v for k, v in given.items() if v is not None}
@@ -114,6 +115,16 @@ def sweep(
                 raise KeyboardInterrupt from None
             signal.raise_signal(stop.number)  # Now it may do what it would have done.
     return tabulate(design, directory)
+
+
+def _with_reading(recipe: Recipe, entry: Entry) -> Entry:
+    """Release 0.1 did not record how it read the files. New runs must read them as the old did."""
+    if entry.config["data"]["former_reading"] != "unknown":
+        return entry
+    config = recipe.load(entry.variant.choices[0])
+    _, settings = read_as_begun(build(config.problem), Setup.of(config), entry.data)
+    found = {key.removeprefix("data."): value for key, value in settings.items()}
+    return entry._replace(config={**entry.config, "data": {**entry.config["data"], **found}})
 
 
 def _carried(recipe: Recipe) -> Sweep:

@@ -30,6 +30,13 @@ def stars(text):
     return {"bad": 1, "dull": 2, "kind": 4, "great": 5}[text.split()[1]]
 
 
+def preference(text):
+    """The prompt is the sentence but for its adjective, and a good adjective is preferred."""
+    _, adjective, *rest = text.split()
+    good, bad = (sorted(words)[adjective < "e"] for words in (GOOD, BAD))
+    return {"prompt": " ".join(rest), "chosen": f"the {good} dog", "rejected": f"the {bad} dog"}
+
+
 def conllu(text):
     words = enumerate(zip(text.split(), TAGS, strict=True), 1)
     return "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, (word, tag) in words)
@@ -49,6 +56,7 @@ def files(size):
         "pairs.csv": ["query,passage", *(f"{text},{text[4:]}" for text in train)],
         "scored.csv": [f"{text},{train[n]},{n % 5}" for n, text in enumerate(test * 4)],
         "responses.jsonl": [json.dumps({"prompt": t[4:14], "response": "."}) for t in train],
+        "preferences.jsonl": [json.dumps(preference(text)) for text in train],
         "questions.jsonl": [
             json.dumps({"question": text[:-2], "choices": [".", "the"], "answer": 0})
             for text in test[:2]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from lm.data import Corpus
 from lm.data.chats import holds_chats, read_chats
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, holds_responses, read_responses
+from lm.data.preferences import Preferences, holds_preferences, read_preferences
 from lm.errors import require, warn_once
 from lm.inference import scoring
+from lm.inference.preferences import likelihood_agreement
 from lm.inference.protocol import LanguageModel
 from lm.readable import brief
 from lm.text import Tokenizer
@@ -35,7 +37,31 @@ class TextModel:
     joins_pairs: bool = True  # Unless it learned from pairs whose halves were tokenized apart.
     markers: str = "auto"  # How it reads `<|endoftext|>` in a corpus: see `Corpus`.
 
-    evaluate = scoring.evaluate
+    def evaluate(
+        self,
+        data: Corpus | Pairs | Preferences | Source,
+        split: str | None = None,
+        text_field: str | None = None,
+        stride: int = 0,
+        targets: Source | None = None,
+        label_field: str | None = None,
+    ) -> Any:
+        """`lm.inference.evaluate` or, on preferences, how often the chosen one is the likelier."""
+        if not targets and (preferences := self.preferences(data, text_field, label_field)):
+            require(split != "file", "Each response has an end token. Leave out split.")
+            return likelihood_agreement(self.model, self.tokenizer, preferences, stride)
+        assert not isinstance(data, Preferences), "they take no targets"
+        return scoring.evaluate(self, data, split, text_field, stride, targets, label_field)
+
+    def preferences(
+        self, data: Any, text_field: str | None = None, label_field: str | None = None
+    ) -> Preferences | None:
+        """`data` as preferences, if it holds them and no one field is named as its text."""
+        if isinstance(data, Corpus | Pairs | Preferences):
+            return data if isinstance(data, Preferences) else None
+        if (text_field and not label_field) or not holds_preferences(data, label_field):
+            return None
+        return read_preferences(data, text_field or "", label_field or "")
 
     def corpus(
         self, data: Corpus | Source, split: str | None = None, text_field: str | None = None

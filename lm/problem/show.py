@@ -6,7 +6,7 @@ that it serves (eval, predict, score, generate) a `define_COMMAND` and a `run_CO
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,12 +83,19 @@ def require_settings(function: Callable[..., Any], model: Model, names: Iterable
 def compare(models: Sequence[Model], data: Any, seed: int = 0, **settings: Any) -> Comparison:
     """Ranks them by their first metric, with a paired bootstrap over the examples."""
     scores = [evaluate(model, data, **settings) for model in models]
+    return ranked_by(models[0].metrics, models, scores, data, seed)
+
+
+def ranked_by(
+    metrics: Mapping[str, str], models: Sequence[Model], scores: Sequence[Any], data: Any, seed: int
+) -> Comparison:
+    """By the first of `metrics` that their `scores` on `data` have."""
     require(
         all(getattr(each, "per_example", None) for each in scores),
         f"{models[0].name} gives no values for each example, so there can be no interval. Make its "
         "`evaluate` return an lm.metrics.Averages.",
     )
-    metric, *others = (name for name in models[0].metrics if name in figures_of(scores[0]))
+    metric, *others = (name for name in metrics if name in figures_of(scores[0]))
     found = [each.per_example.get(metric) for each in scores]
     require(
         len({values and (values.digest, len(values.values)) for values in found}) == 1,
@@ -97,7 +104,7 @@ def compare(models: Sequence[Model], data: Any, seed: int = 0, **settings: Any) 
         "different vocabularies.",
     )
     first, resampled = found[0], np.stack([values.resample(seed) for values in found])
-    ranked = rank(models, scores, metric, models[0].metrics[metric], resampled, first.units)
+    ranked = rank(models, scores, metric, metrics[metric], resampled, first.units)
     size = len(first.values)
     unit = first.unit if first.units == size else f"groups of the {size:,} {first.unit}"
     return Comparison(metric, "lines", CONFIDENCE, first.units, unit, ranked, (), tuple(others))

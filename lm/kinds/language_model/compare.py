@@ -19,6 +19,7 @@ from lm.inference.scoring import score_documents, summarize
 from lm.inference.text_model import common_corpus
 from lm.metrics import resample_ratios
 from lm.metrics.ranking import CONFIDENCE, FEWEST_UNITS, Comparison, Ranked, rank
+from lm.problem.show import ranked_by
 from lm.text import Tokenizer
 from lm.text.tokenizer import UNK, prepare, vocabulary_difference
 
@@ -91,6 +92,10 @@ def compare(
     **others: Any,
 ) -> Comparison:
     require(not others, f"{', '.join(others)} does not apply to a language model. Leave it out.")
+    if preferences := models[0].preferences(data, text_field):
+        scores = [model.evaluate(preferences, split, stride=stride) for model in models]
+        metrics = {"accuracy": "higher", "accuracy_norm": "higher"}
+        return ranked_by(metrics, models, scores, data, seed)
     corpus = common_corpus(models, data, split, text_field)
     entries = [_score(model, corpus, stride) for model in models]
     if all(map(entries[0].shares_vocabulary, entries)):

@@ -183,7 +183,7 @@ def contents(model: Classifier) -> Contents:
     shared = Contents(problem, getattr(inner, "tokenizer", None), {}, facts)
     if hasattr(inner, "save"):
         facts["family"] = type(inner).__name__
-        return shared._replace(fitted=inner, fitted_by=_family(facts["family"]).fit)
+        return shared._replace(fitted=inner, fitted_by=_family(type(inner).__name__).fit)
     return shared._replace(data={"context": inner.context}).with_head(inner.network, inner.params)
 
 

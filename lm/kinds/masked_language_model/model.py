@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -64,14 +64,19 @@ class MaskFiller:
 
     def predict(self, texts: Iterable[str], top: int = 5) -> list[Filled]:
         """Fills each `[MASK]` or `<mask>` with one token. Each gap sees the others as gaps."""
+        return list(self.filled(texts, top))
+
+    def filled(self, texts: Iterable[str], top: int = 5) -> Iterator[Filled]:
+        """`predict`, one text at a time."""
         require(top >= 1, f"Ask for at least 1 guess, not {top}.")
-        parts = [_MASK.split(text) for text in texts]
-        sequences = [self._with_masks(part, number) for number, part in enumerate(parts, 1)]
-        lacking = [number for number, part in enumerate(parts, 1) if len(part) == 1]
-        require(len(lacking) < len(parts), "No input has a gap. Write [MASK] where a token goes.")
+        number = lacking = first = 0
+        for number, text in enumerate(texts, 1):
+            if len(parts := _MASK.split(text)) == 1:
+                lacking, first = lacking + 1, first or number
+            yield self._fill(parts, self._with_masks(parts, number), top)
+        require(lacking < number, "No input has a gap. Write [MASK] where a token goes.")
         if lacking:
-            _log.warning("%d input(s) have no [MASK]; the first is %d.", len(lacking), lacking[0])
-        return [self._fill(part, ids, top) for part, ids in zip(parts, sequences, strict=True)]
+            _log.warning("%d input(s) have no [MASK]; the first is %d.", lacking, first)
 
     def evaluate(
         self,

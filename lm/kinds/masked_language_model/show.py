@@ -1,6 +1,7 @@
 """Filling in masks, and a masked language model's loss."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from lm.problem.panels import Inspected, attention, validation_texts, word_map
 from lm.problem.show import compare as compare
 from lm.readable import visible
 from lm.ui.flags import define_split, given
-from lm.ui.output import print_json, print_scores, print_text
+from lm.ui.output import arriving_batches, print_json, print_scores, print_text
 from lm.ui.panels import Listing, Panel
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ def define_predict(flags: FlagValues) -> None:
 def run_predict(model: "MaskFiller", flags: FlagValues) -> None:
     for source, named in each_file(flags.input):
         texts = read_inputs(source, flags.text_field or "", model.text_field)
-        for text, masks in model.predict(texts, flags.guesses):
+        arriving = itertools.chain.from_iterable(arriving_batches(texts, flags.input, 1))
+        for text, masks in model.filled(arriving, flags.guesses):
             if flags.json:
                 found = [[guess._asdict() for guess in mask] for mask in masks]
                 print_json({**named, "text": text, "masks": found})

@@ -7,7 +7,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data.formats.vector_files import FORMATS
-from lm.experiment.convert import export, mix, quantize
+from lm.experiment.convert import PEFT, export, mix, quantize
 from lm.ui.flags import (
     define_json,
     define_model,
@@ -26,15 +26,15 @@ def define_export(flags: FlagValues) -> None:
     define_model(flags, is_run=False)
     text = "A new folder for a network, or a file such as model.arpa or model.arpa.gz."
     absl_flags.DEFINE_string("output", None, text, required=True, flag_values=flags)
-    text = "Write word vectors, or a network's embedding table, as this kind of text file."
-    absl_flags.DEFINE_enum("format", None, FORMATS, text, flag_values=flags)
+    text = "peft: a LoRA run's adapter. Or a kind of text file, for vectors or an embedding table."
+    absl_flags.DEFINE_enum("format", None, [*FORMATS, PEFT], text, flag_values=flags)
     define_json(flags)
 
 
 def run_export(flags: FlagValues) -> None:
     """Write a model for other tools: an ARPA file, a folder that transformers loads, or vectors.
 
-    usage: lm export --model=M --output=PATH [--format=word2vec|glove]
+    usage: lm export --model=M --output=PATH [--format=peft|word2vec|glove]
     """
     format = export(flags.model, flags.output, flags.trust_code, flags.format or "")
     if flags.json:

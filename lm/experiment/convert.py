@@ -50,6 +50,7 @@ from lm.saved.weights import (
     write_quantized,
 )
 
+PEFT = "peft"
 _SAMPLES = Decoding(max_tokens=128, n=8)
 
 _log = logging.getLogger(__name__)
@@ -78,8 +79,15 @@ def export(model: Any, output: storage.PathLike, trust_code: bool = False, forma
 
     An n-gram model becomes an `arpa` file, which `.gz` compresses. A network becomes a folder of
     `safetensors` that `transformers` loads. Word vectors become `word2vec` text. With a `format`
-    of "word2vec" or "glove", so does the embedding table of any network.
+    of "word2vec" or "glove", so does the embedding table of any network. With "peft", the directory
+    of a LoRA run becomes an adapter.
     """
+    if format == PEFT:
+        from lm.saved.imported import export_adapter  # Imports jax.
+
+        require(_is_path(model), "A loaded model's adapters are merged in. Give the run's path.")
+        export_adapter(open_stored(model, trust_code), output)
+        return PEFT
     if _is_path(model):
         if format:
             model = load_word_vectors(model, trust_code)

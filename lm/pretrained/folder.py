@@ -9,6 +9,7 @@ from lm import storage
 from lm.errors import UserError, require
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+ADAPTER_FILE = "adapter_config.json"
 
 
 class Folder:
@@ -81,7 +82,7 @@ class Folder:
     def lacks(self, file: str) -> UserError:
         return UserError(
             f"{self} has no {file}, so it is not a model in Hugging Face's layout. Give a whole "
-            "model, not an adapter or a GGUF file."
+            "model, or a peft adapter, and not a GGUF file."
         )
 
 

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from lm.errors import UserError
-from lm.pretrained.folder import CONFIG_FILE, Folder
+from lm.pretrained.folder import ADAPTER_FILE, CONFIG_FILE, Folder
 from lm.pretrained.vocabularies import TEMPLATE_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
 from lm.pretrained.weights import INDEX_FILE, WEIGHTS_FILE
 from lm.storage import HUB
@@ -31,7 +31,7 @@ class HubFolder(Folder):
         super().__init__(name)
         self._repository, _, revision = name.removeprefix(HUB).partition("@")
         self._revision, self._answers = revision or "main", True
-        snapshot = self.path(CONFIG_FILE).parent
+        snapshot = self._first_file().parent
         self._revision = self.commit = snapshot.name
         # The client notes a 404 only if it names the commit, and a mirror's may not.
         self._absences = snapshot.parent.parent / ".lm_absent" / self.commit
@@ -78,6 +78,18 @@ class HubFolder(Folder):
                 if isinstance(cached, str):
                     return Path(cached)
             raise self._explained(error, file) from error
+
+    def _first_file(self) -> Path:
+        """A model's config, or else an adapter's."""
+        try:
+            return self.path(CONFIG_FILE)
+        except UserError as error:
+            cached = hub.try_to_load_from_cache
+            with contextlib.suppress(UserError, errors.HFValidationError):
+                was_seen = cached(self._repository, ADAPTER_FILE, revision=self._revision)
+                if isinstance(was_seen, str) or _status(error.__cause__ or error) == 404:
+                    return self.path(ADAPTER_FILE)
+            raise
 
     def _known(self, file: str) -> bool | None:
         """Whether the commit has the file, if the cache can say."""

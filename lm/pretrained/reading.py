@@ -17,6 +17,7 @@ from lm.config.trust import require_sizes
 from lm.data.batches.texts import Prompts
 from lm.errors import UserError, require
 from lm.models import Headed
+from lm.pretrained.adapters import Adapter
 from lm.pretrained.bart import BART
 from lm.pretrained.bert import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
 from lm.pretrained.family import (
@@ -30,13 +31,13 @@ from lm.pretrained.family import (
     decoding_settings,
     expect,
 )
-from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE, BucketFolder, Folder
+from lm.pretrained.folder import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, BucketFolder, Folder
 from lm.pretrained.gpt2 import GPT2
 from lm.pretrained.llama import LLAMA, MISTRAL
 from lm.pretrained.sentences import MODULES_FILE, read_sentence_files
 from lm.pretrained.t5 import T5
-from lm.pretrained.vocabularies import read_tokenizer
-from lm.pretrained.weights import Tree, open_tensors, read_weights, stores_own_output
+from lm.pretrained.vocabularies import TOKENIZER_FILE, read_tokenizer
+from lm.pretrained.weights import Tree, has_weights, open_tensors, read_weights, stores_own_output
 
 WRITTEN = (GPT2, LLAMA, BERT, ROBERTA, DISTILBERT, T5, BART)
 # These two compute what Llama and RoBERTa do, and are written as those.
@@ -47,20 +48,36 @@ _MOST_LABELS = 10**6
 _log = logging.getLogger(__name__)
 
 
-def read_pretrained(model: storage.PathLike) -> Pretrained:
-    """A folder, or `hf:ORG/NAME`. This starts no device, as a run has yet to choose its own."""
-    folder = open_folder(model)
-    given = folder.json(CONFIG_FILE)
-    family = _family(folder, given)
+def read_pretrained(model: storage.PathLike, may_be_bare: bool = False) -> Pretrained:
+    """A folder, or `hf:ORG/NAME`. This starts no device, as a run has yet to choose its own.
+
+    An adapter is merged into its base. If it `may_be_bare`, a folder with no weights gives its
+    settings and no tokenizer, and is refused only when the weights are asked for.
+    """
+    named = open_folder(model)
+    with _naming(named):
+        adapter = Adapter(named) if named.surely_has(ADAPTER_FILE) else None
+        folder = _base_of(adapter) if adapter else named
+        given = folder.json(CONFIG_FILE)
+        family = _family(folder, given)
+        new_head = adapter.settings(family, given) if adapter else {}
+    given |= new_head
+
+    def holder(file: str) -> Folder:
+        """An adapter may come with a tokenizer, or other files, in place of its base's."""
+        return named if adapter and named.has(file) else folder
+
+    is_bare = may_be_bare and not (adapter or folder.commit or has_weights(folder))
     generates = next(iter(family.architectures.values())).task in ("next_token", "translate")
-    generation = folder.json(GENERATION_FILE) if generates else {}
+    generation = holder(GENERATION_FILE).json(GENERATION_FILE) if generates else {}
     with _naming(folder):  # All that can be refused by name is, before the large download.
         config = checked(given, family)
         network = plain(family.network(config)) | {"vocab_size": config["vocab_size"]}
         heads = network["mixer"]["heads"]  # transformers takes this name in every family.
         if (given.get("num_attention_heads") or heads) != heads:
             raise Unsupported("num_attention_heads", given["num_attention_heads"], heads)
-        sentences = read_sentence_files(folder) if _is_pooled(folder, family, config) else None
+        pooling = holder(MODULES_FILE)
+        sentences = read_sentence_files(pooling) if _is_pooled(pooling, family, config) else None
         architecture = _architecture(family, config, sentences is not None)
         usual_head = architecture.head and architecture.head(config)
         head = plain(sentences.head if sentences else usual_head)
@@ -68,33 +85,40 @@ def read_pretrained(model: storage.PathLike) -> Pretrained:
         prompt = _decoder_prompt(config, generation) if architecture.task == "translate" else ()
         prefix = expect("prefix", given.get("prefix") or "", str) if prompt else ""
         lowercase = sentences is not None and sentences.lowercase
-        tokenizer = read_tokenizer(folder, family, config, generation, lowercase)
-    tensors = open_tensors(folder)
+        reading = holder(TOKENIZER_FILE), family, config, generation, lowercase
+        tokenizer: Any = None if is_bare else read_tokenizer(*reading)
+    tensors = {} if is_bare else open_tensors(folder)
+    if adapter:
+        with _naming(named):
+            tensors = adapter.applied(tensors, family, architecture.task)
     require_sizes(folder.name, network, {name: x.get_shape() for name, x in tensors.items()})
     if "tie_word_embeddings" in family.defaults and stores_own_output(tensors, family):
         network["tied"] = False  # As in transformers, whatever the config says.
-    if sentences:  # Some were made from a masked model, and still hold its head.
+    if sentences or new_head:  # One that was made from a masked model may still hold its head.
         family = dataclasses.replace(family, spare=rf"{family.spare}|(cls\.|lm_head\.|vocab_).*")
 
     def read_params() -> Tree:
+        found = tensors or open_tensors(folder)
         try:
             shapes = _shapes(network, head, len(labels))
-            return read_weights(tensors, shapes, family, architecture, folder.name)
+            return read_weights(found, shapes, family, architecture, named.name)
         except UserError as error:
             raise UserError(
-                f"The tensors of {folder} do not fit its {CONFIG_FILE}. {error} Give the weights "
+                f"The tensors of {named} do not fit its {CONFIG_FILE}. {error} Give the weights "
                 "and the config of one model."
             ) from None
 
-    tokenizer.generation = decoding_settings(given | generation) if generates else {}
-    if suggested := ", ".join(f"{key}={value}" for key, value in tokenizer.generation.items()):
+    decoding = decoding_settings(given | generation) if generates else {}
+    if tokenizer:
+        tokenizer.generation = decoding
+    if suggested := ", ".join(f"{key}={value}" for key, value in decoding.items()):
         _log.info("%s suggests %s. In lm, the flags alone set decoding.", folder, suggested)
     length = min(network["context"], (sentences and sentences.length) or network["context"])
     parts = network, head, tokenizer, read_params, length, labels, prompt
     prefix = prefix if prefix.strip() else ""  # Only a pipeline gives BART its lone space.
     prompts = sentences.prompts if sentences else Prompts()
-    more = prefix, folder.commit, prompts, not given.get(SORTED_LABELS)
-    return Pretrained(folder.name, architecture.task, *parts, *more)
+    more = prefix, named.commit, prompts, not given.get(SORTED_LABELS)
+    return Pretrained(named.name, architecture.task, *parts, *more)
 
 
 def open_folder(model: storage.PathLike) -> Folder:
@@ -104,9 +128,22 @@ def open_folder(model: storage.PathLike) -> Folder:
 
         return HubFolder(name)
     folder = BucketFolder(name) if storage.is_remote(name) else Folder(name)
-    if not folder.has(CONFIG_FILE):
+    if not (folder.has(CONFIG_FILE) or folder.has(ADAPTER_FILE)):
         raise folder.lacks(CONFIG_FILE)
     return folder
+
+
+def _base_of(adapter: Adapter) -> Folder:
+    if adapter.folder.has(CONFIG_FILE) and has_weights(adapter.folder):
+        return adapter.folder
+    name = adapter.base()
+    try:
+        base = open_folder(name)
+    except UserError as error:
+        raise UserError(f"{adapter.folder} is an adapter, and needs its base. {error}") from error
+    if not base.has(CONFIG_FILE):
+        raise base.lacks(CONFIG_FILE)
+    return base
 
 
 def _is_pooled(folder: Folder, family: Family, config: Config) -> bool:

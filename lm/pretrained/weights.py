@@ -78,8 +78,16 @@ class Tensor:
 
 def open_tensors(folder: Folder) -> dict[str, Slice]:
     """Every tensor by its name. Only the files' headers are read."""
+    return open_files(folder, _weight_files(folder))
+
+
+def has_weights(folder: Folder) -> bool:
+    return folder.has(WEIGHTS_FILE) or folder.has(INDEX_FILE)
+
+
+def open_files(folder: Folder, files: Iterable[str]) -> dict[str, Slice]:
     tensors: dict[str, Slice] = {}
-    for file in _weight_files(folder):
+    for file in files:
         path = folder.path(file)
         try:
             opened = safetensors.safe_open(path, "numpy")
@@ -137,8 +145,12 @@ class _Place:
         shape = (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
         return (1, *shape) if self.row else shape[::-1] if self.transposed else shape
 
+    def joined(self) -> np.ndarray:
+        joined = np.concatenate([np.asarray(x, np.float32) for x in self.parts.values()], -1)
+        return np.ascontiguousarray(joined.T if self.transposed else joined.reshape(self.shape))
 
-def _plain_name(name: str, family: Family) -> str:
+
+def plain_name(name: str, family: Family) -> str:
     """One spelling for a tensor: that of a model with no head, with no TensorFlow in it."""
     name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
     return name.removeprefix(family.prefix)
@@ -146,7 +158,7 @@ def _plain_name(name: str, family: Family) -> str:
 
 def stores_own_output(tensors: Mapping[str, Slice], family: Family) -> bool:
     """Whether there is an output layer that is no mere copy of the embedding table."""
-    given = {_plain_name(name, family): stored for name, stored in tensors.items()}
+    given = {plain_name(name, family): stored for name, stored in tensors.items()}
     output, table = given.get("lm_head.weight"), given.get(family.copies["lm_head.weight"])
     return output is not None and table is not None and not are_equal(output, table)
 
@@ -160,10 +172,10 @@ def read_weights(
 ) -> Tree:
     """A tree like `shapes`, of `Tensor`s. Raises one error that names all that do not fit."""
     places = {
-        _plain_name(n, family): (n, p) for n, p in _places(shapes, family, architecture).items()
+        plain_name(n, family): (n, p) for n, p in places_of(shapes, family, architecture).items()
     }
-    given = {_plain_name(name, family): name for name in tensors}
-    extra = [name for name in tensors if given[_plain_name(name, family)] != name]
+    given = {plain_name(name, family): name for name in tensors}
+    extra = [name for name in tensors if given[plain_name(name, family)] != name]
     for copy, original in family.copies.items():
         if copy in given and copy not in places:
             name = given.pop(copy)
@@ -202,17 +214,12 @@ def named_weights(
     params: Tree, family: Family, architecture: Architecture
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Their tensors, in float32, made one at a time."""
-    for name, place in _places(params, family, architecture).items():
-        joined = np.concatenate([np.asarray(x, np.float32) for x in place.parts.values()], -1)
-        joined = joined.T if place.transposed else joined.reshape(place.shape)
+    for name, place in places_of(params, family, architecture).items():
         bare = architecture.task == "embed"
-        yield (
-            _plain_name(name, family) if bare else name,
-            require_finite(np.ascontiguousarray(joined), name),
-        )
+        yield plain_name(name, family) if bare else name, require_finite(place.joined(), name)
 
 
-def _places(tree: Tree, family: Family, architecture: Architecture) -> dict[str, _Place]:
+def places_of(tree: Tree, family: Family, architecture: Architecture) -> dict[str, _Place]:
     table = {**family.weights, **{f"head/{our}": n for our, n in architecture.weights.items()}}
     order = {ours: index for index, ours in enumerate(table)}
     found = []

@@ -1,13 +1,17 @@
 """From one of our models to a folder that `transformers` loads, if some family can describe it."""
 
 import dataclasses
+import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import safetensors.numpy
 from etils import epath
 from flax import linen as nn
+from flax import traverse_util
 
 from lm import storage
 from lm.config import build
@@ -15,11 +19,12 @@ from lm.config.specs import foreign_calls
 from lm.errors import UserError, require
 from lm.layers import MLP, Attention, Positions
 from lm.layers.positions import position_encoding
-from lm.layers.weights import unpacked
+from lm.layers.weights import full, unpacked
 from lm.models import Encoder, EncoderDecoder
+from lm.pretrained.adapters import ADAPTER_WEIGHTS, adapter_of
 from lm.pretrained.family import Architecture, Config, Family, Pretrained, checked, inner_width
-from lm.pretrained.folder import CONFIG_FILE, GENERATION_FILE
-from lm.pretrained.reading import SORTED_LABELS, WRITTEN
+from lm.pretrained.folder import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE
+from lm.pretrained.reading import SORTED_LABELS, WRITTEN, open_folder, read_pretrained
 from lm.pretrained.sentences import sentence_files, sentence_head
 from lm.pretrained.vocabularies import (
     TEMPLATE_FILE,
@@ -27,7 +32,7 @@ from lm.pretrained.vocabularies import (
     TOKENIZER_SETTINGS_FILE,
     portable,
 )
-from lm.pretrained.weights import INDEX_FILE, WEIGHTS_FILE, named_weights
+from lm.pretrained.weights import INDEX_FILE, WEIGHTS_FILE, Tree, named_weights
 from lm.text.imported import ImportedTokenizer
 
 SHARD_BYTES = 2 * 10**9  # About this much is in memory, twice, while a file is written.
@@ -36,11 +41,74 @@ _INCIDENTAL = {"parent", "name", "dropout", "locked_dropout", "word_dropout", "e
 _INCIDENTAL |= {"zero_init", "remat", "scan", "dtype", "kernel", "outputs"}
 _AS_IT_IS = "To move or share it as it is, copy its directory, which is self-contained."
 
+_log = logging.getLogger(__name__)
+
 
 def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
     """Writes float32 weights."""
     storage.new_folder(output)
-    family, architecture, config, _ = _find_fit(model)
+    fit = _find_fit(model)
+    files = _files(model, fit)
+    params = unpacked(model.read_params())
+    with storage.output_folder(output, last=CONFIG_FILE) as folder:
+        _write_weights(folder, named_weights(params, fit.family, fit.architecture))
+        _write_files(folder, files)
+
+
+def write_adapter(
+    base: Pretrained, factors: Tree, scale: float, origin: str, output: storage.PathLike
+) -> None:
+    """Writes `scale * down @ up` for `peft`, as an adapter of the model `origin`.
+
+    If that is not `base`, as a quantized folder or a run is not, `base` is written too.
+    """
+    final = storage.new_folder(output)
+    fit, params = _find_fit(base), base.read_params()
+    files = _files(base, fit)
+    shapes = jax.eval_shape(unpacked, params) | {"head": unpacked(params.get("head", {}))}
+    config, tensors = adapter_of(shapes, factors, scale, fit.family, fit.architecture)
+    with storage.output_folder(output, last=ADAPTER_FILE) as folder:
+        if not _is_same(origin, base):
+            _log.info("transformers cannot load the run's base as it is. It goes in base/.")
+            write_pretrained(base, folder / "base")
+            origin = os.fspath(final / "base")
+        name, revision = os.fspath(storage.as_path(origin)), ""
+        if origin.startswith(storage.HUB):
+            name, _, revision = origin.removeprefix(storage.HUB).partition("@")
+        config |= {"base_model_name_or_path": name, "revision": revision or None}
+        del files[CONFIG_FILE]  # With one, transformers would look here for the base's weights.
+        _write_files(folder, files | {ADAPTER_FILE: config})
+        content = safetensors.numpy.save(tensors, {"format": "pt"})
+        storage.write_bytes(folder / ADAPTER_WEIGHTS, content)
+
+
+def _is_same(origin: str, base: Pretrained) -> bool:
+    """Whether `origin` is a whole model in their layout, and is `base` but for a head's weights."""
+
+    def described(model: Pretrained) -> tuple[Any, ...]:
+        head = model.head and _settings(build(model.head), "head")
+        return model.task, model.labels, _network_settings(build(model.network)), head
+
+    def body(model: Pretrained) -> dict[str, Any]:
+        return traverse_util.flatten_dict((params := model.read_params()).get("body", params))
+
+    try:
+        if open_folder(origin).surely_has(ADAPTER_FILE):
+            return False
+        other = read_pretrained(origin)
+        theirs, ours = body(other), body(base)
+    except UserError:
+        if origin.startswith(storage.HUB):  # It is there, and only out of reach.
+            raise
+        return False
+    return described(other) == described(base) and all(
+        np.array_equal(theirs[name], np.asarray(full(x), np.float32)) for name, x in ours.items()
+    )
+
+
+def _files(model: Pretrained, fit: "Fit") -> dict[str, Any]:
+    """All but the weights, by name: a text, or else JSON."""
+    family, config = fit.family, dict(fit.config)
     tokenizer = portable(model.tokenizer, causal=model.task == "next_token")
     require(
         config.get("pad_token_id", tokenizer.pad_id) == tokenizer.pad_id,
@@ -49,7 +117,7 @@ def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
     )
     ids = _token_ids(model, tokenizer)
     config |= ids | {"eos_token_id": tokenizer.eos_id, "dtype": "float32"}
-    files = {TOKENIZER_SETTINGS_FILE: _tokenizer_settings(model, tokenizer)}
+    files: dict[str, Any] = {TOKENIZER_SETTINGS_FILE: _tokenizer_settings(model, tokenizer)}
     if model.labels:
         config["id2label"] = dict(enumerate(model.labels))
         config["label2id"] = {label: id for id, label in enumerate(model.labels)}
@@ -63,14 +131,15 @@ def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
         files |= sentence_files(
             build(model.head), model.network["width"], model.length, model.prompts
         )
+    files |= {TEMPLATE_FILE: tokenizer.chat_template} if tokenizer.chat_template else {}
+    return files | {TOKENIZER_FILE: tokenizer.definition, CONFIG_FILE: config}
 
-    params = unpacked(model.read_params())
-    with storage.output_folder(output, last=CONFIG_FILE) as folder:
-        _write_weights(folder, named_weights(params, family, architecture))
-        storage.write_bytes(folder / TOKENIZER_FILE, tokenizer.definition.encode())
-        if tokenizer.chat_template:
-            storage.write_bytes(folder / TEMPLATE_FILE, tokenizer.chat_template.encode())
-        for name, content in (files | {CONFIG_FILE: config}).items():
+
+def _write_files(folder: epath.Path, files: Mapping[str, Any]) -> None:
+    for name, content in files.items():
+        if isinstance(content, str):
+            storage.write_bytes(folder / name, content.encode())
+        else:
             storage.write_json(folder / name, content)
 
 

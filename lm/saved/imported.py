@@ -1,5 +1,6 @@
 """Between Hugging Face models and `Stored` ones. An architecture stands for a problem."""
 
+import dataclasses
 from typing import Any
 
 from lm import storage
@@ -10,7 +11,12 @@ from lm.data.batches.texts import Prompts
 from lm.errors import require
 from lm.pretrained import Pretrained, read_pretrained, write_pretrained
 from lm.pretrained.family import Task
+from lm.pretrained.writing import write_adapter
+from lm.saved.directory import RunDirectory
 from lm.saved.stored import DATA_DEFAULTS, Stored
+from lm.saved.weights import trained_params
+from lm.tasks.frozen import merged
+from lm.tasks.lora import ADAPTERS, attached
 
 _PROBLEMS: dict[Task, str] = {
     "next_token": "lm.kinds.language_model.LanguageModelling",
@@ -30,9 +36,9 @@ _TASKS: dict[tuple[str, bool], Task] = {  # By the outermost part, and whether t
 }
 
 
-def open_imported(model: storage.PathLike) -> Stored:
+def open_imported(model: storage.PathLike, may_be_bare: bool = False) -> Stored:
     """A folder in Hugging Face's layout, or `hf:ORG/NAME`."""
-    found = read_pretrained(model)
+    found = read_pretrained(model, may_be_bare)
     split = "file" if found.task == "next_token" else "lines"
     prefix = {"prefix": found.prefix} if found.prefix else {}
     config = {
@@ -52,6 +58,29 @@ def open_imported(model: storage.PathLike) -> Stored:
 
 def export_network(stored: Stored, output: storage.PathLike) -> None:
     """Writes a folder that `transformers` loads, if the settings are those of a family."""
+    write_pretrained(_as_pretrained(stored), output)
+
+
+def export_adapter(stored: Stored, output: storage.PathLike) -> None:
+    """Writes the factors of a LoRA run, for `peft` to load onto its base."""
+    run = RunDirectory(stored.name)
+    lora, origin = stored.config.get("lora", {}), stored.config.get("init", "")
+    require(
+        lora.get("rank") and run.has_weights and not run.weights.exists(),
+        f"{stored.name} is not a LoRA run with a checkpoint, so it has no adapter. Give the "
+        "run's own directory, or leave out --format.",
+    )
+    params = trained_params(run, run.read())
+    factors, scale = params.pop(ADAPTERS), lora["alpha"] / lora["rank"]
+    of_head = {"head": factors.pop("head")} if "head" in factors else {}  # It is saved whole.
+    base = merged(attached(params | {ADAPTERS: of_head}, scale))
+    if commit := run.commits().get(origin):
+        origin = f"{origin.partition('@')[0]}@{commit}"
+    frozen = dataclasses.replace(stored, read_params=lambda: base)
+    write_adapter(_as_pretrained(frozen), factors, scale, origin, output)
+
+
+def _as_pretrained(stored: Stored) -> Pretrained:
     config, tokenizer = stored.config, stored.tokenizer
     assert tokenizer is not None, "a network has a tokenizer"
     task = _task(stored)
@@ -63,7 +92,7 @@ def export_network(stored: Stored, output: storage.PathLike) -> None:
     prefix = config["problem"].get("prefix", "")
     prompts = Prompts(**stored.facts.get("prompts", {}))
     numbered = task != "classify" or stored.facts.get("numbered", "text_field" not in stored.facts)
-    write_pretrained(Pretrained(stored.name, task, *parts, prefix, "", prompts, numbered), output)
+    return Pretrained(stored.name, task, *parts, prefix, "", prompts, numbered)
 
 
 def _task(stored: Stored) -> Task:

@@ -23,7 +23,7 @@ from lm.inference.text_model import common_markers
 from lm.saved.directory import RunDirectory
 from lm.saved.placement import MeshLike, Placement, as_trained
 from lm.saved.stored import Stored, Tree
-from lm.saved.weights import is_quantized, open_quantized, read_arrays, shapes_in
+from lm.saved.weights import is_quantized, open_quantized, read_arrays, shapes_in, trained_params
 from lm.storage import HUB
 from lm.training.manifest import CheckpointFiles, Damaged
 
@@ -31,6 +31,7 @@ _commits = contextvars.ContextVar[dict[str, str]]("commits")
 FORMAT = 1
 MIXTURE_FILE = "mixture.json"
 COMPONENTS = "components"
+ADAPTER_FILE = "adapter_config.json"  # By which a folder is known as peft's.
 
 
 def load(
@@ -99,7 +100,9 @@ def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
         f"{model} has the checkpoints of lm.training.train, which do not say what model they are "
         "for. Write the model with lm.save(model, DIR).",
     )
-    return _open_imported(model) if directory.is_foreign else _open_run(directory, trust_code)
+    if directory.is_foreign or (not directory.has_begun and (path / ADAPTER_FILE).exists()):
+        return _open_imported(model)
+    return _open_run(directory, trust_code)
 
 
 @contextlib.contextmanager
@@ -118,9 +121,14 @@ def open_placed(model: storage.PathLike, trust_code: bool, placement: Placement)
 
 
 def open_origin(model: storage.PathLike, trust_code: bool) -> Stored:
-    """`open_stored` for `init`, which both a config and its run need. The Hub is asked once."""
+    """`open_stored` for `init`, which both a config and its run need. The Hub is asked once.
+
+    A `config.json` alone will do for a config, and so for a dry run. It has no `params` to give.
+    """
     if str(model).startswith(HUB):
         return _open_on_hub(str(model), _open_imported_once)
+    if RunDirectory(model).is_foreign:
+        return _open_imported(model, may_be_bare=True)
     return open_stored(model, trust_code)
 
 
@@ -136,10 +144,10 @@ def _open_on_hub(name: str, open_model: Callable[[str], Stored]) -> Stored:
     return dataclasses.replace(stored, name=name)
 
 
-def _open_imported(model: storage.PathLike) -> Stored:
+def _open_imported(model: storage.PathLike, may_be_bare: bool = False) -> Stored:
     from lm.saved.imported import open_imported  # Imports jax.
 
-    return open_imported(model)
+    return open_imported(model, may_be_bare)
 
 
 _open_imported_once = functools.lru_cache(maxsize=1)(_open_imported)
@@ -186,18 +194,6 @@ def _read_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
     if ADAPTERS in params:
         return merged(attached(params, config["lora"]["alpha"] / config["lora"]["rank"]))
     return merged(params) if config.get("freeze") else params
-
-
-def trained_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
-    """Those of the checkpoint that loads, as the trainer held them, less any teacher's."""
-    from lm.tasks.distil import without_teacher
-    from lm.tasks.frozen import from_arrays
-    from lm.training.checkpoints import Checkpoints
-
-    saved = Checkpoints(directory.path, lazy=True)
-    count = record["config"]["train"].get("average", 1)
-    params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
-    return from_arrays(without_teacher(params), record["facts"].get("roles"))
 
 
 def is_mixture(model: storage.PathLike) -> bool:

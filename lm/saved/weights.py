@@ -1,8 +1,9 @@
-"""Models that are stored without checkpoints: by `lm.save`, in a mixture, or quantized."""
+"""A stored model's weights: in a run's checkpoints, by `lm.save`, in a mixture, or quantized."""
 
 import contextlib
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,18 @@ def read_arrays(file: epath.Path, digest: str) -> Tree:
         if x.dtype.kind == "f":
             require_finite(x, f"{name} of {file}")
     return traverse_util.unflatten_dict(arrays, sep="/")
+
+
+def trained_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
+    """Those of the checkpoint that loads, as the trainer held them, less any teacher's."""
+    from lm.tasks.distil import without_teacher
+    from lm.tasks.frozen import from_arrays
+    from lm.training.checkpoints import Checkpoints
+
+    saved = Checkpoints(directory.path, lazy=True)
+    count = record["config"]["train"].get("average", 1)
+    params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
+    return from_arrays(without_teacher(params), record["facts"].get("roles"))
 
 
 def digest_of(params: Tree) -> str:

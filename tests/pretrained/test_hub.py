@@ -9,7 +9,9 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from check_pretrained import compare
 from huggingface_hub import constants, hf_hub_download
 from tiny_models import sentence_model, write_json, write_model
@@ -282,3 +284,17 @@ def test_distilgpt2_agrees_with_transformers():
     name = "distilbert/distilgpt2"
     [row] = compare(hub_model(name), original=name)
     assert row["passed"], row
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_an_adapter_fetches_its_base_and_cannot_name_a_local_one(hub, tmp_path, mirror):
+    base, hub.mirror = write_model(tmp_path / "tiny", "gpt2"), mirror
+    saved = {"base_model.model.transformer.ln_f.bias": np.ones(8, np.float32)}
+    for name, named in {"tuned": "org/tiny", "prying": str(base)}.items():
+        write_json(tmp_path / name / "adapter_config.json", {"base_model_name_or_path": named})
+        safetensors.numpy.save_file(saved, tmp_path / name / "adapter_model.safetensors")
+    with pytest.raises(UserError, match="neither a folder that it can use"):
+        read_pretrained("hf:org/prying")
+    for _ in range(2):  # And then from the cache.
+        assert np.all(read_pretrained("hf:org/tuned").read_params()["final_norm"]["bias"][:] == 1)
+        hub.failing[".*"] = itertools.repeat(503)

@@ -19,6 +19,7 @@ from lm.errors import require
 CALL = "call"
 TRUST = "trust_code"
 
+_LAYER = re.compile(r"(?:params/)?(?:body/)?(?:(encoder/)|decoder/|forward/)?stack/layer_(\d+)/")
 _LAYERS = r"lm\.(layers|models)"
 # By the section of a config: the packages whose public classes it may name, at any depth.
 _CLASSES = {
@@ -98,6 +99,13 @@ def require_sizes(
 
     if shapes:  # If they are missing, reading them says so.
         check(network, "model.")
+    for found in filter(None, map(_LAYER.match, shapes if "layers" in network else ())):
+        key = "encoder_layers" if found[1] and network.get("encoder_layers") else "layers"
+        require(
+            not str(network[CALL]).startswith("lm.") or int(found[2]) < network[key],
+            f"The weights of {model} have more layers than its config, which makes model.{key} "
+            f"{network[key]:,}. Give the weights and the config of one model.",
+        )
 
 
 def is_part(name: str, place: tuple[str, ...] | None = None) -> bool:

@@ -146,7 +146,9 @@ def test_a_mixture_takes_nothing_but_its_models(released):
 
 
 @pytest.mark.parametrize("file", ["llama/config.json", "int8/quantized.json"])
-@pytest.mark.parametrize(("key", "size"), [("layers", 10**7), ("vocab_size", 10**10)])
+@pytest.mark.parametrize(
+    ("key", "size"), [("layers", 10**7), ("layers", 0), ("vocab_size", 10**10)]
+)
 def test_a_claim_that_the_weights_do_not_bear_out_is_refused(released, file, key, size):
     record = json.loads(Path(file).read_text())
     record["config"]["model"][key] = size

@@ -46,9 +46,10 @@ class TaggingScores(Scores):
     examples: int  # Sentences.
     words: int  # Those that have a tag, over which `accuracy` and `ece` are taken.
     accuracy: float
-    f1: float  # Of all the entities, if the tags mark any. Otherwise the mean over the tags.
+    f1: float
     precision: float
     recall: float
+    average: str  # What those three are: "over entities", if the tags mark any, or "mean of tags".
     ece: float
     scheme: str  # How the tags mark entities, or "".
     classes: dict[str, ClassScores]  # Each kind of entity, or else each tag.
@@ -141,6 +142,7 @@ class Tagger:
             f1=overall.f1,
             precision=overall.precision,
             recall=overall.recall,
+            average="over entities" if data.scheme else "mean of tags",
             ece=words.ece,
             scheme=self.scheme or data.scheme,
             classes=classes,

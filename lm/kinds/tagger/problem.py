@@ -93,8 +93,9 @@ class Tagging(Problem):
         count = max(np.sum(words * model.parameters <= VALID_WORK), 1)
         scores = model.evaluate(data.valid.select(np.arange(count) * len(words) // count))
         figures = {name: getattr(scores, name) for name in ("examples", "accuracy", "f1", "ece")}
+        what = "" if scores.scheme else ", where f1 is the mean of the tags' and not of entities"
         return Summary(
-            f"on {count:,} of the {len(words):,} validation sentences",
+            f"on {count:,} of the {len(words):,} validation sentences{what}",
             {"parameters": model.parameters, **figures},
             "predict --input=FILE",
         )

@@ -44,7 +44,10 @@ def run_eval(model: "Tagger", flags: FlagValues) -> None:
     if flags.json:
         print_json(figures)
         return
-    print_table(row for row in figures.items() if not isinstance(row[1], dict) and row[1] != "")
+    what = figures.pop("average")
+    names = {} if scores.scheme else {n: f"{n} ({what})" for n in ("f1", "precision", "recall")}
+    shown = (row for row in figures.items() if not isinstance(row[1], dict) and row[1] != "")
+    print_table((names.get(name, name), value) for name, value in shown)
     print()
     print_table(
         ((name, *dataclasses.astuple(own)) for name, own in scores.classes.items()),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -112,6 +113,21 @@ def repeated_passages(train: Iterable[Part], valid: Iterable[Part], size: int) -
                 start = spans.pop()[0]
             spans.append((start, stop))
     return np.array(spans, np.int64).reshape(-1, 2)
+
+
+def repeated_lines(train: str, valid: str, shortest: int) -> np.ndarray:
+    """As `repeated_passages`, for whole lines of at least `shortest` characters."""
+    long = re.compile(f"^.{{{shortest},}}", re.MULTILINE)
+    known = set(map(normal_form, long.findall(train)))
+    spans = [line.span() for line in long.finditer(valid) if normal_form(line[0]) in known]
+    return np.array(spans, np.int64).reshape(-1, 2)
+
+
+def joined(*spans: np.ndarray) -> np.ndarray:
+    """Their union, in order."""
+    starts, stops = np.sort(np.concatenate(spans), axis=0).T
+    gaps = np.flatnonzero(starts[1:] > stops[:-1] + 1)
+    return np.stack([starts[[0, *gaps + 1]], stops[[*gaps, -1]]], 1)
 
 
 def _hash_batches(parts: Iterable[Part]) -> Iterator[np.ndarray]:

@@ -173,8 +173,8 @@ class Corpus:
         """Nine tenths to train on and a tenth to validate on.
 
         That is every tenth distinct line or record, with its copies. Of running text, or of fewer
-        than ten documents, it is the last tenth of the characters, less long passages that are in
-        the other nine. Without `group_copies`, copies count as any other text does.
+        than ten documents, it is the last tenth of the characters, less what `_repeats` the
+        other nine. Without `group_copies`, copies count as any other text does.
         """
         names = f"the training part of {self}", f"the held-out tenth of {self}"
         apart = self._distinct_tenth() if group_copies and self._has_documents else b""
@@ -190,8 +190,14 @@ class Corpus:
         train, valid = self._stretch(names[0], 0, cut), self._stretch(names[1], cut, size)
         if not group_copies:
             return train, valid
-        passages = functools.partial(copies.repeated_passages, train._parts(), valid._parts(), cut)
-        return train, valid._without(self._remembered("passages", passages).tolist(), train)
+        repeats = self._remembered("passages", lambda: valid._repeats(train))
+        if fresh := valid._without(repeats, share=0.1):
+            fresh._apart_from = train
+            return train, fresh
+        # The tenth is all repeats, as in a file that was pasted twice. So its copies go with it.
+        if rest := train._without(self._remembered("copied", lambda: train._repeats(valid)), 0.5):
+            valid._apart_from = rest
+        return rest or train, valid
 
     def overlap(self, train: "Corpus") -> float:
         """The share of this corpus that is in `train` too.
@@ -242,17 +248,25 @@ class Corpus:
             np.savez(writer, found=found)
         return found
 
-    def _without(self, spans: list[list[int]], train: "Corpus") -> "Corpus":
-        """Less `train`'s passages. If next to nothing would be left, all stays: see `overlap`."""
-        rest = self
-        if spans:
-            left = sum(len(part[0].strip()) for part in chunking.without(self._parts(), spans))
-            if left < copies.PASSAGE_LETTERS:
-                return self
-            _log.info("Leaving %d passage(s) of the training text out of %s.", len(spans), self)
-            rest = self._select(self._name, lambda p: chunking.bounded(chunking.without(p, spans)))
-        rest._apart_from = train
-        return rest
+    def _repeats(self, other: "Corpus") -> np.ndarray:
+        """`[N, 2]`: the spans of long passages that `other` has, and of long lines if many are."""
+        size, other_size = self.summary.characters, other.summary.characters
+        spans = copies.repeated_passages(other._parts(), self._parts(), other_size)
+        if size + other_size > _REMEMBERED_BYTES:
+            return spans
+        text, others = ("".join(part[0] for part in each._parts()) for each in (self, other))
+        lines = copies.repeated_lines(others, text, _LONG_LINE)
+        return copies.joined(spans, lines) if 20 * np.diff(lines).sum() > size else spans
+
+    def _without(self, repeats: np.ndarray, share: float) -> "Corpus | None":
+        """None if less than this `share` of it would be left, or next to nothing."""
+        if not (spans := repeats.tolist()):
+            return self
+        left = sum(len(part[0].strip()) for part in chunking.without(self._parts(), spans))
+        if left < max(copies.PASSAGE_LETTERS, share * self.summary.characters):
+            return None
+        _log.info("Leaving %d repeated passage(s) out of %s.", len(spans), self)
+        return self._select(self._name, lambda p: chunking.bounded(chunking.without(p, spans)))
 
     def _long_lines(self) -> Iterator[str]:
         blocks = (text + "\n" * last for text, _, last, _ in self._parts())

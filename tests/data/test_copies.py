@@ -114,8 +114,16 @@ def test_running_text_leaves_repeated_passages_out_of_validation_alone(gap):
     assert valid.overlap(train) == 0
 
 
+@pytest.mark.parametrize("again", [slice(None), slice(None, None, -1), slice(None, None, -20)])
+def test_lines_that_come_twice_in_running_text_are_on_one_side(again):
+    lines = sentences(300)
+    parts = Corpus.from_text("\n".join(lines + lines[again])).hold_out()
+    train, valid = ({line for line in lines if line in texts(part)[0]} for part in parts)
+    assert not train & valid and len(valid) >= 10 and len(train | valid) >= len(lines) - 3
+
+
 def test_running_text_that_is_all_repeats_stays_and_says_so():
-    text = "\n".join(sentences(300) * 2)
+    text = "\n".join(sentences(30) * 20)
     train, valid = Corpus.from_text(text).hold_out()
     assert texts(valid) == [text[int(0.9 * len(text)) :]]
     assert valid.overlap(train) > 0.97

@@ -118,7 +118,7 @@ class Classifier:
             targets,
             self.labels,
             usual,
-            relabel=f"{self.relabel},{relabel or ''}",
+            relabel=",".join(filter(None, [self.relabel, relabel])),
             numbered=self.numbered,
             pairs=self.paired is not False,
         )

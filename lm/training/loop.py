@@ -55,6 +55,7 @@ def train(
     trainable: Callable[[str], bool] | None = None,
     roles: Roles | None = None,
     rollout: Rollout | None = None,
+    prepare: Callable[[Tree], Tree] | None = None,
     hooks: Sequence[Callable[[Metrics], None]] = (),
 ) -> Outcome:
     """Trains to `options.steps`, going on from the newest good checkpoint in `workdir`.
@@ -72,6 +73,8 @@ def train(
       roles: By a parameter's name, a role in place of the one that its layer declares.
       rollout: Makes the batch of each step, and of validation. `data` and `valid` then hold its
         prompts, which are also what the task's `init` is given.
+      prepare: Completes the first parameters, on the mesh and in every process, as by storing in a
+        frozen one what the untrained model makes of the data. A resume finds that in a checkpoint.
       hooks: Each is called with every row of metrics, in process 0. One that has a method
         `after_step(step, metrics)` is also given each step's `Mean`s, which may not be ready yet.
     """
@@ -98,6 +101,7 @@ def train(
                 require_within(progress.step, options.steps, workdir)
                 if state is None:
                     state = stepper.init(params)
+                    state = state._replace(params=prepare(state.params)) if prepare else state
                 else:
                     _log.info("Resuming from step %d of %d.", progress.step, options.steps)
                 attempt = _Attempt(

@@ -36,7 +36,7 @@ from lm.problem.panels import attention, word_map
 from lm.ui.decoding_flags import decoding_from
 from lm.ui.figures import check_plot
 from lm.ui.flags import define_label_field, define_split
-from lm.ui.output import arriving_batches, print_json, print_table
+from lm.ui.output import arriving_batches, print_json, print_scores, print_table
 from lm.ui.texts import print_results, print_scored, print_stream
 
 FLAG_GROUP = "For a language model"
@@ -84,12 +84,17 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
         model = dataclasses.replace(model, model=Sliding(model.model, size, max(size // 2, 1)))
     if flags.temperature != 1:
         model = tempered(model, flags.temperature)
-    pairs = model.pairs(flags.data, flags.targets, flags.text_field, flags.label_field)
+    fields = flags.text_field, flags.label_field
+    preferences = None if flags.targets else model.preferences(flags.data, *fields)
+    pairs = None if preferences else model.pairs(flags.data, flags.targets, *fields)
     calibrates = flags.calibration or flags.calibration_data or flags.calibration_plot
     require(
-        not (pairs and (modes or calibrates)),
+        not ((pairs or preferences) and (modes or calibrates)),
         "Calibration and ablation read plain text, not chats or pairs. Give a --text_field.",
     )
+    if preferences:
+        scores = model.evaluate(preferences, flags.split, stride=flags.stride)
+        return print_scores(vars(scores) | {"parameters": model.parameters}, flags.json)
     corpus = model.corpus(flags.data, flags.split, flags.text_field)
     evaluation = evaluate(model, pairs or corpus, flags.split, stride=flags.stride)
     if evaluation.zero_probability:

@@ -33,7 +33,7 @@ def distilled(setup: Setup, plan: Plan, teacher: NextToken | None = None) -> Pla
     return plan._replace(task=task)
 
 
-def _open_teacher(setup: Setup) -> Stored:
+def open_teacher(setup: Setup) -> Stored:
     """It computes in the precision that it was trained in."""
     teacher = open_stored(setup.distil.teacher, setup.distil.trust_code)
     dtype = teacher.config["model"].get("dtype", "auto")
@@ -42,7 +42,7 @@ def _open_teacher(setup: Setup) -> Stored:
 
 def language_teacher(setup: Setup, problem: Problem, tokenizer: Tokenizer | None) -> Stored:
     """`tokenizer` is the student's, if it has one already. Otherwise it takes the teacher's."""
-    teacher = _open_teacher(setup)
+    teacher = open_teacher(setup)
     require(
         teacher.made_by(problem) and not teacher.fitted,
         f"{teacher.name} is not a neural language model, so it cannot teach one. Change "
@@ -68,9 +68,8 @@ def taught_by(setup: Setup, plan: Plan, teacher: Stored) -> Plan:
     return distilled(setup, plan, NextToken(network, streams and setup.data.carry))
 
 
-def soft_labels(setup: Setup, texts: Sequence[str], labels: Sequence[str]) -> np.ndarray:
+def soft_labels(teacher: Any, texts: Sequence[str], labels: Sequence[str]) -> np.ndarray:
     """The teacher's log-probabilities, `[N, K]`. It may be a classifier of any kind."""
-    teacher = _open_teacher(setup).load()
     require_kind(teacher, ["classifier"])
     theirs = unify(teacher.labels, labels, teacher.name)
     require(

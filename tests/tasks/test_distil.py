@@ -76,3 +76,18 @@ def test_a_teacher_computes_in_the_precision_that_it_was_trained_in(tmp_path):
     config = lm.load_config("text", settings | {"distil.teacher": str(tmp_path / "teacher")})
     plan = resolve(*read_data(config), RunDirectory(tmp_path / "student")).plan
     assert plan.task.task.teacher.model.dtype == "bfloat16"
+
+
+def test_a_teacher_does_not_pass_on_the_labels_of_the_validation_rows(tmp_path):
+    rows = (f"word{i} {['good', 'bad'][i % 2]},{i % 2}\n" for i in range(40))
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(rows))
+    data = {"data.train": tmp_path / "a.csv"}
+
+    def soft_labels(refit):
+        teacher = str(tmp_path / f"teacher-{refit}")
+        lm.train(lm.load_config("classify", data | {"problem.refit": refit}), teacher)
+        config = lm.load_config("classify:cbow", data | {"distil.teacher": teacher})
+        batches = resolve(*read_data(config), RunDirectory(tmp_path / "student")).plan.batches
+        return jax.tree.leaves(batches.collate(np.arange(4), 8))[-1]
+
+    np.testing.assert_allclose(soft_labels(refit=True), soft_labels(refit=False), rtol=1e-4)

@@ -31,6 +31,7 @@ def plan_network(
     start: Start,
     problem: Any,
     unlabelled: Sequence[str],
+    teacher: Any,
 ) -> Plan:
     train, valid = data.train, data.valid
     # An earlier model's labels keep their order if they are the same, so that its head still fits.
@@ -51,7 +52,7 @@ def plan_network(
         params = {"body": start.origin.body_params}
         if start.origin.made_by(problem):
             params["head"] = _kept_head(start.origin, network.head, same)
-    soft = soft_labels(setup, train.texts, labels) if setup.distil.teacher else None
+    soft = soft_labels(teacher, train.texts, labels) if teacher else None
     reading = tokenizer, problem.too_long, separator_for(train.texts, network, tokenizer)
     batches = _batches(setup, train, labels, *reading, soft)
     valid_batches = _batches(setup, valid, labels, *reading)

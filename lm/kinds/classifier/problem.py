@@ -12,6 +12,7 @@ from ml_collections import FrozenConfigDict
 from lm.classical.classifiers import FAMILIES, Family
 from lm.config import build
 from lm.config.names import resolve
+from lm.config.specs import from_plain
 from lm.data import Labelled, read_labelled
 from lm.data.batches.texts import TOO_LONG
 from lm.data.copies import one_spelling
@@ -24,6 +25,7 @@ from lm.metrics.classification import ClassificationScores
 from lm.problem.bodies import head_for
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
 from lm.problem.protocol import Fitted, Measurement, Plan, Problem, Setup, Splits, Start, Summary
+from lm.saved.directory import RunDirectory
 from lm.saved.loading import open_stored
 from lm.saved.stored import Contents, Stored
 from lm.text import Tokenizer
@@ -99,7 +101,8 @@ class Classification(Problem):
         if setup.is_neural:
             from lm.kinds.classifier.network import plan_network
 
-            plan = plan_network(setup, data, start, self, data.unlabelled)
+            teacher = _fair_teacher(setup, data) if setup.distil.teacher else None
+            plan = plan_network(setup, data, start, self, data.unlabelled, teacher)
         else:
             plan = self._fit(setup, data)
         fields = {"text_field": data.train.text_field, "label_field": data.train.label_field}
@@ -137,6 +140,11 @@ class Classification(Problem):
         # A model that was fitted to the validation rows too has kept its figures from before that.
         scores = model.held_out or vars(model.evaluate(data.valid))
         return Measurement(scores, answers=int(scores["examples"]))
+
+    def before_refit(self, setup: Setup, data: Examples, name: str = "model") -> Classifier:
+        """The fitted model as it was before it learned the rows that were held out."""
+        fit = dataclasses.replace(self, refit=False)._fit(setup, data)
+        return Classifier(fit.model, fit.facts["temperature"], name=name)
 
     def _fit(self, setup: Setup, data: Examples) -> Fitted:
         train, valid, whole = data.train, data.valid, data.whole
@@ -200,6 +208,21 @@ def _unlabelled(data: FrozenConfigDict, *labelled: Labelled) -> list[str]:
 def _teacher(setup: Setup) -> str:
     name, trust_code = setup.distil.teacher, setup.distil.trust_code
     return open_stored(name, trust_code).digest if name and setup.is_neural else ""
+
+
+def _fair_teacher(setup: Setup, data: Examples) -> Any:
+    """One that was refitted to the student's validation rows would pass their labels on."""
+    from lm.problem.teachers import open_teacher
+
+    teacher = open_teacher(setup)
+    problem = teacher.problem()
+    if teacher.fitted and getattr(problem, "refit", False) and setup.data.group_copies:
+        record = RunDirectory(setup.distil.teacher).read(setup.distil.trust_code)
+        is_same = all(record["data"].get(k) == data.digests[k] for k in ("train", "valid"))
+        if is_same and not record["config"]["data"]["valid"]:
+            _log.info("Fitting the teacher again, without the validation rows.")
+            return problem.before_refit(Setup.of(from_plain(record["config"])), data, teacher.name)
+    return teacher.load()
 
 
 def _figures(scores: ClassificationScores) -> dict[str, float]:

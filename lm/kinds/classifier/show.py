@@ -14,7 +14,6 @@ from lm.data.formats.texts import Example
 from lm.kinds.classifier.model import Classifier, Prediction
 from lm.metrics.classification import ClassificationScores
 from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
-from lm.problem.protocol import Start
 from lm.problem.show import arriving_rows
 from lm.problem.show import compare as compare
 from lm.readable import visible
@@ -127,9 +126,7 @@ def classifier_errors(run: Inspected) -> Iterator[Panel]:
     unit = "validation examples"
     if run.stored.fitted and run.problem.refit and run.data.whole:
         # The saved model has learned these very rows, so it would be flattered.
-        problem = dataclasses.replace(run.problem, refit=False)
-        fit = problem.plan(run.setup, run.data, Start(None, {}, None))
-        model = Classifier(fit.model, fit.facts["temperature"])
+        model = run.problem.before_refit(run.setup, run.data)
         unit += ", for the model before it was fitted to them too"
     logprobs = model.logprobs(valid.texts)
     predicted = [model.labels[index] for index in logprobs.argmax(1)]

@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _REAL = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?%?")
 _MISSING = re.compile(r"n/?a|nan|null|none|#[\w/]+[!?]?", re.IGNORECASE)  # Among numbers.
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC)!)|<NA>")
-_PERHAPS_MISSING = re.compile(r"(?i:n/?a|n\.a\.|nan|null|#n/?a)|\\N|None")
+_PERHAPS_MISSING = re.compile(r"(?i:n/?a|n\.a\.|nan|null|#n/?a)|\\N|None|\?")
 _MOST_FRACTIONS = 11  # Half stars from 0 to 5 are classes.
 
 _log = logging.getLogger(__name__)

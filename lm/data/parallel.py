@@ -17,7 +17,7 @@ from lm.data.formats.records import open_records, open_table
 from lm.data.formats.texts import NO_FIELDS, Fields, align, empty, holds_records, read_targets
 from lm.errors import UserError, require
 
-INSTRUCTED = "instruction+input"  # As a `text_field`: the instruction, and any input after it.
+WITH_INPUT = "+input"  # At the end of a `text_field`: an instruction, and any input after it.
 INSTRUCTION = Role("instruction", "text_field", ("instruction",), needed=False)
 _INPUTS = ("input", "context", "article", "document")
 
@@ -129,7 +129,7 @@ def stream_pairs(data: Source, asked: Fields, usual: Fields, targets: bool) -> I
 
 def holds_responses(source: Source, text_field: str = "", label_field: str = "") -> bool:
     """Whether its first record has both fields or, with none named, the usual two and no `text`."""
-    file, prompt = find_regular(source)[0], text_field.removesuffix("+input")
+    file, prompt = find_regular(source)[0], text_field.removesuffix(WITH_INPUT)
     if not holds_records(file, prompt):
         return False
     if label_field.isdecimal():  # A table with no header has no names to go by.
@@ -170,7 +170,7 @@ def answered(pairs: Pairs) -> Pairs:
 
 
 def _source_role(asked: str, usual: str = "") -> Role:
-    return SOURCE.given(*("" if field == INSTRUCTED else field for field in (asked, usual)))
+    return SOURCE.given(*("" if field.endswith(WITH_INPUT) else field for field in (asked, usual)))
 
 
 def _read(data: Source, source: Role, target: Role, encoding: str) -> Pairs:
@@ -206,18 +206,21 @@ def record_pairs(
 ) -> Iterator[tuple[Pair, Fields]]:
     """The pair in each record, with the names of its fields."""
     inputs: tuple[str, ...] = ()
-    if table.find("instruction") and not (source.asked or table.find(source.usual) or is_former):
+    names = ["instruction", *(["prompt"] if table.present(_INPUTS) else [])]
+    if table.present(names) and not (source.asked or table.find(source.usual) or is_former):
         # Beside anything but a `target`, a `source` says where the record came from.
         inputs = (*_INPUTS, "source") if table.find("target") else _INPUTS
         given = Role("input", "text_field", inputs, needed=False)
-        first, second, _ = table.resolve(INSTRUCTION._replace(needed=True), target, given)
+        first, second, _ = table.resolve(
+            INSTRUCTION._replace(names=names, needed=True), target, given
+        )
         inputs = tuple(
             field for field in dict.fromkeys([*table.present(inputs), *inputs]) if field != second
         )
     else:
         first, second = table.resolve(source, target)
     second = second if target.needed else ""
-    fields = Fields() if first.isdecimal() else Fields(INSTRUCTED if inputs else first, second)
+    fields = Fields() if first.isdecimal() else Fields(first + WITH_INPUT * bool(inputs), second)
     for record in table:
         text = table.text(record, first)
         if inputs:

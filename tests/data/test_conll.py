@@ -242,3 +242,10 @@ def test_real_files_have_their_published_sizes(name, sentences, words, labels):
 def test_a_run_of_the_first_release_still_reads_the_last_column(file):
     with encoded_as("", former="header"):
         assert read_tagged(file("EU B-ORG O\nBonn B-LOC B-LOC\n")).tags == [["O", "B-LOC"]]
+
+
+@pytest.mark.parametrize("comment", ["#note\tone two", "#note\ta\tb", "# note\ta\tb"])
+def test_a_comment_may_hold_tabs(tmp_path, comment):
+    lines = [comment, "#tag\tO", "# a remark\twith\ttabs", "#\tO", "Ann\tB-PER", "ran\tO"]
+    (tmp_path / "a.conll").write_text("\n".join(lines))
+    assert read_tagged(tmp_path / "a.conll").words == [["#tag", "#", "Ann", "ran"]]

@@ -83,6 +83,11 @@ def test_an_everyday_header_needs_no_flag(save, header):
     assert sides(path) == [pair[:2] for pair in read_text_pairs(path)] == rows
 
 
+def test_a_line_of_a_pipe_that_names_fields_hides_none(pipe):
+    lines = ["a good film", "review,rating", "a bad one"]
+    assert list(read_inputs(pipe("\n".join(lines)))) == lines
+
+
 def test_names_of_fields_among_the_rows_hide_none(save):
     rows = [*PAIRS, ("Input", "Output"), *PAIRS]
     assert sides(save("a.tsv", tabbed(rows))) == rows

@@ -147,3 +147,12 @@ def test_multi30k_stays_aligned_despite_its_tabs():
     pairs = read_pairs(data_file("multi30k/train.de.gz"), data_file("multi30k/train.en.gz"))
     assert len(pairs) == 29_000
     assert sum("\t" in source or "\xa0" in source for source in pairs.sources) == 45
+
+
+@pytest.mark.parametrize("beside", ["input", "context"])
+def test_a_prompt_beside_an_input_is_an_instruction(tmp_path, beside):
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps({"prompt": "Reverse.", beside: "a b", "response": "b a"}))
+    pairs = read_pairs(path)
+    assert texts(pairs) == texts(read_pairs(path, None, *pairs.fields))
+    assert texts(pairs) == [("Reverse.\n\na b", "b a")]

@@ -150,7 +150,7 @@ class Conll:
             if not any(cells) or line.startswith("-DOCSTART-"):
                 yield from [rows] if rows else []
                 rows = []
-            elif line[0] == "#" and (begin_with_ids or (not rows and self._is_comment(line))):
+            elif line[0] == "#" and (begin_with_ids or self._is_comment(line, bool(rows))):
                 continue
             elif len(cells) != width or not all(cells[:2]):
                 filled = len(cells) if len(cells) != width else sum(map(bool, cells))
@@ -170,12 +170,16 @@ class Conll:
                 )
                 rows.append(WordLine(number, cells))
 
-    def _is_comment(self, line: str) -> bool:
-        """For a line before a sentence. As a word it would have to fit the columns."""
+    def _is_comment(self, line: str, is_in_sentence: bool) -> bool:
+        """As a word, the line would have to fit the columns."""
         cells = _cut(line, self.tabs)
+        if is_in_sentence:
+            return cells[0].startswith("# ")
         is_prose = any(" " in cell or "://" in cell for cell in cells)
         fits = len(cells) == len(self.names) and not is_prose
-        return bool(_METADATA.match(line) or (_REMARK.match(line) and not fits))
+        is_remark = _REMARK.match(line) or (self.tabs and len(cells) > len(self.names))
+        is_remark = is_remark or " " in cells[-1]
+        return bool(_METADATA.match(line) or (is_remark and not fits))
 
 
 def whole_sentences(lines: Iterable[str]) -> Iterator[list[str]]:

@@ -44,7 +44,19 @@ _TOTAL = re.compile(r"\s*((grand )?totals?|sum(me)?|gesamt|average|mean):?\s*", 
 _USUAL = {
     *(name for role in (TEXT, LABEL, SOURCE, TARGET) for name in role.all_names),
     *("id", "question", "answer", "query", "passage", "instruction", "title", "word", "score"),
-    *("name", "premise", "hypothesis", "words", "sentences"),
+    *("name", "premise", "hypothesis", "words", "sentences", "original"),
+    *(
+        "frage",
+        "pregunta",
+        "pergunta",
+        "domanda",
+        "vraag",
+        "satz",
+        "texte",
+        "texto",
+        "问题",
+        "文本",
+    ),
 }
 _LANGUAGES = {*locale.locale_alias, "chinese", "hindi", "ukrainian", "vietnamese", "eng", "deu"}
 
@@ -355,8 +367,12 @@ def find_delimiter(sample: Sequence[str], preferred: str, headers: Headers) -> s
 
 def names_columns(sample: Sequence[str], delimiters: str, headers: Headers) -> bool:
     """Whether one of the first lines, of a file that may be prose, names one of several columns."""
-    rows = (row for delimiter in delimiters for row in _leniently(sample[:5], delimiter))
-    named = (row for row in rows if len(row.cells) > 1 and headers.named(row))
+    named = (
+        row
+        for rows in (_leniently(sample[:6], delimiter) for delimiter in delimiters)
+        for row, after in zip(rows[:5], [*rows[1:], Row(0, [])], strict=False)
+        if len(row.cells) > 1 and headers.named(row) and (row is rows[0] or after.cells[1:])
+    )
     return any(not row.cells[1].startswith(" ") or row.keys <= _USUAL for row in named)
 
 

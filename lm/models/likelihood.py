@@ -36,16 +36,24 @@ def token_logprobs(
     """
     inputs, targets, positions = map(jnp.asarray, (inputs, targets, positions))
     x = forward(decoder, params, key, inputs, positions, method="read").final
+    return jnp.where(positions >= 0, logprobs_after(decoder, params, x, targets), 0)
+
+
+def logprobs_after(
+    decoder: Decoder, params: Tree, x: Array, targets: Array, temperature: float = 1.0
+) -> Array:
+    """`token_logprobs`, from the final vectors `[B, T, D]`."""
 
     def stretch(part: tuple[Array, Array]) -> Array:
-        return target_logprobs(decoder.bind({"params": params}).logits(part[0]), part[1])
+        logits = decoder.bind({"params": params}).logits(part[0])
+        return target_logprobs(logits if temperature == 1 else logits / temperature, part[1])
 
     whole, chunks = (x, jnp.maximum(targets, 0)), chunks_for(x, decoder.vocab_size)
     if chunks == 1:
         logprobs = stretch(whole)
     else:
         logprobs = _joined(jax.lax.map(jax.checkpoint(stretch), _split(whole, chunks)), x.shape[1])
-    return jnp.where((positions >= 0) & (targets >= 0), logprobs, 0)
+    return jnp.where(targets >= 0, logprobs, 0)
 
 
 def chunks_for(x: Array, vocab_size: int) -> int:

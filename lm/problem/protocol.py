@@ -60,6 +60,7 @@ class Setup:
     vectors: str
     distil: FrozenConfigDict
     context_is_set: bool = True  # By the user or an earlier start, so that data cannot raise it.
+    lora_scale: float = 0.0  # What `lm.tasks.lora.attached` takes, or 0 with no adapters.
 
     @classmethod
     def of(cls, config: ConfigDict) -> Self:
@@ -74,6 +75,7 @@ class Setup:
             config.get("vectors", ""),
             FrozenConfigDict(config.distil),
             "context" in given_keys(config.data),
+            config.lora.alpha / config.lora.rank if config.lora.rank else 0.0,
         )
 
     @property

@@ -187,8 +187,8 @@ class RunDirectory:
         for key, digest in (_origins(config) if then else {}).items():
             require(
                 then.get(key, digest) == digest,
-                f"{_origin_names(config)[key]} ({key}) is not the model that {self.path} began with. "
-                "Choose another --workdir. To go on with this run, restore that model"
+                f"{_origin_names(config)[key]} ({key}) is not the model that {self.path} began "
+                "with. Choose another --workdir. To go on with this run, restore that model"
                 + (", or move the new one away." if key == "init" else "."),
             )
 

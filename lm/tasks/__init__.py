@@ -4,6 +4,7 @@ from lm.layers.losses import forward, with_layer_losses
 from lm.tasks.classify import Classify
 from lm.tasks.contrast import InBatchNegatives
 from lm.tasks.distil import Distil
+from lm.tasks.grpo import GRPO
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import BothWays, NextToken, Translate
@@ -11,6 +12,7 @@ from lm.tasks.tag import Tag
 from lm.tasks.word2vec import Word2Vec
 
 __all__ = [
+    "GRPO",
     "BothWays",
     "Classify",
     "Distil",

@@ -23,6 +23,13 @@ SHORT = {"train.steps": 8, "train.batch_size": 4, "train.log_every": 1, "train.e
 SMALL = SHORT | {"data.context": 16, "model.width": 8, "model.layers": 1, "optimizer.name": "sgd"}
 WORDS = {"data.train": "book.txt", "data.split": "lines", "tokenizer.kind": "words"}
 LSTM = {"model.mixer.mixer.hidden": 4, "model.character_width": 4}
+SAMPLING = {
+    "task.group": 2,
+    "task.max_tokens": 2,
+    "problem.too_long": "cut",
+    "optimizer.name": "sgd",
+}
+REWARD = f"{ROOT / 'examples' / 'rewards.py'}:brevity"
 
 
 class Case(NamedTuple):
@@ -56,6 +63,11 @@ CASES = {
     "SpanCorruption": Case(
         "span_corruption", SMALL | WORDS | {"problem.sentinels": 4}, "pairs.tsv", TRANSLATING
     ),
+    "Reinforcement": Case(
+        "grpo",
+        SHORT | SAMPLING | {"init": "base", "data.train": "reviews.csv", "task.reward": REWARD},
+        "book.txt",
+    ),
     "Ordinal": Case(ORDINAL, SMALL | {"data.train": "stars.csv"}, "stars.csv"),
 }
 
@@ -67,6 +79,8 @@ def swept(request, tmp_path_factory):
     made_up.write_files(folder, 40)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        if "init" in case.keys:
+            lm.train(lm.load_config("text", SMALL | WORDS), case.keys["init"])
         table = lm.sweep(case.config, "sweep", seeds=2, overrides=case.keys)
         runs = table.variants[0].runs
         assert [run.status for run in runs] == ["finished"] * 2, runs[0].error

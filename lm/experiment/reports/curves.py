@@ -16,6 +16,7 @@ _POINTS_A_CHART, _FEWEST_POINTS, _MOST_POINTS = 2000, 40, 300
 _MOST_MARKS = 100
 _TRAINING = {
     "loss": "Training loss",
+    "reward": "Training reward",
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
 }

@@ -1,2 +1,3 @@
+from .grpo import Reinforcement as Reinforcement
 from .problem import LanguageModelling as LanguageModelling
 from .problem import TwoWayModelling as TwoWayModelling

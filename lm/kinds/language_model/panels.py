@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lm import storage
 from lm.data import Corpus
 from lm.data.batches.responses import encode_responses
 from lm.data.parallel import Pairs
@@ -14,7 +15,7 @@ from lm.inference.scoring import score_documents
 from lm.kinds.language_model.problem import SAMPLE_TOKENS
 from lm.problem.panels import Inspected, reliability_plot
 from lm.readable import excerpt
-from lm.ui.panels import Listing, Panel, Passage, Samples, Shaded
+from lm.ui.panels import Listing, Panel, Passage, Samples, Shaded, number
 
 _SAMPLES = 3
 _TEMPERATURE = 0.8
@@ -26,6 +27,15 @@ _CALIBRATION_WORK = 4e9  # Tokens times a network's parameters.
 
 def samples(run: Inspected) -> Iterator[Panel]:
     model, valid = run.model, getattr(run.data, "valid", None)
+    if kept := storage.read_rows(storage.as_path(run.stored.name) / "samples.jsonl"):
+        ends = kept[0]["step"], kept[-1]["step"]
+        yield Listing(
+            "Sampled completions",
+            "From the first validation and the latest. The run's samples.jsonl has those between.",
+            header := ("step", "prompt", "completion", "reward"),
+            [[number(row[name]) for name in header] for row in kept if row["step"] in ends],
+        )
+        return
     if not isinstance(valid, Pairs):
         found = (
             generate(model, "", SAMPLE_TOKENS, _TEMPERATURE, seed=seed) for seed in range(_SAMPLES)

@@ -59,7 +59,8 @@ class LanguageModelling(Problem):
 
     metrics: ClassVar = {"bits_per_byte": "lower"}
     stages: ClassVar = tuple(
-        f"lm.kinds.language_model.{name}" for name in ("LanguageModelling", "PreferenceTuning")
+        f"lm.kinds.language_model.{name}"
+        for name in ("LanguageModelling", "PreferenceTuning", "Reinforcement")
     )
 
     needs_init: bool = False  # For a config whose settings would not train a model from scratch.

@@ -1,8 +1,10 @@
 """Predicting the next token: of a text, in both directions, or of a translation."""
 
 import dataclasses
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +19,8 @@ from lm.models import Decoder, ELMo, EncoderDecoder
 from lm.models.likelihood import Predictions, chunks_for, sum_in_chunks, target_logprobs
 from lm.models.networks import UNLIMITED
 
+SPARSE_CHUNKS = 8
+
 
 @accepts_weights
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,7 @@ class NextToken:
     carry: bool = False
     packed: bool = True  # False promises that no row holds a second document.
     remat_beyond: int = 0  # Longer rows recompute each block in the backward pass. 0 is none.
+    sparse: bool = False  # Many targets are -1, so it pays to make no logits for them.
 
     def __post_init__(self) -> None:
         require(
@@ -52,8 +57,13 @@ class NextToken:
             return {"loss": self._predictions(params, x, labels).cross_entropy()}, carry
 
         def term(weights: Any, x: Array, labels: Any) -> Array:
-            return self._predictions(weights, x, labels).cross_entropy().total
+            def total() -> Array:
+                return self._predictions(weights, x, labels).cross_entropy().total
 
+            return jax.lax.cond(labels[1].any(), total, lambda: 0.0) if self.sparse else total()
+
+        if self.sparse:
+            (x, labels), chunks = _targets_first((x, labels), labels[1]), max(chunks, SPARSE_CHUNKS)
         weights = {name: params[name] for name in self.model.OUTPUT_WEIGHTS if name in params}
         total = sum_in_chunks(term, chunks, weights, x, labels)
         return {"loss": Mean(total, jnp.sum(labels[1], dtype=jnp.float32))}, carry
@@ -88,6 +98,14 @@ class NextToken:
     def _predictions(self, params: Any, x: Array, labels: tuple[Array, Array]) -> Predictions:
         logits = self.model.bind({"params": params}).logits(x.reshape(-1, x.shape[-1]))
         return Predictions(logits, *map(jnp.ravel, labels))
+
+
+def _targets_first(arrays: Any, counts: Array) -> Any:
+    """`[B, T, ...]` as one row for each device, in which the tokens that count come first."""
+    rows = math.gcd(len(counts), max(jax.sharding.get_abstract_mesh().size, 1))
+    order = jnp.argsort(~counts.reshape(rows, -1), axis=1)
+    in_order = jax.vmap(lambda row, own: row.at[own].get(unique_indices=True))
+    return jax.tree.map(lambda a: in_order(a.reshape(rows, -1, *a.shape[2:]), order), arrays)
 
 
 @accepts_weights

@@ -16,6 +16,7 @@ from lm.errors import UserError
 from lm.experiment.run import read_data, resolve
 from lm.inference import Chat, Decoding
 from lm.models import NeuralLM
+from lm.models.likelihood import MOST_LOGITS
 from lm.saved.directory import RunDirectory
 from lm.text import ByteTokenizer
 from lm.text.chat import DEFAULT_TEMPLATE, ChatTokens, encode_chat, for_chat
@@ -198,7 +199,14 @@ def test_a_base_model_learns_to_chat_and_to_end_its_turns(tuned):
     assert said.stdout == "edc\ncde\n"
 
 
-def test_eval_scores_the_assistants_turns_and_packing_changes_no_loss(tuned):
+def test_a_tuned_model_compares_with_its_base(tuned):
+    models = [lm.load(tuned[0] / name) for name in ("base", "run")]
+    best, worst = lm.compare(models, tuned[0] / "chats.jsonl").models
+    assert (best.model, worst.model) == (models[1].name, models[0].name) and best.value < 1.5
+
+
+def test_eval_scores_the_assistants_turns_and_packing_changes_no_loss(tuned, monkeypatch):
+    monkeypatch.setitem(MOST_LOGITS, "cpu", 4096)  # As for a large vocabulary.
     folder = tuned[0]
     model = lm.load(folder / "base")
     scores, total = model.evaluate(folder / "chats.jsonl"), 0.0
@@ -258,11 +266,12 @@ def test_transformers_gives_the_same_reply_from_an_export(tuned, tmp_path):
 
 
 @pytest.mark.peer
-def test_the_loss_and_its_gradient_are_those_of_trl(tuned, tmp_path):
+def test_the_loss_and_its_gradient_are_those_of_trl(tuned, tmp_path, monkeypatch):
     import datasets
     import safetensors.numpy
     import trl
 
+    monkeypatch.setitem(MOST_LOGITS, "cpu", 4096)
     folder = write_model(tmp_path / "model", "llama", max_position_embeddings=256)
     write_tokenizer(
         folder, False, chat_template=DEFAULT_TEMPLATE, tokenizer_class="TokenizersBackend"

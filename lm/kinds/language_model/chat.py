@@ -40,6 +40,8 @@ def plan(
     setup: Setup, data: Splits[Pairs], start: Start, tokenizer: Tokenizer, too_long: str
 ) -> tuple[Plan, Setup]:
     """The plan, and the setup with the context that the chats need."""
+    from lm.tasks import NextToken  # Imports jax, which counting can skip.
+
     tokenizer, parts = for_chat(tokenizer), (data.train, data.valid)
     encoded = [list(encode_responses(tokenizer, part)) for part in parts]
     lengths = [np.array([len(ids) - 1 for ids, _ in part]) for part in encoded]
@@ -58,8 +60,8 @@ def plan(
         length = min(length, int(max(lengths[0].max(), lengths[0].sum() // (rows * FEWEST_STEPS))))
     batches, valid = (packed_batches(part, rows, length, setup.seed) for part in kept)
     task = build(setup.task, model=room.setup.network(tokenizer.vocab_size), carry=False)
-    if hasattr(task, "remat_beyond") and hasattr(task.model, "remat"):
-        task = dataclasses.replace(task, remat_beyond=room.usual)
+    if isinstance(task, NextToken) and hasattr(task.model, "remat"):
+        task = dataclasses.replace(task, remat_beyond=room.usual, sparse=True)
     facts = {"packed": [data.train.digest, length]}
     planned = Plan(task, batches, valid, len(batches), tokenizer, facts, row_tokens=length)
     fitted = room.applied(planned)  # Its batches are for examples that have a row each.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lm.data import Corpus
+from lm.data.chats import holds_chats, read_chats
 from lm.data.formats.files import Source
 from lm.errors import require
 from lm.inference import Evaluation, TextModel
@@ -96,6 +97,13 @@ def compare(
         scores = [model.evaluate(preferences, split, stride=stride) for model in models]
         metrics = {"accuracy": "higher", "accuracy_norm": "higher"}
         return ranked_by(metrics, models, scores, data, seed)
+    if not isinstance(data, Corpus) and holds_chats(data, text_field or "", over_text=False):
+        for model in models[1:]:
+            unlike = vocabulary_difference(models[0].tokenizer, model.tokenizer)
+            require(not unlike, f"Chats compare models of one vocabulary ({unlike}). Use lm eval.")
+        chats = read_chats(data, text_field or "")
+        scores = [model.evaluate(chats, split, stride=stride) for model in models]
+        return ranked_by({"perplexity": "lower"}, models, scores, data, seed)
     corpus = common_corpus(models, data, split, text_field)
     entries = [_score(model, corpus, stride) for model in models]
     if all(map(entries[0].shares_vocabulary, entries)):

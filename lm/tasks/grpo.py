@@ -29,6 +29,7 @@ class Groups(NamedTuple):
     weights: Any = None  # [P, G], of each of a completion's terms in the sum that is the loss.
 
 
+@accepts_weights
 @dataclasses.dataclass(frozen=True)
 class GRPO:
     """Group relative policy optimization, and its variants.

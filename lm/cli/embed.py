@@ -16,9 +16,8 @@ from lm.data.formats.texts import read_named_inputs
 from lm.data.text_pairs import TextPair, holds_analogies, read_text_pairs
 from lm.errors import require, require_choice
 from lm.experiment.plots.vectors import plot_vectors
-from lm.inference.embedding.search import Index
-from lm.inference.embedding.similarity import Embedder, cosines, evaluate_similarity
-from lm.inference.embedding.word_vectors import Neighbour, WordVectors
+from lm.inference.index import Index
+from lm.inference.vectors import Embedder, Neighbour, WordVectors, cosines, evaluate_similarity
 from lm.readable import visible
 from lm.saved.loading import pinned
 from lm.saved.vectors import load_embedder, load_word_vectors

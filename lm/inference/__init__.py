@@ -10,12 +10,12 @@ from lm.inference.decoding.chat import Chat
 from lm.inference.decoding.generation import complete, generate, stream
 from lm.inference.decoding.sampling import sample, sampling_distribution
 from lm.inference.decoding.search import Decoding
-from lm.inference.embedding.search import Index
-from lm.inference.embedding.word_vectors import WordVectors
+from lm.inference.index import Index
 from lm.inference.mixture import fit_mixture_weights, mixture_of
 from lm.inference.protocol import LanguageModel, put_rows, take_rows
 from lm.inference.scoring import Evaluation, Scored, evaluate, score, score_words
 from lm.inference.text_model import TextModel
+from lm.inference.vectors import WordVectors
 
 __all__ = [
     "Chat",

@@ -12,7 +12,7 @@ import numpy as np
 from lm.data.batches.buckets import Padded, buckets
 from lm.data.batches.texts import Passages, Prompts, cut_passages, segments_of
 from lm.data.formats.files import Source
-from lm.inference.embedding.similarity import Agreement, evaluate_similarity, unit_length
+from lm.inference.vectors import Agreement, evaluate_similarity, unit_length
 from lm.models import Headed
 from lm.models.running import apply
 from lm.readable import brief

@@ -17,7 +17,7 @@ from lm.saved.vectors import sentence_encoder
 from lm.text import Tokenizer
 
 if TYPE_CHECKING:  # A model that is not a network loads without jax.
-    from lm.inference.embedding.similarity import Embedder
+    from lm.inference.vectors import Embedder
     from lm.training import Batches, FiniteBatches, Rollout, Task
 
 VALID_LOSS = {"valid_loss": "lower"}  # The metrics of a problem that has none but its own loss.

@@ -10,8 +10,7 @@ from lm import storage
 from lm.config import build
 from lm.data.formats.vector_files import read_vectors
 from lm.errors import require, require_finite
-from lm.inference.embedding.similarity import Embedder
-from lm.inference.embedding.word_vectors import WordVectors, token_words
+from lm.inference.vectors import Embedder, WordVectors, token_words
 from lm.saved.loading import open_placed, open_stored
 from lm.saved.placement import MeshLike, Placement
 from lm.saved.stored import Stored, Tree

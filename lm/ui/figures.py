@@ -8,7 +8,7 @@ import numpy as np
 
 from lm import storage
 from lm.errors import import_extra, require, require_choice
-from lm.inference.embedding.similarity import unit_length
+from lm.inference.vectors import unit_length
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -3,7 +3,7 @@ import pytest
 
 from lm.errors import UserError
 from lm.inference import WordVectors
-from lm.inference.embedding.word_vectors import token_words
+from lm.inference.vectors import token_words
 from lm.saved.vectors import table_from_vectors
 from lm.text import fit_tokenizer
 from lm.text.plain import WordTokenizer

@@ -14,8 +14,8 @@ from lm.data.batches.texts import Prompts, pair_batches
 from lm.data.parallel import Pair, Pairs, read_pairs
 from lm.data.text_pairs import read_text_pairs
 from lm.errors import require
-from lm.inference.embedding.similarity import unit_length
 from lm.inference.passages import SentenceEncoder
+from lm.inference.vectors import unit_length
 from lm.models import Headed
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
 from lm.problem.protocol import (

@@ -11,7 +11,7 @@ from lm.config import build
 from lm.data import TrainingWindows, ValidationWindows
 from lm.data.batches.word2vec import WordWindows, count_words
 from lm.errors import UserError, require
-from lm.inference.embedding.word_vectors import WordVectors
+from lm.inference.vectors import WordVectors
 from lm.problem.corpora import RUNNING_TEXT, Corpora, open_corpora, tokenize
 from lm.problem.protocol import (
     Plan,

@@ -20,7 +20,7 @@ from lm.data import read_inputs
 from lm.data.batches.texts import Prompts
 from lm.data.formats.files import encoded_as, find_files
 from lm.errors import UserError, require
-from lm.inference.embedding.similarity import Embedder, unit_length
+from lm.inference.vectors import Embedder, unit_length
 
 FORMAT = 2
 

@@ -143,7 +143,7 @@ class Classification(Problem):
 
     def before_refit(self, setup: Setup, data: Examples, name: str = "model") -> Classifier:
         """The fitted model as it was before it learned the rows that were held out."""
-        fit = dataclasses.replace(self, refit=False)._fit(setup, data)
+        fit: Any = dataclasses.replace(self, refit=False)._fit(setup, data)
         return Classifier(fit.model, fit.facts["temperature"], name=name)
 
     def _fit(self, setup: Setup, data: Examples) -> Fitted:

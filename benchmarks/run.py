@@ -26,6 +26,7 @@ BENCHMARKS = {
     "gpt2": "decode:rows",
     "t5": "translate:rows",
     "chat": "chat_tuning:rows",
+    "dpo": "preferences:rows",
     "ngram": "kneser_ney:rows",
     "linear": "fasttext_linear:rows",
     "help": "commands:help_rows",

@@ -43,6 +43,7 @@ WRITTEN = (GPT2, LLAMA, BERT, ROBERTA, DISTILBERT, T5, BART)
 # These two compute what Llama and RoBERTa do, and are written as those.
 FAMILIES = {family.model_type: family for family in (*WRITTEN, MISTRAL, XLM_ROBERTA)}
 SORTED_LABELS = "lm_sorted_labels"  # In a config: id2label says nothing of any data's numbers.
+REWARD = "reward"  # The one label of a reward model.
 _MOST_LABELS = 10**6
 
 _log = logging.getLogger(__name__)
@@ -207,7 +208,8 @@ def _labels(config: Config) -> tuple[str, ...]:
     if names.keys() != set(map(str, range(len(names)))):
         raise Malformed(f"id2label does not number its labels from 0 to {len(names) - 1}")
     labels = tuple(str(names[str(index)]) for index in range(len(names)))
-    if len(set(labels)) < max(len(labels), 2):  # A lone output is a score, and not a label.
+    # A lone output is a score, which may be of a pair of texts unless it is named as lm names it.
+    if len(set(labels)) < max(len(labels), 2) and labels != (REWARD,):
         raise Unsupported("id2label", names, "two or more different labels")
     return labels
 

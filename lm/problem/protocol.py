@@ -146,6 +146,7 @@ class Plan(NamedTuple):
     settings: Mapping[str, Any] = {}  # As those of `Splits`, if it took the tokens to settle them.
     row_tokens: int = 0  # What `train.max_flops` counts for a row, if not `data.context`.
     rollout: "Rollout | None" = None  # Makes each batch. `batches` and `valid` then hold prompts.
+    prepare: Callable[[Tree], Tree] | None = None  # As for `lm.training.train`.
 
 
 class Savable(Protocol):
@@ -182,6 +183,7 @@ class Problem(abc.ABC):
     """One way from data to a model. It is built from its own keys, and changes nothing."""
 
     metrics: ClassVar[Mapping[str, str]] = VALID_LOSS  # As a `Model`'s, for a sweep to rank by.
+    stages: ClassVar[tuple[str, ...]] = ()  # The names of problems that give the same network.
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
         """By dotted key, what to take from the model that `init` names, beside its network.

@@ -41,8 +41,10 @@ def open_imported(model: storage.PathLike, may_be_bare: bool = False) -> Stored:
     found = read_pretrained(model, may_be_bare)
     split = "file" if found.task == "next_token" else "lines"
     prefix = {"prefix": found.prefix} if found.prefix else {}
+    is_reward = found.task == "classify" and len(found.labels) == 1
+    problem = "lm.kinds.reward_model.RewardModelling" if is_reward else _PROBLEMS[found.task]
     config = {
-        "problem": plain(spec(resolve(_PROBLEMS[found.task]), **prefix)),
+        "problem": plain(spec(resolve(problem), **prefix)),
         "model": found.network,
         "head": found.head,
         "data": DATA_DEFAULTS | {"split": split, "context": found.length},

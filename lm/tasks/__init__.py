@@ -8,12 +8,15 @@ from lm.tasks.grpo import GRPO
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import BothWays, NextToken, Translate
+from lm.tasks.preferences import DPO, BradleyTerry
 from lm.tasks.tag import Tag
 from lm.tasks.word2vec import Word2Vec
 
 __all__ = [
+    "DPO",
     "GRPO",
     "BothWays",
+    "BradleyTerry",
     "Classify",
     "Distil",
     "InBatchNegatives",

@@ -212,6 +212,9 @@ class Stepper:
             return (grads, metrics), carry
 
         (grads, metrics), carry = self._summed(gradient, state.carry, batch)
+        if self.options.microbatches > 1:
+            # Devices that may begin either the signals' sum or the loop's can wait for each other.
+            metrics, signals = jax.lax.optimization_barrier((metrics, signals))
         loss = metrics["loss"]
         divisor = factor * jnp.where(loss.weight > 0, loss.weight, 1)
         grad_norm = optax.tree.norm(grads) / divisor

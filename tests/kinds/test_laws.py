@@ -22,6 +22,7 @@ ORDINAL = str(ROOT / "examples" / "ordinal.py")
 SHORT = {"train.steps": 8, "train.batch_size": 4, "train.log_every": 1, "train.eval_batches": 1}
 SMALL = SHORT | {"data.context": 16, "model.width": 8, "model.layers": 1, "optimizer.name": "sgd"}
 WORDS = {"data.train": "book.txt", "data.split": "lines", "tokenizer.kind": "words"}
+PREFERENCES = {"data.train": "preferences.jsonl", "tokenizer.kind": "words"}
 LSTM = {"model.mixer.mixer.hidden": 4, "model.character_width": 4}
 SAMPLING = {
     "task.group": 2,
@@ -68,6 +69,10 @@ CASES = {
         SHORT | SAMPLING | {"init": "base", "data.train": "reviews.csv", "task.reward": REWARD},
         "book.txt",
     ),
+    "PreferenceTuning": Case(
+        "dpo", SMALL | PREFERENCES | {"problem.needs_init": False}, "book.txt"
+    ),
+    "RewardModelling": Case("reward", SMALL | PREFERENCES, "preferences.jsonl"),
     "Ordinal": Case(ORDINAL, SMALL | {"data.train": "stars.csv"}, "stars.csv"),
 }
 

@@ -94,7 +94,8 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
     )
     if preferences:
         scores = model.evaluate(preferences, flags.split, stride=flags.stride)
-        return print_scores(vars(scores) | {"parameters": model.parameters}, flags.json)
+        print_scores(vars(scores) | {"parameters": model.parameters}, flags.json)
+        return
     corpus = model.corpus(flags.data, flags.split, flags.text_field)
     evaluation = evaluate(model, pairs or corpus, flags.split, stride=flags.stride)
     if evaluation.zero_probability:

@@ -178,6 +178,8 @@ def _dry_run(config: "ConfigDict", flags: FlagValues) -> int:
         jax.config.update("jax_num_cpu_devices", flags.devices)
     plan = lm.dry_run(config, flags.target)._asdict()
     arrays, example = plan.pop("arrays"), plan.pop("example")
+    if plan["sampling_bytes_per_device"] is None:
+        del plan["sampling_bytes_per_device"]
     if flags.target is None:
         del plan["usable_bytes_per_device"]
         _log.info("This is the memory on a CPU. For an accelerator's, add --target=NAME.")

@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 from lm import storage, training
 from lm.config import build
 from lm.config.overrides import with_settings
-from lm.config.sections import builtin_of
-from lm.config.specs import plain
+from lm.config.sections import builtin_of, given_keys
+from lm.config.specs import flatten, plain
 from lm.data.cache import RunTokens
 from lm.data.formats.files import find_files
 from lm.errors import UserError, require
@@ -25,6 +25,7 @@ from lm.experiment.assembly import (
     stepper_for,
 )
 from lm.experiment.configs import base_config
+from lm.experiment.dry_run import within_memory
 from lm.experiment.idle import warn_if_idle
 from lm.experiment.resuming import read_as_begun, resumed
 from lm.problem import Fitted, Plan, Setup, Splits, Start
@@ -64,7 +65,11 @@ def train(
     processes.start_devices()
     commits, tokens = processes.on_all(directory.commits), RunTokens(directory.path)
     with pinned(commits):
-        config, data = processes.on_all(lambda: read_data(resumed(config, directory), directory))
+        usable = min(processes.exchange(_usable_bytes()))
+        config = processes.on_all(
+            lambda: _for_memory(resumed(config, directory), directory, usable)
+        )
+        config, data = processes.on_all(lambda: read_data(config, directory))
         _require_agreement(config, processes.on_all(lambda: data.digests))
         # Process 0 plans while the others wait. They then find its tokenizer and its tokens.
         with tokens.in_use():
@@ -138,6 +143,24 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
         require_same_layout(saved, wanted, f"The checkpoint of step {step}")
         require_within(step, steps, directory.path)
     return Resolved(with_settings(config, {"train.steps": steps}), plan)
+
+
+def _usable_bytes() -> int:
+    """Of an accelerator's memory, or 0 on a CPU."""
+    return int((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0))
+
+
+def _for_memory(config: ConfigDict, directory: RunDirectory, usable_bytes: int) -> ConfigDict:
+    """With the microbatches and remat that its `init` needs. A resume keeps the first choice."""
+    if not directory.has_begun or directory.is_foreign:
+        fitted = within_memory(config, usable_bytes)
+        for key in ("train.microbatches", "model.remat"):
+            if flatten(fitted).get(key) != flatten(config).get(key):
+                _log.info("To fit the device's memory, the run sets %s=%s.", key, fitted[key])
+        return fitted
+    is_open = usable_bytes and config.init and "model.remat" not in given_keys(config)
+    had_remat = is_open and directory.read()["config"]["model"].get("remat")
+    return with_settings(config, {"model.remat": True}) if had_remat else config
 
 
 def _require_agreement(config: ConfigDict, digests: dict[str, str]) -> None:
@@ -237,6 +260,7 @@ def _start(config: ConfigDict, directory: RunDirectory, has_weights: bool) -> St
     if config.init and not has_weights:
         _log.info("The model, its weights and its tokenizer are those of %s.", config.init)
         origin = open_origin(config.init, trust_code=False)  # Its code is run as config's.
+        _ = origin.params  # A config.json alone is for a dry run.
     if tokenizer := directory.saved_tokenizer():
         return Start(tokenizer, directory.read()["facts"], origin)
     return Start(origin.tokenizer, origin.facts, origin) if origin else Start(None, {}, None)

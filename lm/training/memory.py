@@ -52,6 +52,19 @@ def estimate_memory(stepper: Stepper, traced: jax.stages.Traced) -> Memory:
     return Memory(given, walk.peak() - given)
 
 
+def estimate_scratch(stepper: Stepper, traced: jax.stages.Traced) -> int:
+    """For a program between steps, such as a sampler, traced on the parameters and then rows."""
+    jaxpr, params = traced.jaxpr.jaxpr, jax.tree.leaves(stepper.abstract_state.params)
+    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    walk = _Walk(stepper.mesh.shape, params)
+    inputs = [
+        walk.store(walk.value(variable.aval, walk.row_shards * (index >= len(params))))
+        for index, variable in enumerate(jaxpr.invars)
+    ]
+    walk.read([*walk.run(jaxpr, inputs), *inputs])
+    return walk.peak() - sum(x.bytes for x in inputs)
+
+
 @dataclasses.dataclass(eq=False)
 class _Value:
     """An array in the step: stored, or else computed from its `sources` wherever it is read."""
@@ -125,6 +138,8 @@ class _Walk:
         name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
         if name == "scan":
             return self._scan(equation, bodies[0], inputs)
+        if name == "while":
+            return self._while(equation, inputs[equation.params["cond_nconsts"] :])
         if name == "cond":
             return self.run(max(bodies, key=lambda body: len(body.eqns)), inputs[1:])
         if name.startswith(
@@ -200,6 +215,21 @@ class _Walk:
             if after.has_rows and not before.has_rows:  # It began as zeros.
                 before.shards = after.shards
         self.read([*inputs[:first], *inputs[end:], *outputs, *results])
+        return results
+
+    def _while(self, equation: Any, inputs: list[_Value]) -> list[_Value]:
+        """One turn, whose carry is updated in place.
+
+        What depends on its constants alone, such as a cast of the weights, is made once and kept.
+        """
+        inputs, first = list(map(self.store, inputs)), len(self.stored)
+        start, kept = self.time, set(inputs[: equation.params["body_nconsts"]])
+        results = list(map(self.store, self.run(equation.params["body_jaxpr"].jaxpr, inputs)))
+        for x in self.stored[first:]:
+            if x.sources and x.sources <= kept:
+                x.written = start
+                kept.add(x)
+        self.read([*kept, *results])
         return results
 
 

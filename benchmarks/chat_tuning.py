@@ -111,7 +111,7 @@ def write_chats(case: Case, tiny: bool) -> Work:
     from lm.text.chat import encode_chat
 
     if tiny:
-        _write_tiny_model(case.model)
+        write_random_model(case.model)
         said = ({"user": f"{n} and {n}?", "assistant": str(2 * n)} for n in range(20))
         found = [[{"role": role, "content": text} for role, text in s.items()] for s in said]
     else:
@@ -127,7 +127,7 @@ def write_chats(case: Case, tiny: bool) -> Work:
     return lambda: len(kept)
 
 
-def _write_tiny_model(folder: str) -> None:
+def write_random_model(folder: str, dtype: str = "float32", **changes: Any) -> None:
     """A Llama of bytes with random weights, so that a check needs no download."""
     import tokenizers
     import torch
@@ -142,8 +142,8 @@ def _write_tiny_model(folder: str) -> None:
     sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2, "initializer_range": 0.2, "vocab_size": 257}
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(bos_token_id=256, eos_token_id=256, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    config = transformers.LlamaConfig(bos_token_id=256, eos_token_id=256, **sizes | changes)
+    transformers.LlamaForCausalLM(config).to(getattr(torch, dtype)).save_pretrained(folder)
 
 
 def rows(options: Options) -> Iterator[Row]:

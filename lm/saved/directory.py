@@ -106,9 +106,13 @@ class RunDirectory:
         return self.fitted.exists() or bool(CheckpointFiles(self.path).steps())
 
     def commits(self) -> dict[str, str]:
-        """That of each model on the Hub that the run has used."""
-        is_run = self.has_begun and not self.is_foreign
-        return dict(self.read().get("commits", {})) if is_run else {}
+        """That of each model on the Hub that the run has used, or that its sweep uses."""
+        if self.has_begun:
+            return {} if self.is_foreign else dict(self.read().get("commits", {}))
+        runs = self.path.parent.parent  # A launcher may start a sweep's run at any time.
+        if runs.name == "runs" and (sweep := runs.parent / "sweep.json").exists():
+            return dict(json.loads(sweep.read_bytes()).get("commits", {}))
+        return {}
 
     def builtin(self) -> str | None:
         """The built-in config that the run began as, "" for none, or None if it does not say."""
@@ -155,7 +159,8 @@ class RunDirectory:
             f"{self.path} holds a saved model, not a run. Choose another --workdir. To train it "
             "further, give it as --config.init.",
         )
-        changes = differences(completed(saved["config"], base), completed(config, base), _FREE_KEYS)
+        free = (*_FREE_KEYS, *["init"] * self._is_own_init(config))
+        changes = differences(completed(saved["config"], base), completed(config, base), free)
         old_steps, new_steps = saved["first_steps"], config["train"]["steps"]
         if 0 < new_steps < old_steps:
             changes.append(f"train.steps: {old_steps} there, {new_steps} here (it may only rise)")
@@ -173,24 +178,37 @@ class RunDirectory:
             )
         self.require_same_sources(config)
 
-    def require_same_sources(self, config: Any) -> None:
+    def require_same_sources(self, config: Any, is_in_sweep: bool = False) -> None:
         """Refuses a config whose own code, or a model that it names, is not what the run had."""
         names = called(config) + ([] if self._has_failed else _rewards(config))
         edited = self.has_weights and self.code.exists() and edited_since(names, self.code)
         require(
             not edited,
             f"The code in {', '.join(edited or ())} has changed since it trained {self.path}. "
-            f"Choose another --workdir, or restore it from {self.code}. With --trust_code, the run "
-            "still loads with its own.",
+            f"Choose another --workdir. To go on with this run, undo the edit. {self.code} has "
+            "what the model needs of the old code, and a flag may name that copy. With "
+            "--trust_code, the run still loads with it.",
         )
-        then = self.read().get("origins", {})
+        then, names = self.read().get("origins", {}), _origin_names(config)
         for key, digest in (_origins(config) if then else {}).items():
-            require(
-                then.get(key, digest) == digest,
-                f"{_origin_names(config)[key]} ({key}) is not the model that {self.path} began "
-                "with. Choose another --workdir. To go on with this run, restore that model"
-                + (", or move the new one away." if key == "init" else "."),
+            remedy = (
+                "To go on with this run, restore that model. A new run can have this one as init."
             )
+            if key == "init" and self.has_weights and not is_in_sweep:
+                remedy = f"To go on with this run, which needs it no more, set init={self.name}."
+            require(
+                then.get(key, digest) == digest or (key == "init" and self._is_own_init(config)),
+                f"{names[key]} ({key}) is not the model that {self.path} began with. Choose "
+                f"another --workdir. {remedy}",
+            )
+
+    def _is_own_init(self, config: Any) -> bool:
+        """Whether `init` names the run itself, which then goes on whatever became of the first."""
+        return (
+            bool(config["init"])
+            and self.has_weights
+            and self.path == storage.as_path(config["init"])
+        )
 
     def write(
         self,
@@ -206,6 +224,7 @@ class RunDirectory:
         record = {"format": FORMAT, "config": config, "data": data, "tokenizer": digest, **more}
         if self.has_begun:
             first = self.read()
+            record["config"] = config | {"init": first["config"].get("init", "")}
         else:  # One with no data is only a model, and never resumes.
             first = {"first_steps": config["train"]["steps"], "origins": data and _origins(config)}
         require(

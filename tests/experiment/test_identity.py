@@ -205,6 +205,9 @@ def test_another_model_at_the_same_path_is_refused(tmp_path, key):
     shutil.rmtree("origin")
     shutil.copytree("old/int8", "origin")
     assert f"origin ({key}) is not the model" in call_lm("train", *flags, status=2).stderr
+    if key == "init":
+        assert "set init=run." in call_lm("train", *flags, status=2).stderr
+        assert "Resuming from step 1 " in call_lm("train", *flags, "--config.init=run").stderr
     shutil.rmtree("origin")
     shutil.copytree("old/llama", "origin")
     call_lm("train", *flags)

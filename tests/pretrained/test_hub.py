@@ -19,6 +19,7 @@ from tiny_models import sentence_model, write_json, write_model
 import lm
 from lm.errors import UserError
 from lm.pretrained import read_pretrained
+from lm.saved import loading
 from lm.saved.loading import open_stored
 from support import call_lm, hub_model, made_up_prose
 
@@ -212,6 +213,20 @@ def test_a_run_goes_on_with_the_commit_that_it_began_with(hub, tmp_path):
     hub.head = NEWER
     read_pretrained("hf:org/tiny")
     assert train() == first
+
+
+def test_a_sweep_gives_all_its_runs_one_commit(hub, tmp_path):
+    write_model(tmp_path / "tiny", "gpt2")
+    write_model(tmp_path / f"tiny@{NEWER}", "llama")
+    (tmp_path / "book.txt").write_text(made_up_prose(100))
+    keys = {"init": "hf:org/tiny", "data.train": str(tmp_path / "book.txt"), "train.steps": 1}
+    keys |= {"data.context": 8, "train.batch_size": 4, "train.eval_batches": 1}
+    for seeds in (1, 2):
+        lm.sweep("text", tmp_path / "sweep", {"optimizer.name": ["sgd"]}, seeds, overrides=keys)
+        hub.head = NEWER
+        loading._open_imported_once.cache_clear()  # As in another process.
+    records = [json.loads(file.read_text()) for file in tmp_path.glob("sweep/runs/*/*/config.json")]
+    assert [record["commits"] for record in records] == [{"hf:org/tiny": COMMIT}] * 2
 
 
 def test_an_index_is_searched_with_the_commit_that_built_it(hub, tmp_path):

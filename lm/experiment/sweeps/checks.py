@@ -105,7 +105,7 @@ def require_same_sources(
     for seed in (first + TUNING_SEED, *range(first, first + design.seeds)):
         run = RunDirectory(directory.outcome(settings, seed).workdir)
         if run.has_weights:
-            run.require_same_sources(recipe.load(settings))
+            run.require_same_sources(recipe.load(settings), is_in_sweep=True)
             break
 
 

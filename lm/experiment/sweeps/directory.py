@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from lm import storage
@@ -58,6 +59,7 @@ class Design(NamedTuple):
     seeds: int
     valid_bytes: int
     entries: list[Entry]
+    commits: Mapping[str, str] = {}  # Of the models on the Hub, so that all runs have the same.
 
 
 class SweepDirectory:
@@ -77,14 +79,15 @@ class SweepDirectory:
             better, metric = dict(saved["better"]), saved["metric"]
             if not entries or metric not in better:
                 raise KeyError(metric if entries else "variants")
-            return Design(metric, better, int(saved["seeds"]), saved["valid_bytes"], entries)
+            sizes = int(saved["seeds"]), saved["valid_bytes"]
+            return Design(metric, better, *sizes, entries, dict(saved.get("commits", {})))
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{self._file} is damaged ({error!r}). Restore it from a copy."
             ) from None
 
     def write(self, design: Design) -> None:
-        record = design._asdict()
+        record = design._asdict() | {"commits": dict(design.commits)}
         variants = [
             {
                 **entry.variant._asdict(),

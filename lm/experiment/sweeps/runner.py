@@ -34,7 +34,7 @@ from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
 from lm.problem.protocol import VALID_LOSS, Measurement, Problem, Setup
 from lm.saved.directory import DATA_PATHS, Record, RunDirectory, read_record
-from lm.saved.loading import load, load_trained
+from lm.saved.loading import load, load_trained, pinned
 from lm.training import Checkpoints
 from lm.training.processes import StopRequest, run_lock
 
@@ -101,19 +101,20 @@ def sweep(
     )
     require(plan.trains or not launcher, f"{config} trains nothing. Leave out --launcher.")
     variants = list_variants(plan.variants, vary or {}, tune or {}, samples)
-    design = design_sweep(recipe, plan, variants, launcher)
-    directory.check(design)
-    _log.info("Checking %d variant(s), for %d seed(s) each.", len(variants), design.seeds)
-    if plan.trains:
-        check_runs(recipe, design, directory, launched=bool(launcher))
-    if not dry_run:
-        try:
-            _carry_out(Attempts(recipe, plan, launcher), design, directory)
-        except Stopped as stop:
-            _log.info("Stopped. The same command goes on from the last checkpoint.")
-            if stop.number == signal.SIGINT:  # A shell's background job would ignore the signal.
-                raise KeyboardInterrupt from None
-            signal.raise_signal(stop.number)  # Now it may do what it would have done.
+    with pinned(commits := dict(directory.read().commits) if directory.has_begun else {}):
+        design = design_sweep(recipe, plan, variants, launcher)._replace(commits=commits)
+        directory.check(design)
+        _log.info("Checking %d variant(s), for %d seed(s) each.", len(variants), design.seeds)
+        if plan.trains:
+            check_runs(recipe, design, directory, launched=bool(launcher))
+        if not dry_run:
+            try:
+                _carry_out(Attempts(recipe, plan, launcher), design, directory)
+            except Stopped as stop:
+                _log.info("Stopped. The same command goes on from the last checkpoint.")
+                if stop.number == signal.SIGINT:  # A shell's background job would ignore it.
+                    raise KeyboardInterrupt from None
+                signal.raise_signal(stop.number)  # Now it may do what it would have done.
     return tabulate(design, directory)
 
 

@@ -235,6 +235,7 @@ def _optimize(
             trainable=plan.trainable,
             roles=plan.facts.get("roles"),
             rollout=plan.rollout,
+            prepare=plan.prepare,
             hooks=[show, warn_if_idle(config), *hooks],
         )
 

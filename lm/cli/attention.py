@@ -2,26 +2,23 @@
 
 from collections.abc import Collection
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.errors import require, require_choice
 from lm.ui.figures import check_plot
-from lm.ui.flags import define_json, define_model, placement
+from lm.ui.flags import define, define_json, define_model, placement
 from lm.ui.output import print_json, print_text
 
 
 def define_attention(flags: FlagValues) -> None:
     define_model(flags)
-    text = "The sentence. For a translator, the source."
-    absl_flags.DEFINE_string("text", None, text, required=True, flag_values=flags)
-    text = "A translator's target. Default: its own greedy translation."
-    absl_flags.DEFINE_string("target", None, text, flag_values=flags)
+    define(flags, "text", str, "The sentence. For a translator, the source.", required=True)
+    define(flags, "target", str, "A translator's target. Default: its own greedy translation.")
     text = "cross, or the self-attention of the encoder or decoder. Default: the first that it has."
-    absl_flags.DEFINE_enum("kind", None, ["cross", "encoder", "decoder"], text, flag_values=flags)
-    absl_flags.DEFINE_list("layers", [], "As in 0,5. Default: all.", flag_values=flags)
-    absl_flags.DEFINE_list("heads", [], "As in 0,1, or mean. Default: all.", flag_values=flags)
-    absl_flags.DEFINE_string("output", None, "A .png, .svg or .pdf file.", flag_values=flags)
+    define(flags, "kind", str, text, choices=["cross", "encoder", "decoder"])
+    define(flags, "layers", [], "As in 0,5. Default: all.")
+    define(flags, "heads", [], "As in 0,1, or mean. Default: all.")
+    define(flags, "output", str, "A .png, .svg or .pdf file.")
     define_json(flags)
 
 

@@ -2,9 +2,7 @@
 
 import dataclasses
 import logging
-from typing import Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data import Question, read_inputs, read_label_questions, read_questions
@@ -25,6 +23,7 @@ from lm.saved.loading import load
 from lm.text.spelling import WORD
 from lm.ui.decoding_flags import decoding_from, define_decoding, unescaped
 from lm.ui.flags import (
+    define,
     define_json,
     define_model,
     define_text_field,
@@ -57,28 +56,27 @@ _log = logging.getLogger(__name__)
 
 def define_choose(flags: FlagValues) -> None:
     define_model(flags)
-    own: dict[str, Any] = {"flag_values": flags}
-    absl_flags.DEFINE_multi_string("choice", [], "A candidate. Give it twice or more.", **own)
+    define(flags, "choice", (), "A candidate. Give it twice or more.")
     for name, text in _TEXTS.items():
-        absl_flags.DEFINE_string(name, None, text, **own)
+        define(flags, name, str, text)
     text = "A field for each choice, or one that holds a list. Default: found by name."
-    absl_flags.DEFINE_list("choice_fields", [], text, **own)
+    define(flags, "choice_fields", [], text)
     text = "How the answers name a choice. Default: the way that fits them all."
-    absl_flags.DEFINE_enum("answers_are", None, list(READINGS), text, **own)
+    define(flags, "answers_are", str, text, choices=READINGS)
     text = "Classify each text as one of these: negative,positive, or with words, 0=bad,1=good."
-    absl_flags.DEFINE_list("labels", [], text, **own)
+    define(flags, "labels", [], text)
     text = "The score that decides: the raw one, or that divided by the choice's length."
-    absl_flags.DEFINE_enum("by", "logprob", MEASURES, text, **own)
+    define(flags, "by", "logprob", text, choices=MEASURES)
     text = "Goes between a context and a choice, unless white space is there already."
-    absl_flags.DEFINE_string("separator", " ", text, **own)
-    absl_flags.DEFINE_integer("shots", 4, "How many of --examples to show.", lower_bound=0, **own)
-    absl_flags.DEFINE_bool("reason", False, "Sample chains of thought, which vote.", **own)
+    define(flags, "separator", " ", text)
+    define(flags, "shots", 4, "How many of --examples to show.", lower_bound=0)
+    define(flags, "reason", False, "Sample chains of thought, which vote.")
     drawn = Reasoning.decoding
-    absl_flags.DEFINE_integer("samples", drawn.n, "Chains for each question.", lower_bound=1, **own)
+    define(flags, "samples", drawn.n, "Chains for each question.", lower_bound=1)
     define_decoding(flags, [*_SAMPLING, "seed", "long_prompt"], temperature=drawn.temperature)
-    absl_flags.DEFINE_string("opening", Reasoning.opening, "Begins each chain.", **own)
-    absl_flags.DEFINE_string("closing", Reasoning.closing, "Leads from it to the choice.", **own)
-    absl_flags.DEFINE_bool("summary", False, "Print only the accuracy.", **own)
+    define(flags, "opening", Reasoning.opening, "Begins each chain.")
+    define(flags, "closing", Reasoning.closing, "Leads from it to the choice.")
+    define(flags, "summary", False, "Print only the accuracy.")
     define_json(flags)
 
 
@@ -189,19 +187,17 @@ def _print_accuracy(flags: FlagValues, choices: list[Choice]) -> None:
 def define_correct(flags: FlagValues) -> None:
     define_model(flags)
     text = "A file, folder or glob of lines or records, or - for standard input."
-    absl_flags.DEFINE_string("input", None, text, flag_values=flags)
-    absl_flags.DEFINE_string("text", None, "One text, in place of --input.", flag_values=flags)
+    define(flags, "input", str, text)
+    define(flags, "text", str, "One text, in place of --input.")
     define_text_field(flags)
     text = "A word list or any text. Its words join the tokenizer's as possible replacements."
-    absl_flags.DEFINE_string("words", None, text, flag_values=flags)
+    define(flags, "words", str, text)
     text = "The nats that a replacement must gain for each edit. Lower marks more words."
-    absl_flags.DEFINE_float("edit_cost", Correcting.edit_cost, text, flag_values=flags)
+    define(flags, "edit_cost", Correcting.edit_cost, text)
     text = "Replacements to score, for each word of a sentence. More is slower and finds more."
-    absl_flags.DEFINE_float("tries", Correcting.tries, text, flag_values=flags)
-    text = "The most to propose for a word."
-    absl_flags.DEFINE_integer("suggestions", Correcting.suggestions, text, flag_values=flags)
-    text = "Print the text with each best replacement made."
-    absl_flags.DEFINE_bool("apply", False, text, flag_values=flags)
+    define(flags, "tries", Correcting.tries, text)
+    define(flags, "suggestions", Correcting.suggestions, "The most to propose for a word.")
+    define(flags, "apply", False, "Print the text with each best replacement made.")
     define_json(flags)
 
 

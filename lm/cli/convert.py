@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data.formats.vector_files import FORMATS
 from lm.experiment.convert import PEFT, export, mix, quantize
 from lm.ui.flags import (
+    define,
     define_json,
     define_model,
     define_model_list,
@@ -25,9 +25,9 @@ _READING = ("targets", "split", "text_field", "label_field", "stride")
 def define_export(flags: FlagValues) -> None:
     define_model(flags, is_run=False)
     text = "A new folder for a network, or a file such as model.arpa or model.arpa.gz."
-    absl_flags.DEFINE_string("output", None, text, required=True, flag_values=flags)
+    define(flags, "output", str, text, required=True)
     text = "peft: a LoRA run's adapter. Or a kind of text file, for vectors or an embedding table."
-    absl_flags.DEFINE_enum("format", None, [*FORMATS, PEFT], text, flag_values=flags)
+    define(flags, "format", str, text, choices=[*FORMATS, PEFT])
     define_json(flags)
 
 
@@ -45,16 +45,15 @@ def run_export(flags: FlagValues) -> None:
 
 def define_quantize(flags: FlagValues) -> None:
     define_model(flags)
-    absl_flags.DEFINE_enum("bits", "8", ["8", "4"], "For each weight.", flag_values=flags)
-    text = "A new or empty directory for the smaller model."
-    absl_flags.DEFINE_string("output", None, text, required=True, flag_values=flags)
+    define(flags, "bits", "8", "For each weight.", choices=["8", "4"])
+    define(flags, "output", str, "A new or empty directory for the smaller model.", required=True)
     text = "Evaluate both models on this. Default, for a language model: text that it writes."
-    absl_flags.DEFINE_string("data", None, text, flag_values=flags)
+    define(flags, "data", str, text)
     define_split(flags)
     define_text_field(flags)
     for name in ("targets", "label_field"):
-        absl_flags.DEFINE_string(name, None, "As in lm eval.", flag_values=flags)
-    absl_flags.DEFINE_integer("stride", None, "As in lm eval.", lower_bound=0, flag_values=flags)
+        define(flags, name, str, "As in lm eval.")
+    define(flags, "stride", int, "As in lm eval.", lower_bound=0)
     define_json(flags)
 
 
@@ -87,7 +86,7 @@ def run_quantize(flags: FlagValues) -> None:
 def define_mix(flags: FlagValues) -> None:
     define_model_list(flags)
     text = "A new or empty directory. The models are copied into it."
-    absl_flags.DEFINE_string("output", None, text, required=True, flag_values=flags)
+    define(flags, "output", str, text, required=True)
 
 
 def run_mix(flags: FlagValues, arguments: list[str]) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 import lm
@@ -10,7 +9,14 @@ from lm.data import DATA_SETS, fetch_data_set
 from lm.data.download import DataSet, data_dir, is_fetched
 from lm.errors import UserError, require, require_choice
 from lm.ui import output
-from lm.ui.flags import config_overrides, define_config, define_json, define_trust, positional
+from lm.ui.flags import (
+    config_overrides,
+    define,
+    define_config,
+    define_json,
+    define_trust,
+    positional,
+)
 from lm.ui.output import print_json
 
 _SHOWN_CHARACTERS = 120
@@ -18,7 +24,7 @@ _SHOWN_CHARACTERS = 120
 
 def define_data(flags: FlagValues) -> None:
     text = "The address of a copy of a data folder, to fetch from in place of the origin."
-    absl_flags.DEFINE_string("mirror", "", text, flag_values=flags)
+    define(flags, "mirror", "", text)
     define_json(flags)
 
 
@@ -73,7 +79,7 @@ def define_tokenize(flags: FlagValues) -> None:
         "model": "A model whose tokenizer to use.",
         "text": "A text to show in pieces. Default: the beginning of the corpus.",
     }.items():
-        absl_flags.DEFINE_string(name, None, text, flag_values=flags)
+        define(flags, name, str, text)
     define_trust(flags)
     define_json(flags)
 

@@ -2,17 +2,16 @@
 
 import logging
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.ui import output
-from lm.ui.flags import define_json
+from lm.ui.flags import define, define_json
 
 _log = logging.getLogger(__name__)
 
 
 def define_doctor(flags: FlagValues) -> None:
-    absl_flags.DEFINE_string("workdir", ".", "Where runs will be written.", flag_values=flags)
+    define(flags, "workdir", ".", "Where runs will be written.")
     define_json(flags)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm import storage
@@ -23,6 +22,7 @@ from lm.saved.loading import pinned
 from lm.saved.vectors import load_embedder, load_word_vectors
 from lm.ui.figures import METHODS, check_plot
 from lm.ui.flags import (
+    define,
     define_json,
     define_model,
     define_placement,
@@ -42,22 +42,19 @@ _JOBS = ("neighbours", "analogy", "similarity", "benchmark", "input", "plot")
 
 def define_embed(flags: FlagValues) -> None:
     define_model(flags)
-    for kind, name, default, text in [
-        ("list", "neighbours", [], "Show the nearest words to each of these."),
-        ("list", "analogy", [], "A,B,C: A is to B as C is to what?"),
-        ("list", "similarity", [], "A,B: the cosine of two words, or of two sentences."),
-        ("string", "benchmark", "", "A file of scored pairs, or of analogies, to measure on."),
-        ("string", "input", "", "Give a vector for each line or record. - is standard input."),
-        ("string", "output", "", "Write those to this new .npy file, and not to stdout."),
-        ("string", "prompt", "", "For --input: query, document or another of the model's prompts."),
-        ("string", "plot", "", "Draw the words, or --input, in this .png, .svg or .pdf file."),
-        ("list", "words", [], "The words to draw. Default: the first of the vocabulary."),
-    ]:
-        getattr(absl_flags, f"DEFINE_{kind}")(name, default, text, flag_values=flags)
+    define(flags, "neighbours", [], "Show the nearest words to each of these.")
+    define(flags, "analogy", [], "A,B,C: A is to B as C is to what?")
+    define(flags, "similarity", [], "A,B: the cosine of two words, or of two sentences.")
+    define(flags, "benchmark", "", "A file of scored pairs, or of analogies, to measure on.")
+    define(flags, "input", "", "Give a vector for each line or record. - is standard input.")
+    define(flags, "output", "", "Write those to this new .npy file, and not to stdout.")
+    define(flags, "prompt", "", "For --input: query, document or another of the model's prompts.")
+    define(flags, "plot", "", "Draw the words, or --input, in this .png, .svg or .pdf file.")
+    define(flags, "words", [], "The words to draw. Default: the first of the vocabulary.")
     text = f"How many words to show ({SHOWN_WORDS}) or to draw ({PLOTTED_WORDS})."
-    absl_flags.DEFINE_integer("top", None, text, lower_bound=1, flag_values=flags)
-    absl_flags.DEFINE_enum("method", "pca", list(METHODS), "For --plot.", flag_values=flags)
-    absl_flags.DEFINE_integer("seed", 0, "For t-SNE.", 0, 2**32 - 1, flag_values=flags)
+    define(flags, "top", int, text, lower_bound=1)
+    define(flags, "method", "pca", "For --plot.", choices=METHODS)
+    define(flags, "seed", 0, "For t-SNE.", lower_bound=0, upper_bound=2**32 - 1)
     define_too_long(flags)
     define_text_field(flags)
     define_json(flags)
@@ -185,8 +182,8 @@ def define_search(flags: FlagValues) -> None:
         ("query", "The text to search for."),
         ("input", "A file with a query on each line, or - for standard input."),
     ]:
-        absl_flags.DEFINE_string(name, "", text, flag_values=flags)
-    absl_flags.DEFINE_integer("top", 5, "Hits for each query.", lower_bound=1, flag_values=flags)
+        define(flags, name, "", text)
+    define(flags, "top", 5, "Hits for each query.", lower_bound=1)
     define_too_long(flags)
     define_text_field(flags)
     define_trust(flags)

@@ -5,11 +5,11 @@ import difflib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm import launch
 from lm.errors import UserError, require, require_choice
+from lm.ui.flags import define
 
 
 class _Launcher(NamedTuple):
@@ -54,18 +54,11 @@ _HELP = {
     "volume": "CLAIM=PATH: mount a persistent volume claim in each pod.",
     "zone": "The zone, such as us-west4-a.",
 }
-_DEFINE: dict[Any, Callable[..., Any]] = {
-    int: absl_flags.DEFINE_integer,
-    str: absl_flags.DEFINE_string,
-    int | str: absl_flags.DEFINE_string,
-    bool: absl_flags.DEFINE_bool,
-}
 
 
 def define_launch(flags: FlagValues) -> None:
     flags.set_gnu_getopt()  # Go on reading flags after the launcher's name.
-    text = "Print what would be run or submitted, and stop."
-    absl_flags.DEFINE_bool("print", False, text, flag_values=flags)
+    define(flags, "print", False, "Print what would be run or submitted, and stop.")
     define_options(flags)
 
 
@@ -73,8 +66,9 @@ def define_options(flags: FlagValues) -> None:
     for name, text in _HELP.items():
         fields = _fields_named(name)
         uses = ", ".join(launcher + _default(field) for launcher, field in fields.items())
-        define_flag = _DEFINE.get(next(iter(fields.values())).type, absl_flags.DEFINE_multi_string)
-        define_flag(name, None, f"{text} [{uses}]", flag_values=flags)
+        kind = next(iter(fields.values())).type
+        kind = kind if kind in (int, str, bool) else str if kind == int | str else tuple
+        define(flags, name, kind, f"{text} [{uses}]")
 
 
 def run_launch(flags: FlagValues, arguments: list[str]) -> int:

@@ -3,7 +3,6 @@
 import logging
 from typing import TYPE_CHECKING
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 import lm
@@ -12,7 +11,14 @@ from lm.cli import launch
 from lm.cli.train import set_up_process
 from lm.launch import Jobs
 from lm.ui import output
-from lm.ui.flags import config_overrides, define_config, define_json, define_trust, positional
+from lm.ui.flags import (
+    config_overrides,
+    define,
+    define_config,
+    define_json,
+    define_trust,
+    positional,
+)
 from lm.ui.output import print_json, print_text
 
 if TYPE_CHECKING:
@@ -29,23 +35,18 @@ def define_sweep(flags: FlagValues) -> None:
     define_json(flags)
     define_trust(flags)
     text = "The sweep's directory. The same command again goes on with it."
-    absl_flags.DEFINE_string("workdir", None, text, required=True, flag_values=flags)
-    text = "KEY=V1,V2: the values to try, with the baseline's first."
-    absl_flags.DEFINE_multi_string("vary", [], text, flag_values=flags)
-    text = "KEY=V1,V2: each variant uses its own best of these."
-    absl_flags.DEFINE_multi_string("tune", [], text, flag_values=flags)
-    for kind, name, default, text in [
-        ("integer", "seeds", None, "Runs of each variant. Default: the config's sweep's, or 3."),
-        ("integer", "samples", 0, "Try so many random points. A value may then be LOW..HIGH."),
-        ("string", "metric", None, "The figure that decides. Default: by the kind of model."),
-        ("integer", "valid_bytes", None, "The most validation text to score. Default: 500,000."),
-        ("string", "plot", None, "Also draw the sweep in this .png, .svg or .pdf file."),
-        ("bool", "dry_run", False, "Only check every variant, and show the table as it stands."),
-        ("string", "launcher", None, "local, slurm, tpu or k8s: train through `lm launch`."),
-    ]:
-        getattr(absl_flags, f"DEFINE_{kind}")(name, default, text, flag_values=flags)
+    define(flags, "workdir", str, text, required=True)
+    define(flags, "vary", (), "KEY=V1,V2: the values to try, with the baseline's first.")
+    define(flags, "tune", (), "KEY=V1,V2: each variant uses its own best of these.")
+    define(flags, "seeds", int, "Runs of each variant. Default: the config's sweep's, or 3.")
+    define(flags, "samples", 0, "Try so many random points. A value may then be LOW..HIGH.")
+    define(flags, "metric", str, "The figure that decides. Default: by the kind of model.")
+    define(flags, "valid_bytes", int, "The most validation text to score. Default: 500,000.")
+    define(flags, "plot", str, "Also draw the sweep in this .png, .svg or .pdf file.")
+    define(flags, "dry_run", False, "Only check every variant, and show the table as it stands.")
+    define(flags, "launcher", str, "local, slurm, tpu or k8s: train through `lm launch`.")
     formats = ["text", "json", "csv", "latex"]
-    absl_flags.DEFINE_enum("format", "text", formats, "Of the table.", flag_values=flags)
+    define(flags, "format", "text", "Of the table.", choices=formats)
     launch.define_options(flags)
 
 
@@ -145,10 +146,9 @@ def define_report(flags: FlagValues) -> None:
     from lm.experiment.reports.page import MODELS
 
     flags.set_gnu_getopt()  # Go on reading flags after the directories.
-    text = "A new file, or an earlier report to replace."
-    absl_flags.DEFINE_string("output", "report.html", text, flag_values=flags)
+    define(flags, "output", "report.html", "A new file, or an earlier report to replace.")
     text = "The most models to load, for samples, errors and maps. 0 is quickest."
-    absl_flags.DEFINE_integer("models", MODELS, text, lower_bound=0, flag_values=flags)
+    define(flags, "models", MODELS, text, lower_bound=0)
     define_trust(flags)
     define_json(flags)
 

@@ -8,13 +8,12 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 import lm
 from lm import errors
 from lm.ui import output
-from lm.ui.flags import config_overrides, define_config, define_json, define_trust
+from lm.ui.flags import config_overrides, define, define_config, define_json, define_trust
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -30,22 +29,14 @@ def define_train(flags: FlagValues) -> None:
     define_json(flags)
     define_trust(flags)
     _define_dry_run(flags)
-    for kind, name, default, text in [
-        ("string", "workdir", None, "The run's directory. Default: under runs/, by the config."),
-        (
-            "string",
-            "profile",
-            None,
-            "Write a profiler's trace of one logged interval in this folder.",
-        ),
-        ("string", "coordinator", None, "HOST:PORT of process 0."),
-        ("integer", "num_processes", None, "How many processes train together."),
-        ("integer", "process_id", None, "Which of them this is, from 0."),
-        ("string", "cluster", None, "slurm, tpu or k8s: take those three from the scheduler."),
-        ("integer", "heartbeat_timeout", 100, "Seconds of silence until a process counts as dead."),
-        ("integer", "connect_timeout", 300, "Seconds to wait for all processes to meet."),
-    ]:
-        getattr(absl_flags, f"DEFINE_{kind}")(name, default, text, flag_values=flags)
+    define(flags, "workdir", str, "The run's directory. Default: under runs/, by the config.")
+    define(flags, "profile", str, "Write a profiler's trace of one logged interval in this folder.")
+    define(flags, "coordinator", str, "HOST:PORT of process 0.")
+    define(flags, "num_processes", int, "How many processes train together.")
+    define(flags, "process_id", int, "Which of them this is, from 0.")
+    define(flags, "cluster", str, "slurm, tpu or k8s: take those three from the scheduler.")
+    define(flags, "heartbeat_timeout", 100, "Seconds of silence until a process counts as dead.")
+    define(flags, "connect_timeout", 300, "Seconds to wait for all processes to meet.")
 
 
 def run_train(flags: FlagValues, arguments: list[str]) -> int:
@@ -149,12 +140,11 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
 
 
 def _define_dry_run(flags: FlagValues) -> None:
-    text = "Only compile, and show the size, cost and sharding."
-    absl_flags.DEFINE_bool("dry_run", False, text, flag_values=flags)
+    define(flags, "dry_run", False, "Only compile, and show the size, cost and sharding.")
     text = "The accelerators that --dry_run plans for, such as 8xH100 or v5e-16."
-    absl_flags.DEFINE_string("target", None, text, flag_values=flags)
+    define(flags, "target", str, text)
     text = "With no --target: how many virtual CPU devices --dry_run compiles for."
-    absl_flags.DEFINE_integer("devices", 1, text, flag_values=flags)
+    define(flags, "devices", 1, text)
 
 
 def _refuse_dry_run_flags(flags: FlagValues) -> None:

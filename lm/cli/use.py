@@ -4,7 +4,6 @@ import dataclasses
 from types import ModuleType
 from typing import Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.errors import require
@@ -16,6 +15,7 @@ from lm.metrics.scores import figures_of
 from lm.saved.loading import load
 from lm.ui.decoding_flags import decoding_from, define_decoding
 from lm.ui.flags import (
+    define,
     define_json,
     define_model,
     define_model_list,
@@ -30,8 +30,7 @@ from lm.ui.output import print_json, print_table, print_text
 
 def define_eval(flags: FlagValues) -> None:
     define_model(flags)
-    text = "A file, folder or glob."
-    absl_flags.DEFINE_string("data", None, text, required=True, flag_values=flags)
+    define(flags, "data", str, "A file, folder or glob.", required=True)
     define_text_field(flags)
     define_json(flags)
     _define_by_kind("eval", flags)
@@ -48,7 +47,7 @@ def run_eval(flags: FlagValues) -> None:
 def define_predict(flags: FlagValues) -> None:
     define_model(flags)
     text = "A file of lines or records, or - for standard input."
-    absl_flags.DEFINE_string("input", None, text, required=True, flag_values=flags)
+    define(flags, "input", str, text, required=True)
     define_text_field(flags)
     define_json(flags)
     _define_by_kind("predict", flags)
@@ -65,12 +64,11 @@ def run_predict(flags: FlagValues) -> None:
 def define_score(flags: FlagValues) -> None:
     define_model(flags)
     text = "A file, folder or glob of lines or records, or - for standard input."
-    absl_flags.DEFINE_string("input", None, text, required=True, flag_values=flags)
+    define(flags, "input", str, text, required=True)
     define_text_field(flags)
     text = "Give each token's too and, on a terminal or in JSON, each word's."
-    absl_flags.DEFINE_bool("tokens", False, text, flag_values=flags)
-    text = "As --tokens, but a plain line lists the words."
-    absl_flags.DEFINE_bool("words", False, text, flag_values=flags)
+    define(flags, "tokens", False, text)
+    define(flags, "words", False, "As --tokens, but a plain line lists the words.")
     define_json(flags)
     _define_by_kind("score", flags)
 
@@ -88,9 +86,9 @@ def run_score(flags: FlagValues) -> None:
 
 def define_generate(flags: FlagValues) -> None:
     define_model(flags)
-    absl_flags.DEFINE_string("prompt", None, "The text to continue.", flag_values=flags)
+    define(flags, "prompt", str, "The text to continue.")
     text = "A prompt for each line or record of a file, folder or glob, or of - (standard input)."
-    absl_flags.DEFINE_string("input", None, text, flag_values=flags)
+    define(flags, "input", str, text)
     define_text_field(flags)
     define_decoding(flags)
     define_json(flags)
@@ -130,7 +128,7 @@ def run_chat(flags: FlagValues) -> None:
 
 def define_compare(flags: FlagValues) -> None:
     define_model_list(flags)
-    absl_flags.DEFINE_integer("seed", 0, "Of the bootstrap.", flag_values=flags)
+    define(flags, "seed", 0, "Of the bootstrap.")
     _define_by_kind("compare", flags)
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.inference import Decoding
+from lm.ui.flags import define
 
 _HELP = {
     "max_tokens": "The most tokens to add.",
@@ -25,12 +25,6 @@ _HELP = {
     "long_prompt": "For a prompt longer than the context: cut, or refuse. auto refuses, but cuts "
     "a conversation's old turns and a benchmark's questions.",
 }
-_DEFINERS = {
-    int: absl_flags.DEFINE_integer,
-    float: absl_flags.DEFINE_float,
-    str: absl_flags.DEFINE_string,
-    tuple: absl_flags.DEFINE_multi_string,
-}
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
 FLAG_GROUP = "Decoding"
@@ -38,9 +32,7 @@ FLAG_GROUP = "Decoding"
 
 def define_decoding(flags: FlagValues, names: Iterable[str] = _HELP, **defaults: Any) -> None:
     for name in names:
-        usual = getattr(Decoding, name)
-        define: Any = _DEFINERS[type(usual)]
-        define(name, defaults.get(name, usual), _HELP[name], flag_values=flags)
+        define(flags, name, defaults.get(name, getattr(Decoding, name)), _HELP[name])
 
 
 def decoding_from(flags: FlagValues) -> Decoding:

@@ -1,6 +1,6 @@
-"""Flags that several commands share."""
+"""How a flag is defined, and the flags that several commands share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from absl import flags as absl_flags
@@ -10,22 +10,46 @@ from lm.errors import UserError, did_you_mean, require
 from lm.saved.placement import DTYPES, with_devices
 
 _PREFIX = "--config."
+_DEFINERS: dict[type, Callable[..., Any]] = {
+    bool: absl_flags.DEFINE_bool,
+    int: absl_flags.DEFINE_integer,
+    float: absl_flags.DEFINE_float,
+    str: absl_flags.DEFINE_string,
+    list: absl_flags.DEFINE_list,  # Values with commas between.
+    tuple: absl_flags.DEFINE_multi_string,  # The flag may be repeated.
+}
+
+absl_flags.disclaim_key_flags()  # `--help` groups a flag under the module that asked for it.
+
+
+def define(
+    flags: FlagValues, name: str, default: Any, text: str, choices: Iterable[str] = (), **rules: Any
+) -> None:
+    """The flag takes values of the type of `default`. Give the type itself for a default of None.
+
+    `rules` are absl's, such as `required` and `lower_bound`.
+    """
+    kind, default = (default, None) if isinstance(default, type) else (type(default), default)
+    if choices:
+        absl_flags.DEFINE_enum(name, default, list(choices), text, flag_values=flags, **rules)
+    else:
+        _DEFINERS[kind](name, default, text, flag_values=flags, **rules)
 
 
 def define_json(flags: FlagValues) -> None:
-    absl_flags.DEFINE_bool("json", False, "Print JSON.", flag_values=flags)
+    define(flags, "json", False, "Print JSON.")
 
 
 def define_trust(flags: FlagValues) -> None:
     text = "Let a run import the code that its config names from outside lm."
-    absl_flags.DEFINE_bool("trust_code", False, text, flag_values=flags)
+    define(flags, "trust_code", False, text)
 
 
 def define_placement(flags: FlagValues) -> None:
     text = "A network's precision. auto is float32, but generates in bfloat16 on an accelerator."
-    absl_flags.DEFINE_enum("dtype", "auto", DTYPES, text, flag_values=flags)
+    define(flags, "dtype", "auto", text, choices=DTYPES)
     text = "Spread a network over the devices, as in fsdp=2,tensor=4. Default: one device."
-    absl_flags.DEFINE_string("mesh", None, text, flag_values=flags)
+    define(flags, "mesh", str, text)
 
 
 def placement(flags: FlagValues) -> dict[str, Any]:
@@ -35,7 +59,7 @@ def placement(flags: FlagValues) -> dict[str, Any]:
 
 def define_model(flags: FlagValues, is_run: bool = True) -> None:
     text = "A run directory, an ARPA file, a folder in Hugging Face's layout, or hf:ORG/NAME."
-    absl_flags.DEFINE_string("model", None, text, required=True, flag_values=flags)
+    define(flags, "model", str, text, required=True)
     define_trust(flags)
     if is_run:
         define_placement(flags)
@@ -47,25 +71,24 @@ def define_model_list(flags: FlagValues) -> None:
     define_trust(flags)
     define_placement(flags)
     define_json(flags)
-    text = "A file, folder or glob of text."
-    absl_flags.DEFINE_string("data", None, text, required=True, flag_values=flags)
+    define(flags, "data", str, "A file, folder or glob of text.", required=True)
     define_split(flags)
     define_text_field(flags)
 
 
 def define_split(flags: FlagValues) -> None:
     text = "Whether a document is a whole file or one line. Default: as in training."
-    absl_flags.DEFINE_enum("split", None, ["file", "lines"], text, flag_values=flags)
+    define(flags, "split", str, text, choices=["file", "lines"])
 
 
 def define_text_field(flags: FlagValues) -> None:
     text = "The field of each record that holds its text. Default: as in training."
-    absl_flags.DEFINE_string("text_field", None, text, flag_values=flags)
+    define(flags, "text_field", str, text)
 
 
 def define_label_field(flags: FlagValues) -> None:
     text = "The field or column that holds the right answers. Default: as in training."
-    absl_flags.DEFINE_string("label_field", None, text, flag_values=flags)
+    define(flags, "label_field", str, text)
 
 
 def define_too_long(flags: FlagValues) -> None:
@@ -73,7 +96,7 @@ def define_too_long(flags: FlagValues) -> None:
         "cut: read only the beginning of a text that the context cannot hold. Otherwise a "
         "classifier or an encoder reads it in passages (split), and a translator stops (refuse)."
     )
-    absl_flags.DEFINE_string("too_long", None, text, flag_values=flags)
+    define(flags, "too_long", str, text)
 
 
 def given(flags: FlagValues, names: Iterable[str]) -> dict[str, Any]:
@@ -118,10 +141,8 @@ def refuse_argument(argument: str, flags: FlagValues) -> NoReturn:
 
 
 def define_config(flags: FlagValues, default: str) -> None:
-    text = (
-        "A built-in config or a .py file, with an optional :variant. --config.KEY=VALUE sets a key."
-    )
-    absl_flags.DEFINE_string("config", default, text, flag_values=flags)
+    text = "A built-in config or a .py file, and perhaps a :variant. --config.KEY=VALUE sets a key."
+    define(flags, "config", default, text)
 
 
 def config_overrides(flags: FlagValues | None, arguments: Iterable[str]) -> dict[str, str]:

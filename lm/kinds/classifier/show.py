@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data.formats.spreadsheet import require_new_csv, write_csv
@@ -17,7 +16,7 @@ from lm.problem.panels import Inspected, affordable_rows, attention, error_panel
 from lm.problem.show import arriving_rows
 from lm.problem.show import compare as compare
 from lm.readable import visible
-from lm.ui.flags import define_label_field, define_too_long, given
+from lm.ui.flags import define, define_label_field, define_too_long, given
 from lm.ui.output import print_json, print_table, print_text
 from lm.ui.panels import Panel
 
@@ -31,9 +30,9 @@ WIDEST_MATRIX = 15  # With more classes, only the commonest mistakes are listed.
 def define_eval(flags: FlagValues) -> None:
     define_label_field(flags)
     text = "A file with the right answer for each text of --data, line by line."
-    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+    define(flags, "targets", str, text)
     text = "How to read labels that are in doubt: any OLD=NEW, with commas, and exact or merge."
-    absl_flags.DEFINE_string("relabel", None, text, flag_values=flags)
+    define(flags, "relabel", str, text)
     define_too_long(flags)
 
 
@@ -42,9 +41,9 @@ define_compare = define_eval
 
 def define_predict(flags: FlagValues) -> None:
     text = "A new .csv file for the input's columns, with the predictions beside them."
-    absl_flags.DEFINE_string("output", None, text, flag_values=flags)
+    define(flags, "output", str, text)
     text = "The most deciding words to name, for a linear model or word lists."
-    absl_flags.DEFINE_integer("words", 5, text, lower_bound=0, flag_values=flags)
+    define(flags, "words", 5, text, lower_bound=0)
     define_too_long(flags)
 
 

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data import read_inputs
@@ -35,7 +34,7 @@ from lm.kinds.language_model.plots import plot_ablation, plot_reliability
 from lm.problem.panels import attention, word_map
 from lm.ui.decoding_flags import decoding_from
 from lm.ui.figures import check_plot
-from lm.ui.flags import define_label_field, define_split
+from lm.ui.flags import define, define_label_field, define_split
 from lm.ui.output import arriving_batches, print_json, print_scores, print_table
 from lm.ui.texts import print_results, print_scored, print_stream
 
@@ -51,27 +50,26 @@ def define_eval(flags: FlagValues) -> None:
     define_split(flags)
     define_label_field(flags)
     text = "A file with the response, label or translation of each line of --data."
-    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+    define(flags, "targets", str, text)
     text = "A window shorter than the model's context, which takes less memory. 0 is all of it."
-    absl_flags.DEFINE_integer("context", 0, text, lower_bound=0, flag_values=flags)
+    define(flags, "context", 0, text, lower_bound=0)
     define_score(flags)
     text = "Measure the model at this temperature, such as one that --calibration found."
-    absl_flags.DEFINE_float("temperature", 1.0, text, flag_values=flags)
+    define(flags, "temperature", 1.0, text)
     text = "Also give the calibration error, before and after fitting a temperature."
-    absl_flags.DEFINE_bool("calibration", False, text, flag_values=flags)
+    define(flags, "calibration", False, text)
     text = "The text to fit the temperature on. Default: the first half of --data."
-    absl_flags.DEFINE_string("calibration_data", None, text, flag_values=flags)
+    define(flags, "calibration_data", str, text)
     text = "Draw the reliability diagram in this .png, .svg or .pdf file."
-    absl_flags.DEFINE_string("calibration_plot", None, text, flag_values=flags)
+    define(flags, "calibration_plot", str, text)
     text = "Also give the loss against history: truncate, shuffle, or both with a comma between."
-    absl_flags.DEFINE_list("ablation", [], text, flag_values=flags)
+    define(flags, "ablation", [], text)
     text = "The lengths of history for --ablation, as in 1,4,16. Default: powers of two."
-    absl_flags.DEFINE_list("histories", [], text, flag_values=flags)
-    text = "Draw the ablation in this .png, .svg or .pdf file."
-    absl_flags.DEFINE_string("ablation_plot", None, text, flag_values=flags)
+    define(flags, "histories", [], text)
+    define(flags, "ablation_plot", str, "Draw the ablation in this .png, .svg or .pdf file.")
     text = "The most tokens to sample. Default: 20,000 for calibration and 2,000 for an ablation."
-    absl_flags.DEFINE_integer("sample_tokens", None, text, lower_bound=1, flag_values=flags)
-    absl_flags.DEFINE_integer("seed", 0, "Of that sample.", lower_bound=0, flag_values=flags)
+    define(flags, "sample_tokens", int, text, lower_bound=1)
+    define(flags, "seed", 0, "Of that sample.", lower_bound=0)
 
 
 def run_eval(model: TextModel, flags: FlagValues) -> None:
@@ -120,7 +118,7 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
 
 def define_score(flags: FlagValues) -> None:
     text = "Tokens that a full window moves on by: fewer give more history. 0 is half the context."
-    absl_flags.DEFINE_integer("stride", 0, text, lower_bound=0, flag_values=flags)
+    define(flags, "stride", 0, text, lower_bound=0)
 
 
 def run_score(model: TextModel, flags: FlagValues) -> None:
@@ -135,10 +133,9 @@ def define_compare(flags: FlagValues) -> None:
 
 
 def define_generate(flags: FlagValues) -> None:
-    text = "Prompts that are continued at once."
-    absl_flags.DEFINE_integer("batch_size", BATCH_SIZE, text, lower_bound=1, flag_values=flags)
+    define(flags, "batch_size", BATCH_SIZE, "Prompts that are continued at once.", lower_bound=1)
     text = "Treat a prompt as a user's message to an instruction-tuned model."
-    absl_flags.DEFINE_bool("chat", False, text, flag_values=flags)
+    define(flags, "chat", False, text)
     define_chat(flags)
 
 
@@ -165,7 +162,7 @@ def run_generate(model: TextModel, flags: FlagValues) -> None:
 
 
 def define_chat(flags: FlagValues) -> None:
-    absl_flags.DEFINE_string("system", "", "The system's message in a chat.", flag_values=flags)
+    define(flags, "system", "", "The system's message in a chat.")
 
 
 def run_chat(model: TextModel, flags: FlagValues) -> None:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data import read_inputs
@@ -14,7 +13,7 @@ from lm.data.text_pairs import holds_scored_pairs
 from lm.problem.panels import Inspected, attention, validation_texts, word_map
 from lm.problem.show import compare as compare
 from lm.readable import visible
-from lm.ui.flags import define_split, given
+from lm.ui.flags import define, define_split, given
 from lm.ui.output import arriving_batches, print_json, print_scores, print_text
 from lm.ui.panels import Listing, Panel
 
@@ -28,7 +27,7 @@ _EXAMPLES = 6
 
 def define_eval(flags: FlagValues) -> None:
     define_split(flags)
-    absl_flags.DEFINE_integer("seed", 0, "Of the masks.", lower_bound=0, flag_values=flags)
+    define(flags, "seed", 0, "Of the masks.", lower_bound=0)
 
 
 def run_eval(model: "MaskFiller", flags: FlagValues) -> None:
@@ -46,8 +45,7 @@ def define_compare(flags: FlagValues) -> None:
 
 
 def define_predict(flags: FlagValues) -> None:
-    text = "How many guesses to give for each [MASK]."
-    absl_flags.DEFINE_integer("guesses", 5, text, lower_bound=1, flag_values=flags)
+    define(flags, "guesses", 5, "How many guesses to give for each [MASK].", lower_bound=1)
 
 
 def run_predict(model: "MaskFiller", flags: FlagValues) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data.formats.conll import Conll, parse_conll, whole_sentences
@@ -16,7 +15,7 @@ from lm.data.tagged import WORDS
 from lm.kinds.tagger.inputs import FORMATS, column_for_tags, is_conll, read_sentences
 from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
 from lm.problem.show import compare as compare
-from lm.ui.flags import define_label_field, text_field
+from lm.ui.flags import define, define_label_field, text_field
 from lm.ui.output import arriving_batches, print_json, print_table, print_text
 from lm.ui.panels import Panel
 
@@ -35,7 +34,7 @@ define_eval = define_compare = define_label_field
 def define_predict(flags: FlagValues) -> None:
     define_eval(flags)
     text = "conll; text, whose punctuation is split off; or words, split at white space alone."
-    absl_flags.DEFINE_enum("format", "auto", FORMATS, text, flag_values=flags)
+    define(flags, "format", "auto", text, choices=FORMATS)
 
 
 def run_eval(model: "Tagger", flags: FlagValues) -> None:

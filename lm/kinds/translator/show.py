@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from lm.data.formats.decoding import each_file
@@ -19,7 +18,7 @@ from lm.problem import show
 from lm.problem.panels import Inspected, attention_panels
 from lm.readable import excerpt
 from lm.ui.decoding_flags import decoding_from, define_decoding
-from lm.ui.flags import define_label_field, define_too_long
+from lm.ui.flags import define, define_label_field, define_too_long
 from lm.ui.output import arriving_batches, print_json, print_table, print_text
 from lm.ui.panels import Listing, Panel
 from lm.ui.texts import print_results, print_scored
@@ -39,7 +38,7 @@ def define_eval(flags: FlagValues) -> None:
     define_score(flags)
     define_search(flags)
     text = "How BLEU cuts text into words. auto goes by the references' script."
-    absl_flags.DEFINE_enum("bleu_tokenizer", "auto", BLEU_TOKENIZERS, text, flag_values=flags)
+    define(flags, "bleu_tokenizer", "auto", text, choices=BLEU_TOKENIZERS)
 
 
 def run_eval(model: "Translator", flags: FlagValues) -> None:
@@ -66,7 +65,7 @@ def define_predict(flags: FlagValues) -> None:
     define_reading(flags)
     define_search(flags)
     text = "Give this many of the best translations, each with its input's number and its score."
-    absl_flags.DEFINE_integer("n_best", 1, text, lower_bound=1, flag_values=flags)
+    define(flags, "n_best", 1, text, lower_bound=1)
 
 
 def run_predict(model: "Translator", flags: FlagValues) -> None:
@@ -106,7 +105,7 @@ def _arriving(
 
 def define_score(flags: FlagValues) -> None:
     text = "A file with the target of each line, unless the data's records hold them."
-    absl_flags.DEFINE_string("targets", None, text, flag_values=flags)
+    define(flags, "targets", str, text)
     define_label_field(flags)
     define_reading(flags)
 
@@ -137,14 +136,14 @@ def run_generate(model: "Translator", flags: FlagValues) -> None:
 
 def define_reading(flags: FlagValues) -> None:
     text = 'Put before each source, as in "translate English to German: ". Default: as in training.'
-    absl_flags.DEFINE_string("prefix", None, text, flag_values=flags)
+    define(flags, "prefix", str, text)
     define_too_long(flags)
 
 
 def define_search(flags: FlagValues) -> None:
-    absl_flags.DEFINE_integer("beams", 5, "Of the search. 1 is greedy.", flag_values=flags)
+    define(flags, "beams", 5, "Of the search. 1 is greedy.")
     text = "The most tokens in a translation. 0: the model's context, or more for a long source."
-    absl_flags.DEFINE_integer("max_tokens", 0, text, flag_values=flags)
+    define(flags, "max_tokens", 0, text)
     define_decoding(flags, ["length_penalty", "min_tokens", "no_repeat_ngram_size"])
 
 

@@ -130,7 +130,7 @@ class BradleyTerry:
 def _sparse_logprobs(model: Decoder, params: Tree, x: Array, targets: Array) -> Array:
     """`logprobs_after`. One CPU device makes hardly any logits for prompts and padding.
 
-    Several cannot skip them: their collectives deadlock inside a branch.
+    Several would have to exchange tokens for that, and a GPU would wait at each branch.
     """
     if xla.platform() != "cpu" or jax.sharding.get_abstract_mesh().size > 1:
         return logprobs_after(model, params, x, targets)

@@ -21,7 +21,8 @@ from lm.text import ByteTokenizer
 from lm.training import Checkpoints
 from support import call_lm, data_file, resolved
 
-ASKED, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "hi"), ("assistant", "yes"), ("assistant", "no")])  # fmt: skip
+ASKED = {"role": "user", "content": "hi"}
+GOOD, BAD = ({"role": "assistant", "content": text} for text in ("yes", "no"))
 PAIRS = [
     {"prompt": "the cat", "chosen": " sat down.", "rejected": " sank."},
     {"prompt": "a dog barked at", "chosen": " me", "rejected": " the moon all night"},
@@ -163,7 +164,7 @@ def test_a_language_model_prefers_the_likelier_response(folder, tmp_path):
 
 
 def test_a_reward_model_learns_and_scores_every_kind_of_input(folder, tmp_path):
-    lm.train(tiny_config("reward", folder), run := tmp_path / "run")
+    lm.train(tiny_config("reward", folder, **{"train.steps": 30}), run := tmp_path / "run")
     model, file = lm.load(run), folder / "preferences.jsonl"
     assert lm.evaluate(model, file).accuracy == 1
 

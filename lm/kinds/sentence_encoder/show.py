@@ -13,6 +13,7 @@ from lm.ui.flags import define_too_long, given
 from lm.ui.output import print_scores
 from lm.ui.panels import Panel
 
+FLAG_GROUP = "For a sentence encoder"
 LOSS_PER_TOKEN = False
 _TEXTS = 60
 

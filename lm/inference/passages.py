@@ -12,6 +12,7 @@ import numpy as np
 from lm.data.batches.buckets import Padded, buckets
 from lm.data.batches.texts import Passages, Prompts, cut_passages, segments_of
 from lm.data.formats.files import Source
+from lm.errors import require
 from lm.inference.vectors import Agreement, evaluate_similarity, unit_length
 from lm.models import Headed
 from lm.models.running import apply
@@ -75,6 +76,7 @@ class SentenceEncoder:
         Unset, the `prompt` before each text is the model's default one. A query's is
         `prompts.query`, and a document's is `prompts.document`.
         """
+        require(not isinstance(texts, str), "Give a list of texts, such as [text].")
         if not len(texts):
             return np.zeros((0, self.network.body.width), np.float32)
         prompt = self.prompts.default if prompt is None else prompt

@@ -40,7 +40,12 @@ _FIGURE = re.compile(r"\s*\d+[-/.:]\d[-+/.:\d TZ]*", re.I)
 _SENTENCE = re.compile(r".*[.!?。！？]['\"”’)]?\s*", re.S)
 _IDENTIFIER = re.compile(r"[qabxy]|[a-z]+(_\w+|\d)", re.I)
 _UNIT = re.compile(r"\(.*\)|str(ing)?|")
-_TOTAL = re.compile(r"\s*((grand )?totals?|sum(me)?|gesamt|average|mean):?\s*", re.I)
+_TOTALS = {
+    spell(word) + colon
+    for word in ("total", "totals", "grand total", "sum", "summe", "gesamt", "average", "mean")
+    for spell in (str.lower, str.upper, str.title, str.capitalize)
+    for colon in ("", ":")
+}
 _USUAL = {
     *(name for role in (TEXT, LABEL, SOURCE, TARGET) for name in role.all_names),
     *("id", "question", "answer", "query", "passage", "instruction", "title", "word", "score"),
@@ -166,7 +171,7 @@ class Headers:
     def _less_margins(self, rows: Rows, sample: Sequence[Row]) -> Rows:
         """Less a row of units below the header, and a last row of totals."""
         units = sample[0].line if _are_units(sample[0], sample[1:]) else 0
-        total, is_total = None, _TOTAL.fullmatch
+        total = None
         for row in rows:
             line, cells = row
             if total and "".join(cells).strip():
@@ -174,7 +179,7 @@ class Headers:
                 total = None
             if line == units:
                 self._skip(Row(*row), "the units")
-            elif cells and is_total(cells[0] or "".join(cells[1:2])) and _adds_up(*row, sample):
+            elif len(cells) > 1 and (cells[0] or cells[1]) in _TOTALS and _adds_up(*row, sample):
                 total = row
             elif not total:
                 yield row
@@ -284,7 +289,7 @@ def _are_units(row: Row, below: Sequence[Row]) -> bool:
 
 def _adds_up(line: int, cells: Sequence[str], sample: Sequence[Row]) -> bool:
     """After the word "Total" come gaps or numbers that no other row has, so it is no text."""
-    rest = {(i, cell) for i, cell in enumerate(cells) if cell and not _TOTAL.fullmatch(cell)}
+    rest = {(i, cell) for i, cell in enumerate(cells) if cell and cell not in _TOTALS}
     seen = {pair for row in sample if row.line != line for pair in enumerate(row.cells)}
     is_new = len(rest) + 1 < len(cells) or not rest & seen
     return bool(rest) and is_new and all(are_numbers([cell]) for _, cell in rest)

@@ -6,6 +6,7 @@ that one rule holds: an output is new or empty. Only a report or a figure of lm'
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import re
@@ -125,6 +126,15 @@ def files_under(folder: epath.Path) -> Iterator[epath.Path]:
     """At any depth. epath's own `walk` drops the `gs://` from the paths that it gives."""
     for child in children(folder):
         yield from files_under(child) if child.is_dir() else [child]
+
+
+def checksum(path: epath.Path) -> str:
+    """Its SHA-256, in hex."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -58,7 +58,7 @@ KINDS = {
 }
 
 
-class Reading(NamedTuple):
+class Results(NamedTuple):
     """What one library makes of `TEXT`."""
 
     ids: list[int]
@@ -114,7 +114,7 @@ def their_model(source: str, problem: str) -> Any:
     return model.eval()
 
 
-def ours(stored: Stored, target: list[int]) -> Reading:
+def ours(stored: Stored, target: list[int]) -> Results:
     assert stored.tokenizer is not None
     ids, problem, greedy = stored.tokenizer.framed(TEXT).tolist(), problem_of(stored), None
     if problem == "LanguageModelling":
@@ -122,10 +122,10 @@ def ours(stored: Stored, target: list[int]) -> Reading:
         greedy = lm.generate(lm.load(stored.name), TEXT, NEW_TOKENS, temperature=0)
     elif problem == "Translation":
         [greedy] = lm.load(stored.name).predict([TEXT], beams=1, max_tokens=NEW_TOKENS)
-    return Reading(ids, our_outputs(stored, ids, target), greedy)
+    return Results(ids, our_outputs(stored, ids, target), greedy)
 
 
-def theirs(source: str, problem: str, target: list[int]) -> Reading:
+def theirs(source: str, problem: str, target: list[int]) -> Results:
     import torch
     import transformers
 
@@ -142,7 +142,7 @@ def theirs(source: str, problem: str, target: list[int]) -> Reading:
         greedy = tokenizer.decode(
             made, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-    return Reading(ids, their_outputs(model, ids, target), greedy)
+    return Results(ids, their_outputs(model, ids, target), greedy)
 
 
 def compare(

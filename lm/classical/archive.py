@@ -1,6 +1,5 @@
 """Arrays in a file, beside a description that holds its checksum."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ def save_arrays(path: epath.Path, arrays: Mapping[str, Any], description: dict[s
     """Writes `path`, a .npz file, and then the .json file of the same name."""
     with storage.atomic_writer(path) as file:
         np.savez(file, **arrays)
-    storage.write_json(path.with_suffix(".json"), description | {"sha256": _checksum(path)})
+    storage.write_json(path.with_suffix(".json"), description | {"sha256": storage.checksum(path)})
 
 
 def load_arrays(
@@ -27,17 +26,9 @@ def load_arrays(
     described = path.with_suffix(".json")
     description = storage.read_versioned(described, newest)
     require(
-        path.exists() and _checksum(path) == description.get("sha256"),
+        path.exists() and storage.checksum(path) == description.get("sha256"),
         f"The {kind} is damaged: {path} is missing or does not match the checksum in "
         f"{described.name}. {remedy}",
     )
     with path.open("rb") as file, np.load(file) as arrays:
         return dict(arrays), description
-
-
-def _checksum(path: epath.Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -27,8 +27,7 @@ def run_attention(flags: FlagValues) -> None:
 
     usage: lm attention --model=M --text=TEXT --output=FILE.png [--layers=0,5] [--heads=mean]
     """
-    from lm.experiment.attention import attention_maps
-    from lm.experiment.plots.attention import plot_attention
+    from lm.experiment.attention import attention_maps, plot_attention
 
     require(flags.output or flags.json, "Add --output=FILE.png for a picture, or --json.")
     if flags.output:

@@ -10,7 +10,7 @@ from lm.errors import require
 from lm.experiment.use import compare, load_rivals
 from lm.kinds import KINDS, show_for
 from lm.metrics import Interval
-from lm.metrics.ranking import Comparison, Ranked
+from lm.metrics.intervals import Comparison, Ranked
 from lm.metrics.scores import figures_of
 from lm.saved.loading import load
 from lm.ui.decoding_flags import decoding_from, define_decoding

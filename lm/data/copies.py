@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from lm.data.chunking import Part
+from lm.errors import require
 
 COUNTED_DOCUMENTS = 1 << 20  # The most hashes that are held in memory.
 PASSAGE_LETTERS = 128  # A repeat is found from about this length on, not counting white space.
@@ -35,6 +36,14 @@ def one_spelling(texts: Sequence[str], group_copies: bool = True) -> Sequence[st
     chosen: dict[bytes, str] = {}
     spelling = {text: chosen.setdefault(normal_form(text), text) for text in sorted(set(texts))}
     return [spelling[text] for text in texts]
+
+
+def every_tenth(texts: Sequence[str], group_copies: bool, name: str, noun: str) -> np.ndarray:
+    """`[N]`: whether each text is every tenth distinct one, or a copy of such a one."""
+    texts = one_spelling(texts, group_copies)
+    held = set(list(dict.fromkeys(texts))[9::10])
+    require(held, f"{name} has too few {noun} to hold a tenth out. Set data.valid.")
+    return np.array([text in held for text in texts])
 
 
 def document_hashes(parts: Iterable[Part]) -> Iterator[int]:

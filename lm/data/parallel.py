@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from lm.data.copies import one_spelling, share_of_copies
+from lm.data.copies import every_tenth, share_of_copies
 from lm.data.formats.decoding import Input, open_inputs
 from lm.data.formats.fields import SOURCE, TARGET, Record, Role, Table
 from lm.data.formats.files import Source, find_regular, shown
@@ -74,10 +74,8 @@ class Pairs:
 
     def hold_out(self, group_copies: bool = True) -> tuple["Pairs", "Pairs"]:
         """Nine tenths to train on, and every tenth source, with all its copies, to validate on."""
-        sources = one_spelling(self.sources, group_copies)
-        held = set(list(dict.fromkeys(sources))[9::10])
-        require(held, f"{self.name} has too few pairs to hold a tenth out. Set data.valid.")
-        return self.select(s not in held for s in sources), self.select(s in held for s in sources)
+        held = every_tenth(self.sources, group_copies, self.name, "pairs")
+        return self.select(~held), self.select(held)
 
     def overlap(self, train: "Pairs") -> float:
         return share_of_copies(train.sources, self.sources)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lm.data.chats import as_messages, is_messages
-from lm.data.copies import one_spelling, share_of_copies
+from lm.data.copies import every_tenth, share_of_copies
 from lm.data.formats.decoding import Input, open_inputs
 from lm.data.formats.fields import Record, Role, Table, as_text
 from lm.data.formats.files import Source, find_inputs, shown
@@ -120,11 +120,8 @@ class Preferences:
 
     def hold_out(self, group_copies: bool = True) -> tuple["Preferences", "Preferences"]:
         """Nine tenths to train on, and every tenth opening, with all its pairs, to validate on."""
-        openings = one_spelling(self._openings(), group_copies)
-        held = set(list(dict.fromkeys(openings))[9::10])
-        require(held, f"{self.name} has too few prompts to hold a tenth out. Set data.valid.")
-        is_held = [opening in held for opening in openings]
-        return self.select(not own for own in is_held), self.select(is_held)
+        held = every_tenth(self._openings(), group_copies, self.name, "prompts")
+        return self.select(~held), self.select(held)
 
     def overlap(self, train: "Preferences") -> float:
         return share_of_copies(train._openings(), self._openings())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lm.data.chats import as_messages, is_messages
-from lm.data.copies import one_spelling, share_of_copies
+from lm.data.copies import every_tenth, share_of_copies
 from lm.data.formats.decoding import Input, open_inputs
 from lm.data.formats.fields import SOURCE, Role
 from lm.data.formats.files import Source, shown
@@ -61,10 +61,8 @@ class Prompts:
 
     def hold_out(self, group_copies: bool = True) -> tuple["Prompts", "Prompts"]:
         """Nine tenths to train on, and every tenth prompt, with all its copies, to validate on."""
-        texts = one_spelling(self.texts, group_copies)
-        held = set(list(dict.fromkeys(texts))[9::10])
-        require(held, f"{self.name} has too few prompts to hold a tenth out. Set data.valid.")
-        return self.select(t not in held for t in texts), self.select(t in held for t in texts)
+        held = every_tenth(self.texts, group_copies, self.name, "prompts")
+        return self.select(~held), self.select(held)
 
     def overlap(self, train: "Prompts") -> float:
         return share_of_copies(train.texts, self.texts)

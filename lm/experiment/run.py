@@ -26,7 +26,7 @@ from lm.experiment.assembly import (
 )
 from lm.experiment.configs import base_config
 from lm.experiment.dry_run import within_memory
-from lm.experiment.idle import warn_if_idle
+from lm.experiment.machine import warn_if_idle
 from lm.experiment.resuming import read_as_begun, resumed
 from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.corpora import PYTHON_DOCS, located

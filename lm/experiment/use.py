@@ -7,7 +7,7 @@ from typing import Any
 from lm.data import encoded_as
 from lm.errors import require
 from lm.kinds import show_for
-from lm.metrics.ranking import Comparison
+from lm.metrics.intervals import Comparison
 from lm.saved.loading import load
 from lm.saved.placement import MeshLike
 

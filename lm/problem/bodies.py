@@ -11,10 +11,7 @@ from lm.config.names import resolve
 from lm.config.specs import from_plain
 from lm.errors import require
 from lm.problem.corpora import new_tokenizer
-from lm.problem.protocol import (
-    Setup,
-    Start,
-)
+from lm.problem.protocol import Setup, Start
 from lm.saved.stored import Stored, Tree
 from lm.saved.vectors import load_word_vectors, table_from_vectors
 from lm.text import Tokenizer

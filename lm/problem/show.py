@@ -14,7 +14,7 @@ from absl.flags import FlagValues
 
 from lm.data.formats.texts import Example, Fields, read_examples
 from lm.errors import require
-from lm.metrics.ranking import CONFIDENCE, Comparison, rank
+from lm.metrics.intervals import CONFIDENCE, Comparison, rank
 from lm.metrics.scores import figures_of
 from lm.problem.panels import Inspected, attention
 from lm.problem.protocol import Model

@@ -8,11 +8,7 @@ import numpy as np
 
 from lm.data.labels import unify
 from lm.errors import require
-from lm.problem.protocol import (
-    Plan,
-    Problem,
-    Setup,
-)
+from lm.problem.protocol import Plan, Problem, Setup
 from lm.saved.loading import open_stored, require_kind
 from lm.saved.placement import Placement
 from lm.saved.stored import Stored

@@ -320,11 +320,7 @@ def _model_hash(path: epath.Path) -> str:
 
 @functools.cache
 def _file_hash(file: epath.Path, changed_at: int) -> bytes:
-    digest = hashlib.sha256()
-    with file.open("rb") as reader:
-        while block := reader.read(1 << 24):
-            digest.update(block)
-    return digest.digest()
+    return bytes.fromhex(storage.checksum(file))
 
 
 def stray_files(folder: epath.Path) -> list[str]:

@@ -1,15 +1,14 @@
 """Losses for the trainer."""
 
 from lm.layers.losses import forward, with_layer_losses
-from lm.tasks.classify import Classify
 from lm.tasks.contrast import InBatchNegatives
 from lm.tasks.distil import Distil
 from lm.tasks.grpo import GRPO
+from lm.tasks.labels import Classify, Tag
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import BothWays, NextToken, Translate
 from lm.tasks.preferences import DPO, BradleyTerry
-from lm.tasks.tag import Tag
 from lm.tasks.word2vec import Word2Vec
 
 __all__ = [

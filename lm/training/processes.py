@@ -22,14 +22,7 @@ from jax._src.clusters import k8s_cluster
 from jax.experimental.compilation_cache import compilation_cache
 
 from lm import locks, storage, xla
-from lm.errors import (
-    EXIT_USER_ERROR,
-    Unavailable,
-    UserError,
-    import_extra,
-    require,
-    require_choice,
-)
+from lm.errors import EXIT_USER_ERROR, Unavailable, UserError, import_extra, require, require_choice
 
 # The names of jax's detectors. That of Kubernetes is read from it, as jax 0.10 leaves it empty.
 CLUSTERS = {"slurm": "slurm", "tpu": "gcetpu", "k8s": k8s_cluster.K8sCluster.name}

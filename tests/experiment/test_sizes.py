@@ -7,7 +7,7 @@ import pytest
 import lm
 from lm import xla
 from lm.experiment.assembly import abstract_stepper
-from lm.experiment.idle import warn_if_idle
+from lm.experiment.machine import warn_if_idle
 from lm.training import MeshShape
 from lm.training.trees import named
 

@@ -10,8 +10,7 @@ from sacrebleu.significance import PairedTest
 from lm.errors import UserError
 from lm.metrics import score_translations
 from lm.metrics.bleu import bleu_per_sentence
-from lm.metrics.intervals import bootstrap_draws
-from lm.metrics.ranking import rank
+from lm.metrics.intervals import bootstrap_draws, rank
 from support import made_up_prose
 
 

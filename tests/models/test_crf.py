@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from lm.models.heads import Chain
+from lm.models.crf import Chain
 
 LENGTH, TAGS = 6, 3
 # Padding, other pieces, two sentences in one row, and a row with no word.

@@ -47,7 +47,7 @@ _JOB_LITTER = re.compile(r"_(committed|started)_.*|_(common_)?metadata|_temporar
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read the files that are found while it is in force."""
 
     encoding: str = ""  # Of those that are not Unicode. Of several, with commas, the likeliest.
@@ -55,11 +55,11 @@ class Reading:
     guessed: set[str] = dataclasses.field(default_factory=set, compare=False)  # Encodings, so far.
 
 
-_READING = contextvars.ContextVar("reading", default=Reading())  # noqa: B039 (`guessed` is unread)
+_READING = contextvars.ContextVar("reading", default=ReadOptions())  # noqa: B039
 
 
 @contextlib.contextmanager
-def encoded_as(encoding: str, former: str | None = None) -> Iterator[Reading]:
+def encoded_as(encoding: str, former: str | None = None) -> Iterator[ReadOptions]:
     """Within it, a file that is not Unicode is read in `encoding`. "" leaves that as it was."""
     for name in filter(None, encoding.split(",")):
         try:
@@ -68,7 +68,7 @@ def encoded_as(encoding: str, former: str | None = None) -> Iterator[Reading]:
             raise UserError(f"Unknown encoding {name!r}. Give one such as windows-1250.") from None
     reading = _READING.get()
     if encoding not in ("", reading.encoding) or former is not None:
-        reading = Reading(encoding or reading.encoding, former or "")
+        reading = ReadOptions(encoding or reading.encoding, former or "")
     token = _READING.set(reading)
     try:
         yield reading
@@ -82,7 +82,7 @@ class File:
     member: str = ""  # A file in the archive at `path`, or a sheet of the workbook.
     folders: tuple[str, ...] = ()  # Those between it and what the user named.
     gathered: bool = False  # Whether the user named a folder or an archive that holds it.
-    reading: Reading = dataclasses.field(default_factory=_READING.get)
+    reading: ReadOptions = dataclasses.field(default_factory=_READING.get)
 
     def __str__(self) -> str:
         return "/".join(filter(None, [str(self.path or "standard input"), self.member]))

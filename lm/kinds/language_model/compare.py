@@ -19,7 +19,7 @@ from lm.inference import Evaluation, TextModel
 from lm.inference.scoring import score_documents, summarize
 from lm.inference.text_model import common_corpus
 from lm.metrics import resample_ratios
-from lm.metrics.ranking import CONFIDENCE, FEWEST_UNITS, Comparison, Ranked, rank
+from lm.metrics.intervals import CONFIDENCE, FEWEST_UNITS, Comparison, Ranked, rank
 from lm.problem.show import ranked_by
 from lm.text import Tokenizer
 from lm.text.tokenizer import UNK, prepare, vocabulary_difference

@@ -32,16 +32,7 @@ from lm.problem.corpora import (
 )
 from lm.problem.laws import require_lawful
 from lm.problem.limits import make_room, position_limit
-from lm.problem.protocol import (
-    Fitted,
-    Measurement,
-    Plan,
-    Problem,
-    Setup,
-    Splits,
-    Start,
-    Summary,
-)
+from lm.problem.protocol import Fitted, Measurement, Plan, Problem, Setup, Splits, Start, Summary
 from lm.saved.stored import Contents, Stored
 from lm.text import Tokenizer
 

@@ -21,6 +21,7 @@ from lm import storage
 from lm.config.names import resolve
 from lm.config.rewards import CHECKS, Term, terms_of
 from lm.config.trust import StoredName
+from lm.data.preferences import Response
 from lm.data.prompts import Prompt, Prompts
 from lm.errors import Unavailable, UserError, require, require_choice
 from lm.readable import excerpt
@@ -257,20 +258,20 @@ def _check(name: str, parts: Sequence[Prompts]) -> Callable[..., Any]:
 
 
 def _model(term: Term, trust_code: bool) -> Callable[..., Any]:
-    """A reward model's score, or a classifier's probability of a label, for the whole text."""
+    """Its score for the whole text if it has `score_responses`, or its probability of a label."""
     require(
         term.model.startswith(storage.HUB) or storage.exists(storage.as_path(term.model)),
         f"task.reward has {term.name!r}, which is neither a model nor one of {', '.join(CHECKS)}. "
         "A function is named as FILE.py:FUNCTION.",
     )
     model, label = load(term.model, trust_code), term.name.partition("#")[2]
-    if model.kind == "reward_model":
+    if hasattr(model, "score_responses"):
         require(not label, f"{term.model} gives a score, and has no labels. Leave out #{label}.")
-        return lambda samples, extras: model.score(
-            [sample.prompt.content for sample in samples], [s.completion for s in samples]
+        return lambda samples, extras: model.score_responses(
+            [Response.of(sample.prompt.content, sample.completion) for sample in samples]
         )
     require(
-        model.kind == "classifier",
+        hasattr(model, "labels") and hasattr(model, "logprobs"),
         f"{term.model} is a {model.kind.replace('_', ' ')}, and a reward needs a reward model or a "
         "classifier.",
     )

@@ -30,7 +30,7 @@ from lm.inference.decoding.generation import BATCH_SIZE
 from lm.inference.sliding import Sliding
 from lm.kinds.language_model import panels
 from lm.kinds.language_model.compare import compare as compare
-from lm.kinds.language_model.plots import plot_ablation, plot_reliability
+from lm.kinds.language_model.panels import plot_ablation, plot_reliability
 from lm.problem.panels import attention, word_map
 from lm.ui.decoding_flags import decoding_from
 from lm.ui.figures import check_plot

@@ -10,21 +10,8 @@ from lm.data.batches.masked import MaskedBatches
 from lm.errors import require
 from lm.kinds.masked_language_model.model import MaskFiller
 from lm.models import Headed
-from lm.problem.corpora import (
-    RUNNING_TEXT,
-    Corpora,
-    corpus_tokenizer,
-    open_corpora,
-    tokenize,
-)
-from lm.problem.protocol import (
-    Measurement,
-    Plan,
-    Problem,
-    Setup,
-    Start,
-    Summary,
-)
+from lm.problem.corpora import RUNNING_TEXT, Corpora, corpus_tokenizer, open_corpora, tokenize
+from lm.problem.protocol import Measurement, Plan, Problem, Setup, Start, Summary
 from lm.saved.stored import Contents, Stored
 from lm.saved.vectors import sentence_encoder
 from lm.text.wrappers import WithMask

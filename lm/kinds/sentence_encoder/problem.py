@@ -18,15 +18,7 @@ from lm.inference.passages import SentenceEncoder
 from lm.inference.vectors import unit_length
 from lm.models import Headed
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
-from lm.problem.protocol import (
-    Measurement,
-    Plan,
-    Problem,
-    Setup,
-    Splits,
-    Start,
-    Summary,
-)
+from lm.problem.protocol import Measurement, Plan, Problem, Setup, Splits, Start, Summary
 from lm.saved.stored import Contents, Stored
 from lm.saved.vectors import sentence_encoder, text_reader
 

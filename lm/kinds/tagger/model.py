@@ -23,7 +23,8 @@ from lm.metrics.classification import ClassScores
 from lm.metrics.entities import OUTSIDE, find_entities, standard_tag
 from lm.metrics.scores import PerExample, Scores
 from lm.models import CRFHead, Headed, SpellingEncoder
-from lm.models.heads import GAIN, Chain
+from lm.models.crf import Chain
+from lm.models.heads import GAIN
 from lm.models.running import apply
 from lm.readable import brief
 from lm.text import Tokenizer

@@ -17,17 +17,9 @@ from lm.metrics.entities import OUTSIDE, find_scheme
 from lm.models import CRFHead, Headed, SpellingEncoder, TokenHead
 from lm.problem.bodies import start_body
 from lm.problem.corpora import RUNNING_TEXT, TARGETS, located, require_data
-from lm.problem.protocol import (
-    Measurement,
-    Plan,
-    Problem,
-    Setup,
-    Splits,
-    Start,
-    Summary,
-)
+from lm.problem.protocol import Measurement, Plan, Problem, Setup, Splits, Start, Summary
 from lm.saved.stored import Contents, Stored
-from lm.tasks.tag import Tag, TagBatch
+from lm.tasks.labels import Tag, TagBatch
 from lm.text import Tokenizer
 
 SHORTEST_EPOCH = 20  # In steps. A small file is read several times in one.

@@ -13,7 +13,7 @@ from lm.data.parallel import Pairs, stream_pairs
 from lm.errors import require
 from lm.inference import complete
 from lm.metrics.bleu import BLEU_TOKENIZERS
-from lm.metrics.ranking import Comparison
+from lm.metrics.intervals import Comparison
 from lm.problem import show
 from lm.problem.panels import Inspected, attention_panels
 from lm.readable import excerpt

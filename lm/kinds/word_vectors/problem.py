@@ -13,13 +13,7 @@ from lm.data.batches.word2vec import WordWindows, count_words
 from lm.errors import UserError, require
 from lm.inference.vectors import WordVectors
 from lm.problem.corpora import RUNNING_TEXT, Corpora, open_corpora, tokenize
-from lm.problem.protocol import (
-    Plan,
-    Problem,
-    Setup,
-    Start,
-    Summary,
-)
+from lm.problem.protocol import Plan, Problem, Setup, Start, Summary
 from lm.saved.stored import Contents, Stored
 from lm.saved.vectors import embedding_table
 

@@ -20,7 +20,7 @@ NO_PROGRESS = f"Giving up: the run has failed {MAX_FAILURES} times in a row with
 # The launchers' own folder in a work directory. The suffix lets a run begin beside it.
 NOTES = f"launcher{storage.PARTIAL_SUFFIX}"
 
-_PRINT_STEP = "import sys, lm.launch.restarts as r; print(r.saved_step(sys.argv[1]))"
+_PRINT_STEP = f"import sys, {__name__} as t; print(t.saved_step(sys.argv[1]))"
 _COUNT_FAILURE = """\
 # Counts a failure, and succeeds if too many in a row have left the same newest checkpoint.
 is_stuck() {{

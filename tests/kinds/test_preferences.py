@@ -12,7 +12,9 @@ import lm
 import made_up
 from lm.data.batches.preferences import encode_preference, preference_batches
 from lm.data.preferences import read_preferences
+from lm.data.prompts import Prompt, Prompts
 from lm.errors import UserError
+from lm.kinds.language_model.rewards import Reward, Sample
 from lm.layers import LSTM
 from lm.models import Decoder
 from lm.storage import read_rows
@@ -180,6 +182,10 @@ def test_a_reward_model_learns_and_scores_every_kind_of_input(folder, tmp_path):
     assert predict([{"messages": [ASKED, GOOD]}])[0]["score"] == model.score([[ASKED]], ["yes"])[0]
     lines = call_lm("predict", f"--model={run}", "--input=-", input="a cat is bad\n").stdout
     assert lines == f"{bad:.4f}\n"
+    prompt = Prompt("a cat", {}, "p.jsonl", 1)  # As the reward of reinforcement learning.
+    samples = [Sample(prompt, text, [0]) for text in ("is good", "is bad")]
+    found = Reward(str(run), [Prompts([prompt], "p.jsonl")])(samples, 0, 1)
+    assert found.rewards == pytest.approx([good, bad])
 
 
 def trl_trainer(name, folder, pairs, **settings):

@@ -11,7 +11,7 @@ from jax._src import hardware_utils, xla_bridge
 
 from lm.errors import UserError
 from lm.launch import LocalOptions, describe_local, launch_local, local
-from lm.launch.train import saved_step
+from lm.launch.train import bash_is_stuck, saved_step
 from lm.training import Checkpoints
 from support import LM
 
@@ -80,6 +80,8 @@ def test_the_saved_step_is_that_of_the_newest_whole_checkpoint():
     for name in ("9", "10", "11", "11.pending", "fitted"):
         os.makedirs(f"run/checkpoints/{name}")
     assert saved_step("run") == Checkpoints("run").steps()[-1] == 10
+    script = f"{bash_is_stuck(sys.executable, 'run')}; is_stuck; echo $failed_at"  # As in a job.
+    assert subprocess.check_output(["bash", "-c", script], text=True) == "10\n"
 
 
 def test_each_attempt_has_a_fresh_port(train, monkeypatch):

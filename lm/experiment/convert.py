@@ -20,11 +20,11 @@ from lm.data.formats.vector_files import write_vectors
 from lm.errors import require
 from lm.experiment.configs import base_config
 from lm.experiment.use import evaluate
-from lm.inference import Decoding, TextModel, WordVectors, complete, fit_mixture_weights, mixture_of
+from lm.inference import TextModel, fit_mixture_weights, mixture_of
 from lm.inference.mixture import mix_logprobs
 from lm.inference.scoring import in_groups
 from lm.inference.text_model import common_corpus
-from lm.kinds import contents_of
+from lm.kinds import contents_of, show_for
 from lm.problem.show import require_settings
 from lm.saved.directory import RunDirectory, write_code
 from lm.saved.loading import (
@@ -51,7 +51,6 @@ from lm.saved.weights import (
 )
 
 PEFT = "peft"
-_SAMPLES = Decoding(max_tokens=128, n=8)
 
 _log = logging.getLogger(__name__)
 
@@ -95,8 +94,8 @@ def export(model: Any, output: storage.PathLike, trust_code: bool = False, forma
             return _export_network(stored, output)  # With no need to put it on a device.
         else:
             model = load(model, trust_code)
-    if format or isinstance(model, WordVectors):
-        vectors = model if isinstance(model, WordVectors) else embedding_table(_network_of(model))
+    if (is_table := hasattr(model, "vectors")) or format:
+        vectors = model if is_table else embedding_table(_network_of(model))
         write_vectors(vectors.words, vectors.vectors, output, format or "word2vec")
         return format or "word2vec"
     if isinstance(ngram := contents_of(model).fitted, NGram):
@@ -187,8 +186,8 @@ def quantize(
     # Through a copy, so that its weights leave the devices with it.
     original = dataclasses.replace(stored, read_params=lambda: stored.params).load()
     require_settings(original.evaluate, original, reading)
-    if data is None and isinstance(original, TextModel):
-        data = _own_text(original)
+    if data is None and hasattr(show := show_for(original.kind), "own_data"):
+        data = show.own_data(original)
     before = _figures(original, data, reading)  # First, so that bad data leaves nothing behind.
     del original
     with storage.output_folder(output, last=DESCRIPTION) as staged:
@@ -200,13 +199,6 @@ def quantize(
     sizes = 4 * parameters, size, on_disk, size / (4 * parameters)
     measured_on = str(data) if data else None
     return Quantization(str(output), bits, parameters, *sizes, measured_on, before, after)
-
-
-def _own_text(model: TextModel) -> Corpus | None:
-    [samples] = complete(model, [""], _SAMPLES)
-    text = "\n".join(sample.text for sample in samples)
-    name = "text drawn from the original"
-    return Corpus.from_text(text, model.split, name) if text.strip() else None
 
 
 def _figures(model: Any, data: Corpus | Source | None, reading: dict[str, Any]) -> dict[str, float]:

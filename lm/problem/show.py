@@ -2,7 +2,8 @@
 
 Each kind's `show.py` has this form: `compare`, `PANELS`, `LOSS_PER_TOKEN`, and for each command
 that it serves (eval, predict, score, generate) a `define_COMMAND` and a `run_COMMAND`.
-`define_compare` gives the flags that are passed on to `compare`.
+`define_compare` gives the flags that are passed on to `compare`. It may have `own_data(model)`,
+which makes data for `lm quantize` to measure on if it is given none.
 """
 
 import inspect

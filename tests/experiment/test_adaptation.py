@@ -178,7 +178,7 @@ def test_a_quantized_model_exports_the_weights_that_it_stands_for(small, tmp_pat
 
 
 def test_with_no_data_a_language_model_is_measured_on_its_own_text(home, tmp_path, monkeypatch):
-    monkeypatch.setattr("lm.experiment.convert._SAMPLES", Decoding(max_tokens=6))
+    monkeypatch.setattr("lm.kinds.language_model.show._SAMPLES", Decoding(max_tokens=6))
     done = call_lm("quantize", f"--model={home}/base", "--bits=4", f"--output={tmp_path}")
     assert "On text drawn from the original" in done.stdout and "perplexity" in done.stdout
 

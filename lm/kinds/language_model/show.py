@@ -10,11 +10,12 @@ from typing import Any
 
 from absl.flags import FlagValues
 
-from lm.data import read_inputs
+from lm.data import Corpus, read_inputs
 from lm.data.formats.fields import clean
 from lm.errors import UserError, require, require_choice
 from lm.inference import (
     Chat,
+    Decoding,
     TextModel,
     ablate_context,
     calibrate,
@@ -42,6 +43,7 @@ FLAG_GROUP = "For a language model"
 PANELS = [panels.samples, panels.surprisal, panels.calibration, word_map, attention]
 LOSS_PER_TOKEN = True
 _SCORED_AT_ONCE = 1 << 21  # Characters.
+_SAMPLES = Decoding(max_tokens=128, n=8)
 
 _log = logging.getLogger(__name__)
 
@@ -180,6 +182,13 @@ def run_chat(model: TextModel, flags: FlagValues) -> None:
             if not sys.stdin.isatty():
                 raise
             _log.warning("%s This exchange is left out.", str(error) or "Interrupted.")
+
+
+def own_data(model: TextModel) -> Corpus | None:
+    [samples] = complete(model, [""], _SAMPLES)
+    text = "\n".join(sample.text for sample in samples)
+    name = "text drawn from the original"
+    return Corpus.from_text(text, model.split, name) if text.strip() else None
 
 
 def _inputs(model: TextModel, flags: FlagValues) -> Iterator[str]:

@@ -93,8 +93,8 @@ def define_label_field(flags: FlagValues) -> None:
 
 def define_too_long(flags: FlagValues) -> None:
     text = (
-        "cut: read only the beginning of a text that the context cannot hold. Otherwise a "
-        "classifier or an encoder reads it in passages (split), and a translator stops (refuse)."
+        "cut: read only the beginning of a text that the context cannot hold or, for a reward, the "
+        "end. Otherwise a classifier or an encoder reads it in passages (split), and others refuse."
     )
     define(flags, "too_long", str, text)
 

@@ -182,6 +182,12 @@ def test_a_reward_model_learns_and_scores_every_kind_of_input(folder, tmp_path):
     assert predict([{"messages": [ASKED, GOOD]}])[0]["score"] == model.score([[ASKED]], ["yes"])[0]
     lines = call_lm("predict", f"--model={run}", "--input=-", input="a cat is bad\n").stdout
     assert lines == f"{bad:.4f}\n"
+    long = write(tmp_path / "long.jsonl", [pair, pair | {"prompt": "a cat " * 50}])
+    flags = f"--model={run}", f"--data={long}"
+    assert "line 2 has" in call_lm("eval", *flags, status=2).stderr
+    assert "accuracy" in call_lm("eval", *flags, "--too_long=cut").stdout
+    first, second = model.predict([f"{word} {'cat ' * 50}" for word in ("a bad", "a good")], "cut")
+    assert first == second
     prompt = Prompt("a cat", {}, "p.jsonl", 1)  # As the reward of reinforcement learning.
     samples = [Sample(prompt, text, [0]) for text in ("is good", "is bad")]
     found = Reward(str(run), [Prompts([prompt], "p.jsonl")])(samples, 0, 1)

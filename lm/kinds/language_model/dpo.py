@@ -39,7 +39,6 @@ class PreferenceTuning(LanguageModelling):
     metrics: ClassVar = {"accuracy": "higher", "accuracy_norm": "higher"}
 
     needs_init: bool = True
-    too_long: str = "cut"
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
         return super().inherit(setup, origin) | {"data.carry": False}

@@ -11,7 +11,7 @@ from lm.data.batches.buckets import buckets
 from lm.data.batches.preferences import cut_scored, encode_scored
 from lm.data.formats.files import Source
 from lm.data.preferences import Preferences, Response, Text, holds_preferences, read_preferences
-from lm.errors import require, warn_once
+from lm.errors import UserError, require, require_choice
 from lm.inference.preferences import agreement
 from lm.metrics.scores import Averages
 from lm.readable import brief
@@ -31,40 +31,61 @@ class RewardModel:
     network: Any  # `Headed`, with one output.
     params: Any
     tokenizer: Tokenizer
-    context: int  # Of a longer text it reads the end.
+    context: int  # The most tokens that it read in training.
     parameters: int
     name: str = "model"
     fields: tuple[str, str] = ("", "")  # `text_field` and `label_field`, as in training.
+    too_long: str = "refuse"
 
-    def score(self, prompts: Sequence[Text], completions: Sequence[Text]) -> np.ndarray:
+    def score(
+        self, prompts: Sequence[Text], completions: Sequence[Text], too_long: str = ""
+    ) -> np.ndarray:
         """`[N]`. Each prompt and each completion is a string or a list of messages."""
         require(
             len(prompts) == len(completions) and not isinstance(prompts, str),
             "Give a list of prompts, and a list of as many completions.",
         )
-        return self.score_responses(list(map(Response.of, prompts, completions)))
+        return self.score_responses(list(map(Response.of, prompts, completions)), too_long)
 
-    def predict(self, inputs: str | Sequence[Text]) -> list[float]:
+    def predict(self, inputs: str | Sequence[Text], too_long: str = "") -> list[float]:
         """The score of each whole text, or of each list of messages."""
         texts = [inputs] if isinstance(inputs, str) else inputs
-        return list(map(float, self.score([""] * len(texts), texts)))
+        return list(map(float, self.score([""] * len(texts), texts, too_long)))
 
     def evaluate(
-        self, data: Preferences | Source, text_field: str = "", label_field: str = ""
+        self,
+        data: Preferences | Source,
+        text_field: str = "",
+        label_field: str = "",
+        too_long: str = "",
     ) -> Averages:
         if not isinstance(data, Preferences):
-            is_alike = holds_preferences(data, self.fields[1])
-            usual = self.fields if is_alike else ("", "")
+            usual = self.fields if holds_preferences(data, self.fields[1]) else ("", "")
             data = read_preferences(data, text_field or usual[0], label_field or usual[1])
-        return agreement(data, self.score_responses(data.responses).reshape(-1, 2))
+        places = [f"{data.name}, line {row.line}" for row in data.rows for _ in range(2)]
+        return agreement(
+            data, self.score_responses(data.responses, too_long, places).reshape(-1, 2)
+        )
 
-    def score_responses(self, responses: Sequence[Response]) -> np.ndarray:
-        causal = getattr(self.network.body, "causal", False)
-        whole = [encode_scored(self.tokenizer, response, causal) for response in responses]
-        if any(len(ids) > self.context for ids in whole):
-            warn_once(f"Of a longer text, {self.name} reads the last {self.context:,} tokens.")
-        texts, scores = [cut_scored(ids, self.context) for ids in whole], np.zeros(len(whole))
-        for rows, batch in buckets(texts, BATCH_TOKENS, self.context):
+    def score_responses(
+        self, responses: Sequence[Response], too_long: str = "", places: Sequence[str] = ()
+    ) -> np.ndarray:
+        """Each is read whole, or refused. If `too_long` is "cut", its last `context` tokens are."""
+        require_choice("too_long", too_long := too_long or self.too_long, ("refuse", "cut"))
+        body = self.network.body
+        limit = self.context if too_long == "cut" else body.context
+        causal, texts = getattr(body, "causal", False), []
+        for index, response in enumerate(responses):
+            ids = encode_scored(self.tokenizer, response, causal)
+            if len(ids) > limit and too_long != "cut":
+                place = places[index] if places else f"The text {response.whole[:40]!r}"
+                raise UserError(
+                    f"{place} has {len(ids):,} tokens, and {self.name} reads at most {limit:,}. To "
+                    "score only its end, set too_long=cut, or train it with problem.too_long=cut."
+                )
+            texts.append(cut_scored(ids, limit))
+        scores = np.zeros(len(texts))
+        for rows, batch in buckets(texts, BATCH_TOKENS, limit):
             found = self._apply(self.params, batch.tokens, batch.positions)
             scores[rows] = np.asarray(found)[: len(rows), 0]
         return scores

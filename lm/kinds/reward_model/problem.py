@@ -28,7 +28,7 @@ FACTS = {"labels": ["reward"]}  # To Hugging Face, it is a classifier with one l
 class RewardModelling(Problem):
     metrics: ClassVar = RewardModel.metrics
 
-    too_long: str = "cut"  # Or "refuse" or "drop": for a pair that the context cannot hold.
+    too_long: str = "refuse"  # Or "cut" or "drop": for a pair that the context cannot hold.
 
     def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
         head = head_for(origin, origin.made_by(self))
@@ -66,14 +66,18 @@ class RewardModelling(Problem):
             _headed(stored.network(), stored.config["head"]),
             *(stored.device_params(), stored.tokenizer, data["context"], stored.parameters),
             name=stored.name,
+            too_long="cut" if self.too_long == "cut" else "refuse",
             fields=(data["text_field"], data["label_field"]),
         )
 
     def summary(self, model: RewardModel, data: Splits[Preferences]) -> Summary:
+        model = dataclasses.replace(model, too_long="cut")  # It may have dropped the long pairs.
         return summary_of(model, data.valid, "predict --input=FILE")
 
     def measure(self, model: RewardModel, data: Any, valid_bytes: int) -> Measurement:
-        return Measurement(vars(model.evaluate(data.valid)), answers=len(data.valid))
+        return Measurement(
+            vars(model.evaluate(data.valid, too_long="cut")), answers=len(data.valid)
+        )
 
     def task_without_data(self, setup: Setup, vocab_size: int) -> tuple[Any, RewardBatch]:
         import jax
@@ -84,7 +88,7 @@ class RewardModelling(Problem):
 
 def contents(model: RewardModel) -> Contents:
     data = {"context": model.context, "text_field": model.fields[0], "label_field": model.fields[1]}
-    shared = Contents(RewardModelling(), model.tokenizer, data, FACTS)
+    shared = Contents(RewardModelling(model.too_long), model.tokenizer, data, FACTS)
     return shared.with_head(model.network, model.params)
 
 

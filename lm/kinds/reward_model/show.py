@@ -14,10 +14,9 @@ from lm.errors import require
 from lm.kinds.reward_model.model import RewardModel
 from lm.problem.panels import Inspected, affordable_rows
 from lm.problem.show import compare as compare
-from lm.problem.show import run_eval as run_eval
 from lm.readable import excerpt
-from lm.ui.flags import define_label_field
-from lm.ui.output import arriving_batches, print_json, print_text
+from lm.ui.flags import define_label_field, define_too_long, given
+from lm.ui.output import arriving_batches, print_json, print_scores, print_text
 from lm.ui.panels import Listing, Panel
 
 FLAG_GROUP = "For a reward model"
@@ -26,14 +25,26 @@ LOSS_PER_TOKEN = False
 _BATCH, _WORST = 256, 5
 _RESPONSES = ("response", "completion", "output", "answer")
 
-define_eval = define_compare = define_predict = define_label_field
+
+def define_eval(flags: FlagValues) -> None:
+    define_label_field(flags)
+    define_too_long(flags)
+
+
+define_compare = define_predict = define_eval
+
+
+def run_eval(model: RewardModel, flags: FlagValues) -> None:
+    scores = model.evaluate(flags.data, **given(flags, ["text_field", "label_field", "too_long"]))
+    print_scores(vars(scores) | {"parameters": model.parameters}, flags.json)
 
 
 def run_predict(model: RewardModel, flags: FlagValues) -> None:
     """A score for each line, text, chat, or prompt with its response; two for a preference."""
     rows = _inputs(flags.input, flags.text_field or "", flags.label_field or "")
     for batch in arriving_batches(rows, flags.input, _BATCH):
-        scores = iter(model.score_responses([r for row in batch for r in row.values()]).tolist())
+        responses = [response for row in batch for response in row.values()]
+        scores = iter(model.score_responses(responses, flags.too_long or "").tolist())
         for row in batch:
             found = {name: next(scores) for name in row}
             if flags.json:
@@ -74,7 +85,7 @@ def disagreements(run: Inspected) -> Iterator[Panel]:
         return
     pairs = run.data.valid.rows
     pairs = [pairs[i] for i in affordable_rows(run, [2 * len(p.chosen.whole) for p in pairs])]
-    scores = run.model.score_responses([side for pair in pairs for side in pair[:2]])
+    scores = run.model.score_responses([side for pair in pairs for side in pair[:2]], "cut")
     margins, rows = scores[::2] - scores[1::2], []
     for index in np.argsort(margins)[: min(_WORST, int(np.sum(margins < 0)))]:
         chosen, rejected, _ = pairs[index]

@@ -31,7 +31,7 @@ SUPERVISED = {
     "train.eval_every": 10,
     "train.eval_batches": 4,
 }
-ENOUGH = 0.4  # The loss for a token of an answer at which supervised training stops.
+ENOUGH = 0.6  # The loss for a token of an answer at which supervised training stops.
 GRPO = {
     "task.reward": "exact_match",
     "task.max_tokens": 4,

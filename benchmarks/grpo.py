@@ -35,7 +35,11 @@ def vowels(completions: list[str], **_: Any) -> list[float]:
 def ours(case: Case) -> Work:
     from turns import load_as_the_command
 
-    settings = {"init": case.model, "data.train": str(case.prompts), "data.valid": str(case.prompts)}
+    settings = {
+        "init": case.model,
+        "data.train": str(case.prompts),
+        "data.valid": str(case.prompts),
+    }
     task = {"reward": f"{__file__}:vowels", "group": GROUP, "max_tokens": case.tokens, "beta": BETA}
     sizes = {"train.batch_size": PROMPTS, "lora.rank": RANK, "optimizer.learning_rate": RATE}
     config = load_as_the_command(

@@ -27,6 +27,7 @@ BENCHMARKS = {
     "t5": "translate:rows",
     "chat": "chat_tuning:rows",
     "dpo": "preferences:rows",
+    "grpo": "grpo:rows",
     "ngram": "kneser_ney:rows",
     "linear": "fasttext_linear:rows",
     "help": "commands:help_rows",

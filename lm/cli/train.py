@@ -127,6 +127,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     if flags.json:
         output.print_json(figures | {"sample": summary.sample})
         return
+    if "reward" in figures:  # A policy gradient's loss says nothing.
+        del figures["valid_loss"]
     print(f"The best checkpoint, {summary.caption}:")
     output.print_table(figures.items())
     if summary.sample is not None:

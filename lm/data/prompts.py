@@ -30,8 +30,9 @@ class Prompt(NamedTuple):
 
     @property
     def text(self) -> str:
-        content = self.content
-        return content if isinstance(content, str) else "\n".join(t["content"] for t in content)
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(turn.get("content") or "" for turn in self.content)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,7 +83,9 @@ class SpikeDetector:
     ) -> str:
         if not math.isfinite(loss + grad_norm):
             return f"the loss was {loss:.4g} and the gradient norm {grad_norm:.4g}"
-        rise = loss - self.lowest - 3 * self.noise if self.good_steps else 0.0
+        # A reward may have any scale, and is not judged until its noise is known.
+        is_known = self.good_steps >= (1 if metric == LOSS else _SETTLING_STEPS)
+        rise = loss - self.lowest - 3 * self.noise if is_known else 0.0
         if rise > policy.loss_rise:
             moved, sign = "rose" if metric.sign > 0 else "fell", metric.sign
             return f"the {metric.name} {moved} from {sign * self.lowest:.4g} to {sign * loss:.4g}"
@@ -354,6 +356,7 @@ class CheckpointManager:
             self._run_log.set_aside()
         self._run_log.rewind(progress.step)
         self._run_log.withdraw("diverged")
+        self._run_log.withdraw("failed")
         for event in progress.recovery.events:
             self._run_log.event(event)
         if progress.step < progress.steps:  # To run a finished command again changes nothing.

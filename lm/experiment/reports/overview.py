@@ -17,7 +17,13 @@ from lm.ui.charts import Scale, percent
 from lm.ui.panels import Listing, counted, number
 
 _MOST_NAMED, _MOST_EVENTS = 3, 200
-_LEADING = {"bits per byte": "bits per byte", "bleu": "BLEU", "accuracy": "accuracy", "f1": "F1"}
+_LEADING = {
+    "reward": "reward",
+    "bits per byte": "bits per byte",
+    "bleu": "BLEU",
+    "accuracy": "accuracy",
+    "f1": "F1",
+}
 _OBJECTIVE = ("task.call", "task.label_smoothing", "distil.teacher", "data.mask_rate")
 
 
@@ -189,7 +195,8 @@ def _state(run: Run) -> str:
 
 
 def _best_loss(run: Run) -> float | None:
-    loss = run.record.best_row.get("valid_loss")
+    row = run.record.best_row
+    loss = None if "valid_reward" in row else row.get("valid_loss")  # A policy's ranks nothing.
     return loss if isinstance(loss, int | float) and np.isfinite(loss) else None
 
 

@@ -3,6 +3,7 @@
 kernels: each fused attention kernel against the plain form, and a step's memory at long contexts.
 train: `gpt2_124m` through `lm train`, killed and resumed, then `lm eval` and `lm generate`.
 speed: its step, with and without `train.deterministic`, beside `torch.compile` and flash attention.
+tuning: only if it is named. Chat tuning, DPO and GRPO, each beside TRL, which it needs with peft.
 
 It prints one JSON object, and exits 1 if a check fails or a target is missed.
 """
@@ -296,6 +297,14 @@ def _start_jax(share: float) -> None:
     logging.getLogger("lm").setLevel(logging.INFO)  # It names the attention kernel.
 
 
+def tuning(arguments: Arguments) -> Result:
+    from gpu_tuning import TARGETS, stage
+
+    given = arguments.scratch, arguments.rounds, arguments.tiny
+    found = {name: attempt(stage, name, *given) for name in TARGETS}
+    return found | {"met": {name: passed(result) for name, result in found.items()}}
+
+
 def attempt(part: Callable[..., Result], *given: Any) -> Result:
     """A part that fails in any way is reported, and the others still run."""
     try:
@@ -312,7 +321,7 @@ def passed(result: Result) -> bool:
 def main() -> int:
     style = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=style)
-    parser.add_argument("parts", nargs="*", help="Of kernels, train and speed. Default: all.")
+    parser.add_argument("parts", nargs="*", help="Default: kernels, train and speed. Also tuning.")
     parser.add_argument("--data", help="10 MB of text or more. Default: Python's own library.")
     parser.add_argument("--kernel", default="auto", help="Our model.mixer.kernel, such as flash.")
     parser.add_argument("--rounds", type=int, default=5, help="Turns that each side is timed for.")
@@ -320,8 +329,8 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="On a CPU, with no target for speed.")
     arguments = parser.parse_args()
     names = arguments.parts or ["kernels", "train", "speed"]
-    if set(names) - {"kernels", "train", "speed"} or arguments.rounds < 1:
-        parser.error("The parts are kernels, train and speed, and --rounds is at least 1.")
+    if set(names) - {"kernels", "train", "speed", "tuning"} or arguments.rounds < 1:
+        parser.error("The parts are kernels, train, speed and tuning, and --rounds is at least 1.")
     start = time.perf_counter()
     # Or else we would train on all of a machine's cards, and PyTorch on one.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -336,11 +345,11 @@ def main() -> int:
             untimed = (part for part in (kernels, train) if part.__name__ in names)
             jobs = {part.__name__: pool.submit(attempt, part, arguments) for part in untimed}
         results = {name: job.result() for name, job in jobs.items()}
-        if "speed" in names:
-            results["speed"] = attempt(speed, arguments)
+        for name, part in {"speed": speed, "tuning": tuning}.items():
+            results |= {name: attempt(part, arguments)} if name in names else {}
     seconds = round(time.perf_counter() - start)
     met = {name: passed(result) for name, result in results.items()}
-    met |= {} if arguments.tiny else {"ten_minutes": seconds <= MOST_SECONDS}
+    met |= {} if arguments.tiny or "tuning" in names else {"ten_minutes": seconds <= MOST_SECONDS}
     print(json.dumps(results | {"seconds": seconds, "met": met}, indent=1))
     return 0 if all(met.values()) else 1
 

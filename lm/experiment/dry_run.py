@@ -91,8 +91,12 @@ def _for(target: Target, config: ConfigDict) -> DryRun:
         config, plan, mesh, traced = _fitted(config, target.devices, chip.usable_bytes)
         if plan.bytes_per_device > chip.usable_bytes:
             raise UserError(_too_large(config, plan, target))
-        with jax.sharding.use_abstract_mesh(mesh):
-            traced.lower(lowering_platforms=("cuda" if chip.platform == "gpu" else "tpu",))
+        try:
+            with jax.sharding.use_abstract_mesh(mesh):
+                traced.lower(lowering_platforms=("cuda" if chip.platform == "gpu" else "tpu",))
+        except ValueError as error:  # cuDNN's attention is lowered only where there is a card.
+            if "require devices to be present" not in str(error):
+                raise
     return plan._replace(usable_bytes_per_device=chip.usable_bytes)
 
 
@@ -189,7 +193,7 @@ def _plan(
         mesh=mesh,
         microbatches=config.train.microbatches,
         remat=bool(config.model.get("remat", False)),
-        tokens_per_step=config.train.batch_size * config.data.context,
+        tokens_per_step=getattr(stepper.batch, "size", jax.tree.leaves(stepper.batch)[0].size),
         flops_per_step=matmul_flops(traced.jaxpr.jaxpr),
         state_bytes_per_device=memory.state,
         scratch_bytes_per_device=memory.scratch,

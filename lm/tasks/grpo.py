@@ -28,6 +28,12 @@ class Groups(NamedTuple):
     advantages: Any = None  # [P, G]
     weights: Any = None  # [P, G], of each of a completion's terms in the sum that is the loss.
 
+    @property
+    def size(self) -> int:
+        """The tokens that a step reads, if each completion has a copy of its prompt."""
+        rows, group, length = self.completions.shape
+        return int(rows * group * (self.prompts.shape[1] + length - 1))
+
 
 @accepts_weights
 @dataclasses.dataclass(frozen=True)

@@ -111,6 +111,11 @@ class Reinforcement(LanguageModelling):
         scores = [array(groups, "float32")] * 2
         return task, Groups(*tokens, each, each if method.beta else None, *scores)
 
+    def rollout_without_data(self, setup: Setup, vocab_size: int) -> tuple[Any, Any]:
+        """The sampler, `(params, prompts, key)`, and its prompts' shape, for a dry run's memory."""
+        task, batch = self.task_without_data(setup, vocab_size)
+        return functools.partial(_sampled, task, setup.lora_scale, (0,)), batch.prompts
+
     def example(self, setup: Setup) -> list[tuple[str, bool]]:
         return []
 
@@ -220,14 +225,15 @@ class Rollout:
         microbatches: int,
     ):
         self._task, self._tokenizer, self._asked, self._reward = task, tokenizer, asked, reward
-        self._lora_scale, self._microbatches = lora_scale, microbatches
+        self._microbatches = microbatches
         self._longest, self.updates = max(len(each.ids) for each in asked), task.method.updates
         # Every process gets the whole of what was sampled.
         options = xla.compiler_options(repeatable=True)
         compiled = functools.partial(
             jax.jit, out_shardings=PartitionSpec(), compiler_options=options
         )
-        self._sample, self._refer = compiled(self._sampled), compiled(self._reference)
+        sampled = functools.partial(_sampled, task, lora_scale, tokenizer.stop_ids)
+        self._sample, self._refer = compiled(sampled), compiled(self._reference)
 
     def at(self, step: int, steps: int) -> Any:
         return functools.partial(self, progress=(step, steps))
@@ -267,13 +273,6 @@ class Rollout:
         batch = method.scored(Groups(prompts, tokens, old, reference), rewards)
         return batch, metrics | {"samples": _kept(samples, scored, method.group)}
 
-    def _sampled(self, params: Tree, prompts: Array, key: Array) -> Any:
-        method, model = self._task.method, self._task.model
-        params = attached(params, self._lora_scale) if self._lora_scale else params
-        params = without_teacher(params if takes_weights(model) else unpacked(params))
-        shape = method.group, method.max_tokens, self._tokenizer.stop_ids
-        return sample_groups(model, params, prompts, key, *shape, method.temperature)
-
     def _reference(self, params: Tree, prompts: Array, completions: Array) -> Array:
         """The first model is a frozen copy, or else this one with its adapters switched off."""
         first = params.get(TEACHER) or switched_off(params)
@@ -285,6 +284,21 @@ class Rollout:
         # As in the trainer, each takes every `parts`-th row, so that no row changes device.
         split = [x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1) for x in (prompts, completions)]
         return jax.lax.map(part, tuple(split)).swapaxes(0, 1).reshape(completions.shape)
+
+
+def _sampled(
+    task: PolicyGradient,
+    lora_scale: float,
+    ends: tuple[int, ...],
+    params: Tree,
+    prompts: Array,
+    key: Array,
+) -> Any:
+    method, model = task.method, task.model
+    params = attached(params, lora_scale) if lora_scale else params
+    params = without_teacher(params if takes_weights(model) else unpacked(params))
+    shape = method.group, method.max_tokens, ends
+    return sample_groups(model, params, prompts, key, *shape, method.temperature)
 
 
 def _kept(samples: Sequence[Sample], scored: Scored, group: int) -> list[dict[str, Any]]:

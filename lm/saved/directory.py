@@ -189,7 +189,7 @@ class RunDirectory:
             "what the model needs of the old code, and a flag may name that copy. With "
             "--trust_code, the run still loads with it.",
         )
-        then, names = self.read().get("origins", {}), _origin_names(config)
+        then, models = self.read().get("origins", {}), _origin_names(config)
         for key, digest in (_origins(config) if then else {}).items():
             remedy = (
                 "To go on with this run, restore that model. A new run can have this one as init."
@@ -198,7 +198,7 @@ class RunDirectory:
                 remedy = f"To go on with this run, which needs it no more, set init={self.name}."
             require(
                 then.get(key, digest) == digest or (key == "init" and self._is_own_init(config)),
-                f"{names[key]} ({key}) is not the model that {self.path} began with. Choose "
+                f"{models[key]} ({key}) is not the model that {self.path} began with. Choose "
                 f"another --workdir. {remedy}",
             )
 

@@ -87,7 +87,7 @@ class SweepDirectory:
             ) from None
 
     def write(self, design: Design) -> None:
-        record = design._asdict() | {"commits": dict(design.commits)}
+        record = design._replace(commits=dict(design.commits))._asdict()
         variants = [
             {
                 **entry.variant._asdict(),

@@ -58,7 +58,7 @@ class Sampler:
 
     def __call__(self, model: Any, prefixes: Sequence[str]) -> Samples:
         """A completion of each, at temperature 1."""
-        tokenizer, texts, divergences = self.reference.tokenizer, [], []
+        tokenizer, texts, divergences = self.reference.tokenizer, list[str](), list[float]()
         for first in range(0, len(prefixes), ROWS):
             prompts = list(map(tokenizer.prompt, prefixes[first : first + ROWS]))
             draws, end = range(first, first + len(prompts)), [tokenizer.eos_id]

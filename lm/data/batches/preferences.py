@@ -69,9 +69,9 @@ def preference_batches(
         for place in np.flatnonzero(indices >= 0):
             row = rows[indices[place]]
             fields[:, place, : row.shape[1]] = row
-        return PreferenceBatch(
-            *fields, np.where(indices >= 0, first + indices, -1).astype(np.int32)
-        )
+        inputs, targets, positions, sides = fields
+        numbers = np.where(indices >= 0, first + indices, -1).astype(np.int32)
+        return PreferenceBatch(inputs, targets, positions, sides, numbers)
 
     lengths = np.array([row.shape[1] for row in rows])
     return ExampleBatches(lengths, collate, batch_size, seed=seed, shapes=shapes)

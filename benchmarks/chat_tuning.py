@@ -1,7 +1,8 @@
 """A step of chat tuning with LoRA, beside TRL's `SFTTrainer`, in float32 on the CPU.
 
 Both sides render, mask and pack the same chats into one batch, and must give the same first loss.
-TRL packs too, and does not recompute its layers, which is its quickest.
+TRL packs too, and does not recompute its layers, which is its quickest. Both use our default
+template, since TRL's own also learn the line break after the end of a turn.
 """
 
 import json
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sides import CannotRun, Options, Row, Side, Work, compare, take_turns
 
-MODEL, DATA = "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "dolly/train.jsonl.gz"
+MODEL, DATA = "hf:HuggingFaceTB/SmolLM2-135M", "dolly/train.jsonl.gz"
 RANK, RATE = 16, 5e-4
 
 
@@ -63,12 +64,15 @@ def ours(case: Case) -> Work:
     return work
 
 
-def peer(case: Case) -> Work:
+def peer(case: Case, template: str) -> Work:
     import datasets
     import peft
     import torch
+    import transformers
     import trl
 
+    name = case.model.removeprefix("hf:")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, chat_template=template)
     settings: Any = trl.SFTConfig(
         str(case.chats.with_name("trl")),
         model_init_kwargs={"dtype": "float32"},
@@ -85,7 +89,7 @@ def peer(case: Case) -> Work:
     chats = datasets.Dataset.from_list(list(map(json.loads, case.chats.read_text().splitlines())))
     adapters = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear")
     trainer: Any = trl.SFTTrainer(
-        case.model.removeprefix("hf:"), settings, train_dataset=chats, peft_config=adapters
+        name, settings, train_dataset=chats, processing_class=tokenizer, peft_config=adapters
     )
     batch, *others = trainer.get_train_dataloader()
     if others:
@@ -133,11 +137,8 @@ def write_random_model(folder: str, dtype: str = "float32", **changes: Any) -> N
     import torch
     import transformers
 
-    from lm.text.chat import DEFAULT_TEMPLATE
-
     pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
     tokenizer = transformers.GPT2Tokenizer(vocab={p: id for id, p in enumerate(pieces)}, merges=[])
-    tokenizer.chat_template = DEFAULT_TEMPLATE
     tokenizer.save_pretrained(folder)
     sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2, "initializer_range": 0.2, "vocab_size": 257}
@@ -147,11 +148,13 @@ def write_random_model(folder: str, dtype: str = "float32", **changes: Any) -> N
 
 
 def rows(options: Options) -> Iterator[Row]:
+    from lm.text.chat import DEFAULT_TEMPLATE
+
     model, length = (str(options.scratch / "model"), 96) if options.tiny else (MODEL, 512)
     case = Case(model, options.scratch / "chats.jsonl", 2, length)
     with Side(write_chats, case, options.tiny) as writer:
         count = writer.result
-    with Side(ours, case) as mine, Side(peer, case) as theirs:
+    with Side(ours, case) as mine, Side(peer, case, DEFAULT_TEMPLATE) as theirs:
         if not np.isclose(mine.result, theirs.result, rtol=1e-4):
             raise CannotRun(f"Our loss is {mine.result}, and TRL's {theirs.result}.")
         take_turns([mine, theirs], options.rounds(5))

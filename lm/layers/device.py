@@ -21,6 +21,7 @@ from lm import xla
 Tree = TypeVar("Tree")
 
 _AXES = {"data", "fsdp", "tensor"}
+_MANY_KEYS = 256  # From here on, attention's weights are much of a step's memory.
 
 
 # On a mesh: activations are constrained, so that the compiler moves weights and not them.
@@ -76,10 +77,27 @@ def masked(scores: Array, visible: Array) -> Array:
 
 def softmax(scores: Array) -> Array:
     """`jax.nn.softmax` over the last axis, with each stage stored."""
+    is_large = xla.platform() == "cpu" and scores.shape[-1] >= _MANY_KEYS
+    return _lean_softmax(scores) if is_large else _softmax(scores)
+
+
+def _softmax(scores: Array) -> Array:
     scores = pinned(scores)
     peak = pinned(jax.lax.stop_gradient(scores).max(-1, keepdims=True))
     powers = pinned(jnp.exp(scores - peak))
     return powers * pinned(1 / powers.sum(-1, keepdims=True))
+
+
+@jax.custom_jvp
+def _lean_softmax(scores: Array) -> Array:
+    """Its gradient needs only the result, where the derived one keeps the powers as well."""
+    return _softmax(scores)
+
+
+@_lean_softmax.defjvp
+def _softmax_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    weights, d_scores = pinned(_softmax(*primals)), pinned(*tangents)
+    return weights, weights * (d_scores - pinned((weights * d_scores).sum(-1, keepdims=True)))
 
 
 def standardize(x: Array, centred: bool, epsilon: float) -> Array:

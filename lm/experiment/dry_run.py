@@ -201,7 +201,7 @@ def _plan(
         bytes_per_device=memory.state + max(memory.scratch, sampling or 0),
         usable_bytes_per_device=None,
         arrays=arrays,
-        example=getattr(build(config.problem), "example", lambda _: [])(Setup.of(config)),
+        example=build(config.problem).example(Setup.of(config)),
     )
 
 

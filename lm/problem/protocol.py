@@ -226,6 +226,10 @@ class Problem(abc.ABC):
             "Only a language model's step can be compiled without its data. Leave out --dry_run."
         )
 
+    def example(self, setup: Setup) -> list[tuple[str, bool]]:
+        """For `--dry_run`: one as the model reads it, in stretches that are learned or not."""
+        return []
+
     def can_check_early(self, setup: Setup) -> bool:
         """Whether `task_without_data` should be tried before the data, which is slow to read."""
         return False

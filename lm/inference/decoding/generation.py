@@ -163,7 +163,7 @@ def _requests(
 def _request(model: TextModel, prompt: Prompt, decoding: Decoding, name: str) -> _Request:
     tokenizer, context, spaced = model.tokenizer, longest_prompt(model.model), False
     if isinstance(prompt, str):
-        prompt, spaced = _before_a_word(model, prompt)
+        prompt, spaced = before_a_word(model, prompt)
     require(
         np.ndim(prompt) == 1 and (not len(prompt) or _is_ids(np.asarray(prompt))),
         f"{name} is neither a text nor an array of ids. Give one of those.",
@@ -177,7 +177,7 @@ def _request(model: TextModel, prompt: Prompt, decoding: Decoding, name: str) ->
     return _Request(ids, spaced, decoding)
 
 
-def _before_a_word(model: TextModel, text: str) -> tuple[np.ndarray, bool]:
+def before_a_word(model: TextModel, text: str) -> tuple[np.ndarray, bool]:
     """The ids that `text` has when a word follows it, and whether its last space went to that word.
 
     A model has seldom seen a space by itself there.

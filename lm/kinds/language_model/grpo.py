@@ -19,14 +19,14 @@ from lm.data.batches.examples import ExampleBatches
 from lm.data.prompts import Prompt, Prompts, read_prompts
 from lm.errors import require, require_choice
 from lm.inference import TextModel
-from lm.inference.decoding.generation import _before_a_word
+from lm.inference.decoding.generation import before_a_word
 from lm.kinds.language_model.problem import LanguageModelling
 from lm.kinds.language_model.rewards import Reward, Sample, Scored, functions_of
 from lm.layers.weights import takes_weights, unpacked
 from lm.metrics.mean import Mean
 from lm.models import NeuralLM
 from lm.models.groups import group_logprobs, sample_groups
-from lm.problem.corpora import RUNNING_TEXT, TARGETS, located, require_data
+from lm.problem.corpora import TARGETS, located, require_data
 from lm.problem.protocol import Measurement, Plan, Setup, Splits, Start, Summary
 from lm.saved.directory import read_record
 from lm.saved.stored import Stored, Tree
@@ -64,7 +64,7 @@ class Reinforcement(LanguageModelling):
             setup.init, "GRPO improves a model that is already trained. Add --config.init=MODEL."
         )
         require_data(data, "prompts")
-        unused = *TARGETS, RUNNING_TEXT[1], "data.label_field", "tokenizer.sampling"
+        unused = *TARGETS, "data.buckets", "tokenizer.sampling"
         setup.refuse("GRPO", *unused, "distil.teacher")
         require_choice("problem.too_long", self.too_long, ("refuse", "cut", "drop"))
         if not isinstance(reward, StoredName):  # A report reads the data, and runs no reward.
@@ -89,7 +89,12 @@ class Reinforcement(LanguageModelling):
             self._batches(setup, asked, indices, task.method.max_tokens)
             for indices in np.split(np.arange(len(rows)), [len(data.train)])
         )
-        reward = Reward(task.method.reward, (data.train, data.valid), task.method.trust_code)
+        reward = Reward(
+            task.method.reward,
+            (data.train, data.valid),
+            task.method.trust_code,
+            setup.data.label_field,
+        )
         rollout = Rollout(task, tokenizer, asked, reward, setup.lora_scale, setup.microbatches)
         params = start.origin and start.origin.params
         if params and task.holds_reference:
@@ -140,7 +145,7 @@ class Reinforcement(LanguageModelling):
         tokenizer, turns = reader.tokenizer, prompt.content
         if isinstance(turns, str):
             if not (self.chat and tokenizer.chat_template):
-                return Asked(prompt, *_before_a_word(reader, turns))
+                return Asked(prompt, *before_a_word(reader, turns))
             turns = [{"role": "user", "content": turns}]
         tools = {"tools": tools} if (tools := prompt.fields.get("tools")) else {}
         return Asked(prompt, encode_chat(tokenizer, turns, True, **tools).ids, is_chat=True)

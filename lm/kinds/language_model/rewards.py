@@ -78,7 +78,9 @@ def _last_number(text: Any) -> decimal.Decimal | None:
 class Reward:
     """`task.reward`, for these prompts. What can be checked before any sampling is checked here."""
 
-    def __init__(self, reward: str, parts: Sequence[Prompts], trust_code: bool = False):
+    def __init__(
+        self, reward: str, parts: Sequence[Prompts], trust_code: bool = False, answer: str = ""
+    ):
         self._terms = terms_of(reward)
         require(self._terms, "There is no reward. Add --config.task.reward=FILE.py:FUNCTION.")
         self._fields = list(dict.fromkeys(name for part in parts for name in part.fields))
@@ -86,7 +88,7 @@ class Reward:
         self._scorers = [
             self._function(term)
             if term.is_function
-            else (_model(term, trust_code) if term.model else _check(term.name, parts))
+            else (_model(term, trust_code) if term.model else _check(term.name, parts, answer))
             for term in self._terms
         ]
 
@@ -232,10 +234,13 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-def _check(name: str, parts: Sequence[Prompts]) -> Callable[..., Any]:
+def _check(name: str, parts: Sequence[Prompts], field: str) -> Callable[..., Any]:
     """An answer may be a list, of which any will do."""
-    check, spelt = globals()[name], {field.casefold(): field for field in parts[0].fields}
-    field = next((spelt[usual] for usual in _ANSWERS if usual in spelt), "answer")
+    check, spelt = (
+        {"exact_match": exact_match, "last_number": last_number}[name],
+        {field.casefold(): field for field in parts[0].fields},
+    )
+    field = field or next((spelt[usual] for usual in _ANSWERS if usual in spelt), "answer")
 
     def answers(prompt: Prompt) -> list[Any]:
         given = prompt.fields.get(field)
@@ -246,7 +251,7 @@ def _check(name: str, parts: Sequence[Prompts]) -> Callable[..., Any]:
         place = f"{prompt.file}, line {prompt.line}: the reward {name} needs"
         require(
             answers(prompt),
-            f"{place} a text or a number in the field {field!r}. Add it, or set task.reward.",
+            f"{place} a text or a number in the field {field!r}. Set data.label_field or task.reward.",
         )
         require(
             name != "last_number" or None not in map(_last_number, answers(prompt)),

@@ -1,6 +1,6 @@
 """SmolLM2-135M learns to chat from Dolly: its held-out loss, and how often it ends its turn.
 
-usage: python scripts/chat_tuning.py WORKDIR [--model=M] [--steps=N] [--chats=N] [--replies=N]
+usage: python scripts/dolly.py WORKDIR [--model=M] [--steps=N] [--chats=N] [--replies=N]
 """
 
 import argparse

@@ -51,7 +51,7 @@ def sample_groups(
     def step(carry: tuple[Array, Array, Array, State, Sampled]) -> Any:
         t, token, live, state, made = carry
         positions = jnp.where(live, position + t, -1)[:, None]
-        read = decoder.apply(
+        read: Any = decoder.apply(
             {"params": params}, token[:, None], positions, state=state, method="read"
         )
         logits = network.logits(read.final[:, 0]) / temperature

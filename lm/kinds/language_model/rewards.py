@@ -251,7 +251,7 @@ def _check(name: str, parts: Sequence[Prompts], field: str) -> Callable[..., Any
         place = f"{prompt.file}, line {prompt.line}: the reward {name} needs"
         require(
             answers(prompt),
-            f"{place} a text or a number in the field {field!r}. Set data.label_field or task.reward.",
+            f"{place} an answer in the field {field!r}. Set data.label_field or task.reward.",
         )
         require(
             name != "last_number" or None not in map(_last_number, answers(prompt)),

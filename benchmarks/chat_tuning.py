@@ -27,7 +27,8 @@ class Case(NamedTuple):
 def ours(case: Case) -> Work:
     from turns import load_as_the_command
 
-    settings = {"init": case.model, "data.train": str(case.chats), "data.valid": str(case.chats)}
+    settings: dict[str, Any] = {"init": case.model}
+    settings |= {"data.train": str(case.chats), "data.valid": str(case.chats)}
     settings |= {"train.batch_size": case.rows, "data.context": case.length, "lora.rank": RANK}
     config = load_as_the_command("finetune:lora", settings | {"optimizer.learning_rate": RATE})
 
@@ -119,9 +120,10 @@ def write_chats(case: Case, tiny: bool) -> Work:
         said = ({"user": f"{n} and {n}?", "assistant": str(2 * n)} for n in range(20))
         found = [[{"role": role, "content": text} for role, text in s.items()] for s in said]
     else:
-        rows: Any = read_chats(data_path(DATA)).rows[:200]
+        rows = read_chats(data_path(DATA)).rows[:200]
         found = [row.messages for row in rows]
     tokenizer, gaps, kept = open_stored(case.model).tokenizer, [case.length] * case.rows, []
+    assert tokenizer is not None
     for messages in found:
         size = len(encode_chat(tokenizer, messages).ids) + 4  # Another packing needs some slack.
         if size <= max(gaps):

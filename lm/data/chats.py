@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from lm.data.formats.decoding import Input, open_inputs
 from lm.data.formats.fields import SOURCE, TARGET, Record, Role, Table, clean
@@ -84,17 +84,16 @@ def holds_chats(
     return False
 
 
-def read_chats(data: Source, text_field: str = "", label_field: str = "") -> Pairs:
+def read_chats(data: Source, text_field: str = "", label_field: str = "") -> Chats:
     """The `Chats` of files that `holds_chats`, less any in which the assistant says nothing.
 
     `text_field` names a field of messages or, with `label_field`, the prompt's.
     """
-    return answered(Chats(list(stream_chats(data, text_field, label_field)), shown(data)))
+    chats = Chats(list(_conversations(data, text_field, label_field)), shown(data))
+    return cast(Chats, answered(chats))
 
 
-def stream_chats(
-    data: Source, text_field: str = "", label_field: str = ""
-) -> Iterator[Conversation]:
+def _conversations(data: Source, text_field: str, label_field: str) -> Iterator[Conversation]:
     for opened in open_inputs(data):
         table = _open(opened, text_field, label_field)
         if not (records := table.ahead()):

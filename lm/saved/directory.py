@@ -60,6 +60,7 @@ _PARTS = {
 }
 
 _ORIGINS = ("init", "vectors", "distil.teacher")  # The keys that name another model.
+_DESCRIBING = ("config.json", "adapter_config.json", "tokenizer.json")  # An imported model.
 
 _log = logging.getLogger(__name__)
 
@@ -313,7 +314,7 @@ def _model_hash(path: epath.Path) -> str:
         return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
     else:
         files = [c for c in storage.children(path) if c.suffix == ".safetensors"]
-        files += [c for name in ("config.json", "tokenizer.json") if (c := path / name).exists()]
+        files += [c for name in _DESCRIBING if (c := path / name).exists()]
     stamp = {f: f.stat().mtime if storage.is_remote(f) else os.stat(f).st_ctime_ns for f in files}
     return hashlib.sha256(b"".join(_file_hash(f, stamp[f]) for f in sorted(files))).hexdigest()
 

@@ -78,7 +78,8 @@ def _for_this_machine(config: ConfigDict) -> DryRun:
     stepper = _stepper(config, _forms(config))
     with jax.set_mesh(stepper.mesh):
         traced, sampling = stepper.traced(stepper.batch), _sampling(config, stepper)
-        found, sampler = (x and x.lower().compile().memory_analysis() for x in (traced, sampling))
+        found = traced.lower().compile().memory_analysis()
+        sampler = sampling.lower().compile().memory_analysis() if sampling else None
     assert found is not None, "the CPU, GPU and TPU compilers all report memory"
     state = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     memory = Memory(state, found.temp_size_in_bytes)

@@ -126,7 +126,7 @@ def _sum_forward(
 
     def term_of(floats: list[Array | None], *part: Tree) -> Array:
         given = (leaf if x is None else x for leaf, x in zip(leaves, floats, strict=True))
-        return term(structure.unflatten(given), *part)
+        return term(jax.tree.unflatten(structure, given), *part)
 
     def add(d_floats: Tree, part: Tree) -> tuple[Tree, Tree]:
         total, (d_part, d_x) = jax.value_and_grad(term_of, (0, 1))(floats, *part)
@@ -135,7 +135,7 @@ def _sum_forward(
     zeros = jax.tree.map(jnp.zeros_like, floats)
     d_floats, parts = jax.lax.scan(add, zeros, _split((x, labels), chunks))
     totals, d_x = parts
-    return totals.sum(), (structure.unflatten(d_floats), _joined(d_x, x.shape[1]))
+    return totals.sum(), (jax.tree.unflatten(structure, d_floats), _joined(d_x, x.shape[1]))
 
 
 def _sum_backward(term: Term, chunks: int, gradients: Tree, cotangent: Array) -> tuple[Tree, ...]:

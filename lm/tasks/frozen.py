@@ -111,10 +111,8 @@ def merged(params: Tree) -> Tree:
             return x
         if not isinstance(earlier := x.base, Adapted):
             return Adapted(x.base, x.down, x.up)
-        down, up = (
-            np.concatenate([earlier.down, x.down], -1),
-            np.concatenate([earlier.up, x.up], -2),
-        )
+        down: Any = np.concatenate([earlier.down, x.down], -1)
+        up: Any = np.concatenate([earlier.up, x.up], -2)
         return Adapted(earlier.base, down, up)
 
     return jax.tree.map(merge, params, is_leaf=_is_weight)

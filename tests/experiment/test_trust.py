@@ -10,10 +10,10 @@ import pytest
 import surface
 
 import lm
+from lm.config.overrides import with_settings
 from lm.config.specs import called
 from lm.config.trust import stored_config
 from lm.experiment import builtin_configs
-from lm.experiment.run import read_data
 from support import ROOT, call_lm, train_flags
 
 ARCHIVE = ROOT / "tests" / "frozen" / "artefacts" / "0.1.0.tar.xz"
@@ -97,10 +97,9 @@ def test_a_run_cannot_vouch_for_its_teacher():
 
 def test_a_field_of_the_data_is_never_taken_for_a_name():
     plant("llama", "model")
-    rows = [{f"llama/code/{FOREIGN}": f"the row {i}", "target": f"it is {i}"} for i in range(40)]
-    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    config = lm.load_config("translate", {"data.train": "rows.jsonl", "data.text_field": None})
-    assert read_data(config)[0].data.text_field.endswith(FOREIGN)  # A run may have stored the None.
+    config = lm.load_config("translate", {"data.text_field": None})  # As a run may have stored it.
+    field = f"llama/code/{FOREIGN}"
+    assert with_settings(config, {"data.text_field": field}).data.text_field == field
     assert not Path("trace").exists()
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -24,10 +24,7 @@ def defaults(target: Callable[..., Any]) -> dict[str, Any]:
 
 def spec(target: Callable[..., Any], /, **arguments: Any) -> ConfigDict:
     """A config for calling `target`. An argument may be another `spec`, or a dict of them."""
-    signature = inspect.signature(target)
-    for name in arguments:
-        if not _takes(signature, name):
-            require_choice(f"setting of {target.__name__}", name, signature.parameters)
+    _require_settings(target, arguments)
     config = section(**{CALL: name_of(target)}, **defaults(target) | arguments)
     if target.__module__.startswith("lm."):  # The defaults of the user's own class are the user's.
         mark_defaults(config, {*given_keys(config)} - (defaults(target).keys() - arguments.keys()))
@@ -55,7 +52,11 @@ def build(config: ConfigDict | Mapping[str, Any], /, **more: Any) -> Any:
         return tuple(map(built, value)) if isinstance(value, list | tuple) else value
 
     arguments = {key: built(value) for key, value in config.items() if key != CALL}
-    return resolve(config[CALL])(**arguments | more) if CALL in config else arguments
+    if CALL not in config:
+        return arguments
+    target = resolve(config[CALL])
+    _require_settings(target, arguments)
+    return target(**arguments | more)
 
 
 def wanted(config: ConfigDict | Mapping[str, Any], /, **offered: Any) -> dict[str, Any]:
@@ -123,6 +124,13 @@ def called(config: Any) -> list[str]:
 def foreign_calls(config: Any) -> list[str]:
     """Those of `called` that are not lm's own parts."""
     return [name for name in called(config) if not is_part(name)]
+
+
+def _require_settings(target: Callable[..., Any], names: Iterable[str]) -> None:
+    signature = inspect.signature(target)
+    for name in names:
+        if not _takes(signature, name):
+            require_choice(f"setting of {target.__name__}", name, signature.parameters)
 
 
 def _takes(signature: inspect.Signature, name: str) -> bool:

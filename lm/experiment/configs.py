@@ -3,9 +3,11 @@
 import contextlib
 import importlib
 import inspect
+import itertools
 import pkgutil
 import traceback
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +26,7 @@ from lm.saved.loading import open_origin
 from lm.saved.stored import DATA_DEFAULTS, Stored
 from lm.text import fit_tokenizer
 
+_PACKAGE = Path(__file__).parent.parent
 _NOT_BY_NAME = {
     "model": "Choose a family, as in --config=text:lstm or text:ngram, or set model.mixer.",
     "optimizer": "Set optimizer.name.",
@@ -170,10 +173,14 @@ def _explained(source: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        if not source.endswith(".py"):
+        frames, file = traceback.extract_tb(error.__traceback__), str(storage.as_path(source))
+        lines = [f.lineno for f in frames if f.filename == file]
+        below = itertools.takewhile(lambda f: f.filename != file, reversed(frames))
+        # What lm.config raises is about a key or a value. Any other part of lm is itself at fault.
+        folders = (Path(f.filename).parent for f in below)
+        is_ours = any(p.is_relative_to(_PACKAGE) and p != _PACKAGE / "config" for p in folders)
+        if not source.endswith(".py") or (lines and is_ours):
             raise
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f.lineno for f in frames if f.filename == str(storage.as_path(source))]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise UserError(f"{source}, line {line}: {cause}. Mend the config file.") from error

@@ -139,3 +139,17 @@ def test_stored_code_imports_a_name_from_where_it_was(tmp_path):
         "from lm.experiment.problems import LanguageModelling\nclass Mine(LanguageModelling): pass"
     )
     assert lm.load("run", trust_code=True).kind == "language_model"
+
+
+def test_a_fault_is_blamed_on_a_config_file_only_if_it_is_the_files(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(OWN_FILE.format(line="config.model.ordr = 3"))
+    with pytest.raises(UserError, match=r"line 6.*ordr"):
+        lm.load_config("mine.py")
+    improve(monkeypatch, lambda config: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        lm.load_config("mine.py")
+
+
+def test_a_stored_setting_that_its_part_lacks_is_named():
+    with pytest.raises(UserError, match="hiden"):
+        lm.config.build(dict(spec(LSTM), hiden=3))

@@ -121,7 +121,7 @@ def write_chats(case: Case, tiny: bool) -> Work:
         found = [[{"role": role, "content": text} for role, text in s.items()] for s in said]
     else:
         rows = read_chats(data_path(DATA)).rows[:200]
-        found = [row.messages for row in rows]
+        found = [list(map(dict, row.messages)) for row in rows]
     tokenizer, gaps, kept = open_stored(case.model).tokenizer, [case.length] * case.rows, []
     assert tokenizer is not None
     for messages in found:

@@ -129,7 +129,7 @@ def main() -> None:
     folder, plot = arguments.workdir, arguments.workdir / "reward_against_kl.png"
     folder.mkdir(parents=True, exist_ok=True)
     check_plot(plot)
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("lm").setLevel(logging.INFO)
     cpu.set_up(MeshShape())
 

@@ -53,6 +53,7 @@ def files(size):
         "stars.csv": ["text,label", *(f"{text},{stars(text)}" for text in train)],
         "new.csv": ["text", *test],
         "pairs.tsv": [f"{german(text)}\t{text}" for text in train],
+        "copies.tsv": [f"{text}\t{text}" for text in test],
         "pairs.csv": ["query,passage", *(f"{text},{text[4:]}" for text in train)],
         "scored.csv": [f"{text},{train[n]},{n % 5}" for n, text in enumerate(test * 4)],
         "responses.jsonl": [json.dumps({"prompt": t[4:14], "response": "."}) for t in train],

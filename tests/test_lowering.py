@@ -146,7 +146,7 @@ def stepper_of(name, folder):
         kinds = config.model.get("pattern", "").count(",") + 1
         config.model.layers = min(config.model.layers, kinds)
     problem = config.problem.call.rpartition(".")[2]
-    if problem == "LanguageModelling":
+    if problem in ("LanguageModelling", "PreferenceTuning", "Reinforcement", "RewardModelling"):
         return abstract_stepper(config, config.tokenizer.vocab_size or 4000, 10)
     files = FILES.get(problem, {"train": "corpus.txt"})
     config.data.update(dict.fromkeys(("valid", "train_targets", "valid_targets"), ""))

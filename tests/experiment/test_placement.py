@@ -34,7 +34,7 @@ FIGURES = [
     "embed --model=elmo --input=another.txt",
     "eval --model=translator --data=test.de --targets=test.en --beams=2 --max_tokens=4",
     "attention --model=exported --text=king",
-    "choose --model=llama --input=choices.jsonl",
+    "choose --model=llama --input=choices.jsonl --long_prompt=cut",
 ]
 
 
@@ -98,7 +98,7 @@ def test_every_kind_gives_the_cpus_figures_on_a_mesh_of_gpus(command, as_on, pro
 
 @pytest.mark.parametrize("mesh", ["data=4", "fsdp=4", "tensor=4", "tensor=2"])
 def test_a_mesh_changes_no_score_and_no_text(mesh):
-    generate = "generate --model=llama --max_tokens=12"
+    generate = "generate --model=llama --max_tokens=12 --long_prompt=cut"
     for command in (
         "eval --model=llama --data=another.txt",
         f"{generate} --input=prompts.txt --batch_size=3",

@@ -89,7 +89,7 @@ def test_edited_code_that_does_not_fit_leaves_the_run_as_it_was(corpus, tmp_path
     lm.train(config_for(corpus, str(source), train__steps=2), tmp_path / "run")
     before = files_of(tmp_path / "run")
     source.write_text(source.read_text().replace('"gate"', '"renamed"'))
-    with pytest.raises(UserError, match="does not fit this model"):
+    with pytest.raises(UserError, match=r"mine\.py has changed"):
         lm.train(config_for(corpus, str(source), train__steps=4), tmp_path / "run")
     assert files_of(tmp_path / "run") == before
 
@@ -239,6 +239,7 @@ def test_the_length_of_a_run_follows_the_corpus_up_to_a_limit():
     assert [planned_steps(config, per_epoch, 1) for per_epoch in (3, 10_000)] == [6, 50]
 
 
+@pytest.mark.data
 def test_the_fast_recipe_reaches_nanogpts_loss(tmp_path):
     data_file("tinyshakespeare/input.txt.gz")
     lm.train(lm.load_config("shakespeare:fast"), tmp_path)

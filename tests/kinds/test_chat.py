@@ -135,8 +135,8 @@ def test_a_turn_ends_where_the_template_ends_it_though_the_model_does_not_say_so
     ],
 )
 def test_published_templates_give_the_ids_of_transformers(tmp_path, name, specials, around):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("trl")
     template = (importlib.resources.files("trl") / f"chat_templates/{name}.jinja").read_text()
     tokenizer, end = with_specials(template, *specials.split()), specials.split()[0]
     (tmp_path / "tokenizer.json").write_text(tokenizer.definition)
@@ -252,8 +252,7 @@ def test_a_conversation_reads_each_message_once_and_says_what_it_would_afresh(tu
 
 @pytest.mark.peer
 def test_transformers_gives_the_same_reply_from_an_export(tuned, tmp_path):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     lm.export(lm.load(tuned[0] / "run"), tmp_path / "out")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
@@ -267,10 +266,9 @@ def test_transformers_gives_the_same_reply_from_an_export(tuned, tmp_path):
 
 @pytest.mark.peer
 def test_the_loss_and_its_gradient_are_those_of_trl(tuned, tmp_path, monkeypatch):
-    import datasets
     import safetensors.numpy
-    import trl
 
+    datasets, trl = map(pytest.importorskip, ("datasets", "trl"))
     monkeypatch.setitem(MOST_LOGITS, "cpu", 4096)
     folder = write_model(tmp_path / "model", "llama", max_position_embeddings=256)
     write_tokenizer(

@@ -62,7 +62,7 @@ CASES = {
         TRANSLATING,
     ),
     "SpanCorruption": Case(
-        "span_corruption", SMALL | WORDS | {"problem.sentinels": 4}, "pairs.tsv", TRANSLATING
+        "span_corruption", SMALL | WORDS | {"problem.sentinels": 4}, "copies.tsv", TRANSLATING
     ),
     "Reinforcement": Case(
         "grpo",

@@ -34,7 +34,8 @@ def cost(mixer, length):
     ],
     ids=["full", "local", "strided", "top-k"],
 )
-def test_cost_grows_with_this_power_of_the_length(mixer_for, low, high):
+def test_cost_grows_with_this_power_of_the_length(mixer_for, low, high, monkeypatch):
+    monkeypatch.setattr("lm.layers.attention.LONGEST_AT_ONCE", 4096)  # A loop is counted once.
     short, long = (cost(mixer_for(length), length) for length in (1024, 4096))
     for exponent in np.log(long / short) / np.log(4):
         assert low < exponent < high

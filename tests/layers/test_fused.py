@@ -34,6 +34,7 @@ POSITIONS = layout(*ROWS)
 @pytest.fixture(autouse=True)
 def nothing_said_or_checked_yet(caplog):
     caplog.set_level(logging.INFO, "lm")
+    fused._log_once.cache_clear()
     yield
     for remembered in (fused._log_once, fused._fault, errors.warn_once):
         remembered.cache_clear()

@@ -234,6 +234,7 @@ def _model(stored: Stored, too_long: str) -> LabelModel:
         from lm.kinds.classifier.network import load_network
 
         return load_network(stored, too_long)
+    require("family" in stored.facts, f"{stored.fitted} is not part of this run. Remove it.")
     family = _family(stored.facts["family"])
     tokenizer = [stored.tokenizer] if "tokenizer" in family.needs else []
     model: LabelModel = family.model.load(stored.fitted, *tokenizer)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
-from lm.layers.device import masked, over_rows, shard, softmax, to_float32
+from lm.layers.device import masked, over_past, over_rows, shard, softmax, to_float32
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
 from lm.layers.timeline import Cache, extend_cache
@@ -124,6 +124,8 @@ class Attention(nn.Module):
         whole = self.dropout or self.is_mutable_collection("intermediates")  # A mask, a heat map.
         if arrays[0].shape[1] > LONGEST_AT_ONCE and not (whole or self.is_initializing()):
             return _in_blocks(read, *arrays)
+        if ctx.train and ctx.causal and not whole and arrays[0].shape[1] == arrays[1].shape[2]:
+            return over_past(read, *arrays)
         return over_rows(read, *arrays, separable=ctx.train and not whole)
 
     @nn.nowrap

@@ -4,6 +4,7 @@ Nothing here changes a value by more than rounding.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ Tree = TypeVar("Tree")
 
 _AXES = {"data", "fsdp", "tensor"}
 _MANY_KEYS = 256  # From here on, attention's weights are much of a step's memory.
+_LONG_ROW, _PARTS = 512, 4  # From this length on, causal queries are taken in so many parts.
 
 
 # On a mesh: activations are constrained, so that the compiler moves weights and not them.
@@ -125,6 +127,21 @@ def over_rows(work: Callable[..., Array], *arrays: Array, separable: bool) -> Ar
         return work(*arrays)
     halves = zip(*(jnp.split(x, [rows // 2]) for x in arrays), strict=True)
     return jnp.concatenate([work(*half) for half in halves])
+
+
+def over_past(read: Callable[..., Array], query: Array, *seen: Array) -> Array:
+    """`over_rows` for causal attention within a row, where a CPU skips most of the later keys.
+
+    Queries are `[B, T, H, d]`, keys and values `[B, G, T, d]`, and the masks `[B, T, T]`.
+    """
+    keys, values, *masks = seen
+    if xla.platform() != "cpu" or query.shape[1] < _LONG_ROW:
+        return over_rows(read, query, *seen, separable=True)
+    parts = []
+    for start, end in itertools.pairwise(np.linspace(0, query.shape[1], _PARTS + 1, dtype=int)):
+        past = keys[:, :, :end], values[:, :, :end], *(x[:, start:end, :end] for x in masks)
+        parts.append(read(query[:, start:end], *past))
+    return jnp.concatenate(parts, 1)
 
 
 def product(x: Array, kernel: Array) -> Array:

@@ -315,3 +315,10 @@ def test_each_choice_lowers_for_its_device(device, case, call, meshed):
         lowered = traced.lower(lowering_platforms=("cuda" if device.platform == "gpu" else "tpu",))
     assert call in lowered.as_text()
     assert "atomic" not in str(traced.jaxpr)  # Their order, and so the sum's bits, would vary.
+
+
+def test_a_cpu_skips_later_keys_and_changes_nothing(monkeypatch):
+    whole = output_and_gradients("plain", 0, True)
+    monkeypatch.setattr("lm.layers.device._LONG_ROW", 8)
+    for ours, plain in zip(output_and_gradients("plain", 0, True), whole, strict=True):
+        assert_close(ours, plain, 2e-4)

@@ -9,7 +9,7 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from lm.data.chats import as_messages, is_messages
 from lm.data.copies import every_tenth, share_of_copies
@@ -90,6 +90,8 @@ class Preference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Preferences:
+    noun: ClassVar[str] = "pairs"
+
     rows: Sequence[Preference]
     name: str = "the input"
 

@@ -133,6 +133,15 @@ def tiny_config(name, folder, **keys):
     return lm.load_config(name, data | short | keys)
 
 
+@pytest.mark.parametrize("name", ["dpo", "reward"])
+def test_a_pair_that_the_model_cannot_hold_is_located(name, folder, tmp_path):
+    long = PAIRS[0] | {"chosen": " on and" * 20}
+    file = write(tmp_path / "a.jsonl", [*PAIRS, long])
+    config = tiny_config(name, folder, **{"data.train": file, "data.valid": file})
+    with pytest.raises(UserError, match="line 4: 1 of 4 pairs are longer than 40 tokens"):
+        lm.train(config, tmp_path / "run")
+
+
 @pytest.mark.parametrize(("name", "keys"), [("dpo", {"train.microbatches": 2}), ("dpo:lora", {})])
 def test_dpo_starts_at_its_reference_and_keeps_no_copy_of_it(name, keys, folder, tmp_path):
     def stop(row):

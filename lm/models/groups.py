@@ -12,7 +12,7 @@ from jax import Array
 
 from lm import xla
 from lm.layers import State
-from lm.layers.device import shard
+from lm.layers.device import look_up_in_rows, shard
 from lm.layers.losses import forward
 from lm.layers.timeline import close_gaps
 from lm.layers.weights import takes_weights, unpacked
@@ -89,7 +89,7 @@ def group_logprobs(
             decoder, params, None, jnp.maximum(inputs, 0), positions, packed=False, method="read"
         ).final
         last = jnp.maximum((prompts >= 0).sum(1) - 1, 0).repeat(group)
-        x = jnp.take_along_axis(x, (last[:, None] + jnp.arange(length))[..., None], 1)
+        x = look_up_in_rows(x, last[:, None] + jnp.arange(length))
     return logprobs_after(decoder, params, x, targets, temperature).reshape(completions.shape)
 
 

@@ -102,7 +102,8 @@ class DPO:
         if self.objective == "simpo":
             return 0.0
         if self.stored:
-            return jnp.reshape(params[TEACHER]["logprobs"], (-1, 2))[batch.pairs]
+            table = jax.lax.stop_gradient(params[TEACHER]["logprobs"])
+            return jnp.reshape(table, (-1, 2))[batch.pairs]
         with layer_losses():  # The reference's own are not the model's to lower.
             return self.logprobs(jax.lax.stop_gradient(switched_off(params)), batch)
 

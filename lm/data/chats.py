@@ -1,5 +1,6 @@
 """Chats, as people publish them."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -23,7 +24,7 @@ _SYSTEMS = ("system", "system_prompt")
 _CHAT = Role("chat", "text_field", _CHATS)
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     "function_call": "assistant",
@@ -101,7 +102,7 @@ def _conversations(data: Source, text_field: str, label_field: str) -> Iterator[
         for record, (prompt, rest) in zip(
             records, _turns(table, text_field, label_field), strict=True
         ):
-            yield _conversation(table.name, record, prompt, rest)
+            yield conversation_in(table.name, record, prompt, rest)
 
 
 def _open(opened: Input, text_field: str, label_field: str) -> Table:
@@ -113,13 +114,21 @@ def _has_messages(table: Table, field: str) -> bool:
     return any(is_messages(record.fields.get(field)) for record in table.ahead(100)[:100])
 
 
+def _has_replies(table: Table, field: str) -> bool:
+    """Whether any of its first chats ends with the assistant's turn."""
+    chats = (_parsed(record.fields.get(field)) for record in table.ahead(100)[:100])
+    return any(_role(chat[-1]) == "assistant" for chat in chats if chat and isinstance(chat, list))
+
+
 def _fields(table: Table, text_field: str, label_field: str) -> tuple[str, str]:
     """Those of the prompt and the response. A whole chat is a response with no prompt."""
     if not label_field:
         named = table.present([text_field] if text_field else _CHATS)
         if whole := [field for field in named if _has_messages(table, field)]:
             responses = table.present(_RESPONSES)
-            is_prompt = responses and _has_messages(table, responses[0])
+            is_prompt = responses and (
+                _has_messages(table, responses[0]) or not _has_replies(table, whole[0])
+            )
             return (whole[0], responses[0]) if is_prompt else ("", whole[0])
         if text_field:
             return "", ""
@@ -156,10 +165,11 @@ def _turns(
             )
             return as_messages(value, place, role)
 
-        yield read(prompt, "user") if prompt else [], read(response, "assistant")
+        given, rest = read(prompt, "user") if prompt else [], read(response, "assistant")
+        yield given, rest[len(given) :] if rest[: len(given)] == given else rest
 
 
-def _conversation(
+def conversation_in(
     name: str, record: Record, prompt: list[Message], rest: list[Message]
 ) -> Conversation:
     """With what the record has beside its turns: a system's message, a history, and tools."""
@@ -193,9 +203,16 @@ def _said(role: str, text: str) -> Message:
 
 def is_messages(value: Any) -> bool:
     """Whether a field holds a message or a list of them, perhaps as JSON in a table's cell."""
-    value = _parsed(value)
-    first = value[0] if isinstance(value, list) and value else value
+    parsed = _parsed(value)
+    first = parsed[0] if isinstance(parsed, list) and parsed else parsed
+    if isinstance(value, str):  # A text may well be other JSON with such a key.
+        return bool(_role(first) and first.keys() & {"content", "value", "tool_calls"})
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
+
+
+def _role(turn: Any) -> str | None:
+    speaker = isinstance(turn, Mapping) and (turn.get("role") or turn.get("from"))
+    return _ROLES.get(str(speaker).strip().lower())
 
 
 def as_messages(value: Any, place: str, role: str = "user") -> list[Message]:
@@ -252,4 +269,7 @@ def _parsed(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
+    if isinstance(value, str) and value.startswith("[{'"):  # As pandas writes a list in a CSV.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
     return value

@@ -27,7 +27,10 @@ Text = str | Sequence[Message]
 PROMPT = Role(
     "prompt",
     "text_field",
-    ("prompt", "messages", "conversations", "question", "instruction", "query", "input"),
+    (
+        *("prompt", "messages", "conversations", "question", "instruction", "query", "problem"),
+        *("input", "context"),
+    ),
     needed=False,
 )
 SIDES = tuple(
@@ -54,6 +57,9 @@ class Response(NamedTuple):
             return cls(as_text(prompt, place), as_text(text, place))
         asked = as_messages(prompt, place) if prompt else []
         turns = as_messages("" if text is None else text, place, "assistant")
+        goes_on = [turn["role"] for turn in (*asked[-1:], turns[0])] == ["assistant", "user"]
+        if goes_on and turns[0] not in asked:
+            return cls([*asked, *turns[:-1]], turns[-1:])
         if turns[0]["role"] in ("system", "user"):  # It is the whole dialogue.
             system = [m for m in asked[:1] if m["role"] == "system" != turns[0]["role"]]
             return cls([*system, *turns[:-1]], turns[-1:])
@@ -209,7 +215,7 @@ def prompt_in(table: Table, record: Record) -> Any:
     prompt, place = field(*[asked] if asked else PROMPT.names), f"{table.name}, line {record.line}"
     if isinstance(prompt, str) and prompt is field("instruction") and not asked:
         prompt = "\n\n".join(filter(None, [prompt, as_text(field("input", "context"), place)]))
-    if system := field("system"):
+    if system := field("system", "system_prompt"):
         turns = as_messages(prompt, place) if prompt else []
         has_one = any(turn["role"] == "system" for turn in turns)
         return turns if has_one else [*as_messages(system, place, "system"), *turns]
@@ -231,6 +237,11 @@ def _responses(prompt: Any, values: Sequence[Any], place: str) -> list[Response]
     chats: list[Any] = [(len(side.prompt), [*side.prompt, *side.text]) for side in sides]
     (first, chosen), (second, rejected) = chats
     given = min(first, second, _in_common(chosen, rejected))
+    require(
+        given or chosen[0]["role"] != "assistant",
+        f"{place}: the responses have no prompt. Name its field as text_field or, if there is "
+        "none, give them as strings.",
+    )
     require(
         all(any(turn["role"] == "assistant" for turn in turns[given:]) for _, turns in chats),
         f"{place}: a dialogue does not end with the assistant's response. Mend or remove it.",

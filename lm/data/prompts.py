@@ -18,7 +18,10 @@ from lm.data.formats.texts import empty, holds_records
 from lm.errors import require
 
 PROMPT = Role(
-    "prompt", "text_field", ("prompt", "question problem query", "messages", "text"), SOURCE.tests
+    "prompt",
+    "text_field",
+    ("prompt", "question problem query", "messages conversations", "text"),
+    SOURCE.tests,
 )
 
 

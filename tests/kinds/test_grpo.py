@@ -148,6 +148,18 @@ def test_adapters_learn_from_chats_with_no_second_model(here):
     assert "teacher" in Checkpoints("whole").params(8).keys() - Checkpoints("run").params(2).keys()
 
 
+def test_a_system_field_is_read_and_a_constant_reward_is_reported(here):
+    record = {"system": "7" * 50, "conversations": [{"from": "human", "value": "1"}], "answer": "x"}
+    Path("chats.jsonl").write_text(json.dumps(record))
+    with pytest.raises(UserError, match="1 of 1 prompts leave no room"):
+        train("run", data__train="chats.jsonl", data__context=48)
+    Path("zero.py").write_text("def zero(completions): return [0] * len(completions)")
+    flags = (
+        f"--config.{key}={value}" for key, value in (KEYS | {"task.reward": "zero.py:zero"}).items()
+    )
+    assert "never differed" in call_lm("train", "--config=grpo", "--workdir=zero", *flags).stderr
+
+
 def test_a_dry_run_needs_no_data_or_reward(here):
     flags = "--config=grpo:lora", "--config.init=base", "--target=1xH100", "--json"
     assert json.loads(call_lm("train", "--dry_run", *flags).stdout)["flops_per_step"] > 0
@@ -222,6 +234,7 @@ def test_a_reward_that_cannot_work_is_refused_at_once():
         ("exact_match", ["1", None], "p.jsonl, line 2: the reward exact_match needs"),
         ("last_number", ["1", "one"], "p.jsonl, line 2: the reward last_number needs a number"),
         ("exact", ["1", "1"], "neither a model nor one of exact_match, last_number"),
+        (__file__, ["1", "1"], "A function is named as FILE.py:FUNCTION"),
     ):
         with pytest.raises(UserError, match=message):
             scored(reward, ["", ""], answers)

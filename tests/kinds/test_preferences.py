@@ -49,6 +49,8 @@ def predicted(tokenizer, pair):
         {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"prompt": "hi", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"prompt": "hi", "messages": [ASKED, GOOD], "chosen": [GOOD], "rejected": [BAD]},
+        {"problem": "hi", "chosen": "yes", "rejected": "no"},
+        {"context": [ASKED], "chosen": GOOD, "rejected": BAD},
         {"question": "hi", "system": "", "chosen": "yes", "rejected": "no"},
         {
             "conversations": [{"from": "human", "value": "hi"}],
@@ -85,11 +87,19 @@ def test_strings_are_joined_and_only_the_responses_are_predicted(record, tmp_pat
         ([PAIRS[0], {"prompt": "a", "chosen": "b"}], "line 2 has no rejected"),
         ([{"prompt": "a", "good": "b", "bad": "c"}], "label_field=CHOSEN,REJECTED"),
         ([{"chosen": [ASKED, GOOD], "rejected": [ASKED]}], "line 1: a dialogue does not end"),
+        ([{"task": "a", "chosen": [GOOD], "rejected": [BAD]}], "line 1: the responses have no"),
     ],
 )
 def test_a_broken_record_is_refused(records, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         read_preferences(write(tmp_path / "a.jsonl", records))
+
+
+def test_no_part_of_a_prompt_is_lost(tmp_path):
+    more, system = {"role": "user", "content": "more"}, {"role": "system", "content": "s"}
+    record = {"prompt": [ASKED, GOOD], "chosen": [more, GOOD], "rejected": [more, BAD]}
+    [pair] = read_preferences(write(tmp_path / "a.jsonl", [record | {"system_prompt": "s"}])).rows
+    assert pair.rejected[:2] == ([system, ASKED, GOOD, more], [BAD])
 
 
 @pytest.mark.data

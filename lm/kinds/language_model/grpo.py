@@ -16,6 +16,8 @@ from lm.config import build
 from lm.config.trust import StoredName
 from lm.data.batches.buckets import bucket_length
 from lm.data.batches.examples import ExampleBatches
+from lm.data.chats import conversation_in
+from lm.data.formats.fields import Record
 from lm.data.prompts import Prompt, Prompts, read_prompts
 from lm.errors import require, require_choice
 from lm.inference import TextModel
@@ -129,7 +131,13 @@ class Reinforcement(LanguageModelling):
 
     def summary(self, model: TextModel, data: Any) -> Summary:
         """From the run's log, so that nothing needs the reward once training is over."""
-        best = read_record(model.name).best_row
+        record = read_record(model.name)
+        if all(row.get("no_signal") == 1 for row in record.rows):
+            _log.warning(
+                "The rewards never differed within a group, so they taught the model nothing. "
+                "Check task.reward against the completions in samples.jsonl."
+            )
+        best = record.best_row
         names = [n for n in ("reward", "kl", "entropy", "length") if f"valid_{n}" in best]
         figures = {"parameters": model.parameters} | {n: best[f"valid_{n}"] for n in names}
         chat = " --chat" if self.chat and model.tokenizer.chat_template else ""
@@ -147,8 +155,9 @@ class Reinforcement(LanguageModelling):
             if not (self.chat and tokenizer.chat_template):
                 return Asked(prompt, *before_a_word(reader, turns))
             turns = [{"role": "user", "content": turns}]
-        tools = {"tools": tools} if (tools := prompt.fields.get("tools")) else {}
-        return Asked(prompt, encode_chat(tokenizer, turns, True, **tools).ids, is_chat=True)
+        chat = conversation_in(prompt.file, Record(prompt.line, dict(prompt.fields)), turns, [])
+        ids = encode_chat(tokenizer, chat.messages, True, **chat.variables).ids
+        return Asked(prompt, ids, is_chat=True)
 
     def _batches(
         self, setup: Setup, asked: list["Asked"], indices: np.ndarray, max_tokens: int

@@ -264,8 +264,9 @@ def _check(name: str, parts: Sequence[Prompts], field: str) -> Callable[..., Any
 
 def _model(term: Term, trust_code: bool) -> Callable[..., Any]:
     """Its score for the whole text if it has `score_responses`, or its probability of a label."""
+    exists = term.model.startswith(storage.HUB) or storage.exists(storage.as_path(term.model))
     require(
-        term.model.startswith(storage.HUB) or storage.exists(storage.as_path(term.model)),
+        exists and not term.model.endswith(".py"),
         f"task.reward has {term.name!r}, which is neither a model nor one of {', '.join(CHECKS)}. "
         "A function is named as FILE.py:FUNCTION.",
     )

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from lm.data.chats import as_messages, is_messages
 from lm.data.copies import every_tenth, share_of_copies
 from lm.data.formats.decoding import Input, open_inputs
-from lm.data.formats.fields import Record, Role, Table, as_text
+from lm.data.formats.fields import Record, Role, Table, are_prose, as_text, mostly
 from lm.data.formats.files import Source, find_inputs, shown
 from lm.data.formats.records import open_records
 from lm.data.formats.texts import empty, holds_records
@@ -193,6 +193,8 @@ def preferences_in(table: Table) -> Iterator[Preference]:
         )
     _, *sides = table.roles[:3]
     fields = [table.present([r.asked] if r.asked else r.all_names)[:1] for r in sides]
+    if table.ahead(1) and not (table.roles[0].asked or table.present(PROMPT.names)):
+        _require_no_other_prompt(table, *itertools.chain(*fields))
     for record in table:
         place = f"{table.name}, line {record.line}"
         values = [record.fields.get(field) for [field] in fields]
@@ -202,6 +204,16 @@ def preferences_in(table: Table) -> Iterator[Preference]:
         pair = _responses(prompt_in(table, record), values, place)
         chosen, rejected = (response._replace(tools=_parsed(tools, place)) for response in pair)
         yield Preference(chosen, rejected, record.line)
+
+
+def _require_no_other_prompt(table: Table, chosen: str, rejected: str) -> None:
+    """Responses that do not begin alike hold no prompt, so a further field of prose may be it."""
+    known = chosen, rejected, *table.present(("system", "system_prompt", "tools"))
+    others = [name for name in table.names if name not in known and are_prose(table.values(name))]
+    pairs = list(zip(table.values(chosen), table.values(rejected), strict=False))
+    begin_apart = mostly(lambda pair: _in_common(*(str(text).split() for text in pair)) < 3)
+    if others and begin_apart(pairs):
+        raise table.doubt(f"cannot tell whether {others[0]!r} holds the prompt", PROMPT.setting)
 
 
 def prompt_in(table: Table, record: Record) -> Any:

@@ -310,3 +310,14 @@ def test_a_reward_model_exports_and_has_trls_loss_and_gradient(tmp_path):
     require_same_loss_and_gradient(
         config, model.params, *trl_trainer("Reward", exported, ids), exported
     )
+
+
+def test_a_prompt_under_an_unusual_name_is_not_left_out(tmp_path):
+    file, asked = tmp_path / "pairs.jsonl", "What is the capital of Norway?"
+    file.write_text(json.dumps({"frage": asked, "chosen": "It is Oslo.", "rejected": "Bergen."}))
+    with pytest.raises(UserError, match=r"'frage' holds the prompt.*text_field"):
+        read_preferences(file)
+    assert read_preferences(file, "frage").rows[0].chosen.prompt == asked
+    whole = {"chosen": f"{asked} Oslo.", "rejected": f"{asked} Bergen.", "why": "It is right."}
+    file.write_text(json.dumps(whole))
+    assert read_preferences(file).rows[0].chosen.prompt.strip() == asked

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sides import CannotRun, Options, Row, Side, Work, compare, take_turns
+from tuning import planned_stepper, trl_settings, trl_step
 
 MODEL, DATA = "hf:HuggingFaceTB/SmolLM2-135M", "dolly/train.jsonl.gz"
 RANK, RATE = 16, 5e-4
@@ -34,27 +35,13 @@ def ours(case: Case) -> Work:
 
     import jax
 
-    from lm.config import build
-    from lm.experiment.assembly import options_for
-    from lm.experiment.run import read_data, resolve
-    from lm.saved.directory import RunDirectory
-    from lm.training import MeshShape
-    from lm.training.loop import batch_shapes
-    from lm.training.sharding import make_mesh
-    from lm.training.step import Controls, Stepper
+    from lm.training.step import Controls
 
-    config, plan = resolve(*read_data(config), RunDirectory(case.chats.with_name("unused")))
-    planned: Any = plan
-    if len(planned.batches) != 1:
+    _, plan, stepper = planned_stepper(config, case.chats.with_name("unused"))
+    if len(plan.batches) != 1:
         raise CannotRun("lm packs the chats into more than one batch.")
-    mesh, batch = (
-        make_mesh(MeshShape(), case.rows, 1),
-        planned.batches.batch(0, 0, np.arange(case.rows)),
-    )
-    parts = build(config.optimizer, steps=1000), options_for(config, 1000), mesh
-    stepper = Stepper(planned.task, *parts, batch_shapes(planned.batches), planned.trainable)
-    jax.set_mesh(mesh)
-    state, signals = stepper.init(planned.params), stepper.signals(0)
+    batch = plan.batches.batch(0, 0, np.arange(case.rows))
+    state, signals = stepper.init(plan.params), stepper.signals(0)
 
     def work() -> float:
         nonlocal state
@@ -68,7 +55,6 @@ def ours(case: Case) -> Work:
 def peer(case: Case, template: str) -> Work:
     import datasets
     import peft
-    import torch
     import transformers
     import trl
 
@@ -76,16 +62,12 @@ def peer(case: Case, template: str) -> Work:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, chat_template=template)
     settings: Any = trl.SFTConfig(
         str(case.chats.with_name("trl")),
-        model_init_kwargs={"dtype": "float32"},
         per_device_train_batch_size=case.rows,
         max_length=case.length,
         packing=True,
         assistant_only_loss=True,
         learning_rate=RATE,
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        report_to=[],
+        **trl_settings(),
     )
     chats = datasets.Dataset.from_list(list(map(json.loads, case.chats.read_text().splitlines())))
     adapters = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear")
@@ -99,10 +81,7 @@ def peer(case: Case, template: str) -> Work:
     trainer.current_gradient_accumulation_steps = 1
 
     def work() -> float:
-        loss = trainer.training_step(trainer.model, dict(batch))
-        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
-        trainer.optimizer.step()
-        trainer.optimizer.zero_grad()
+        loss = trl_step(trainer, dict(batch))
         return float(loss)
 
     return work

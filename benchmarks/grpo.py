@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from decode import tiny_peer
 from sides import CannotRun, Options, Row, Side, Work, compare, take_turns
+from tuning import planned_stepper, trl_settings, trl_step
 
 MODEL = "hf:distilbert/distilgpt2"
 PROMPTS, GROUP, RANK, RATE, BETA = 4, 8, 16, 1e-4, 0.04
@@ -48,20 +49,10 @@ def ours(case: Case) -> Work:
 
     import jax
 
-    from lm.config import build
-    from lm.experiment.assembly import options_for
-    from lm.experiment.run import read_data, resolve
-    from lm.saved.directory import RunDirectory
-    from lm.training.loop import batch_shapes
-    from lm.training.sharding import make_mesh
-    from lm.training.step import Controls, Stepper
+    from lm.training.step import Controls
 
-    plan: Any
-    config, plan = resolve(*read_data(config), RunDirectory(case.prompts.with_name("unused")))
-    prompts, options = plan.batches.batch(0, 0, np.arange(PROMPTS)), options_for(config, 1000)
-    parts = build(config.optimizer, steps=1000), options, make_mesh(options.mesh, PROMPTS, 1)
-    stepper = Stepper(plan.task, *parts, batch_shapes(plan.batches), plan.trainable)
-    jax.set_mesh(stepper.mesh)
+    _, plan, stepper = planned_stepper(config, case.prompts.with_name("unused"))
+    prompts = plan.batches.batch(0, 0, np.arange(PROMPTS))
     state, signals, steps = stepper.init(plan.params), stepper.signals(0), itertools.count()
 
     def work() -> list[float]:
@@ -77,7 +68,6 @@ def peer(case: Case) -> Work:
     """It comes first, and writes the prompts."""
     import datasets
     import peft
-    import torch
     import trl
 
     if case.model != MODEL:
@@ -85,7 +75,6 @@ def peer(case: Case) -> Work:
     write_prompts(case)
     settings: Any = trl.GRPOConfig(
         str(case.prompts.with_name("trl")),
-        model_init_kwargs={"dtype": "float32"},
         per_device_train_batch_size=PROMPTS * GROUP,
         num_generations=GROUP,
         max_completion_length=case.tokens,
@@ -93,10 +82,7 @@ def peer(case: Case) -> Work:
         beta=BETA,
         learning_rate=RATE,
         disable_dropout=True,
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        report_to=[],
+        **trl_settings(),
     )
     lines = case.prompts.read_text().splitlines()
     trainer: Any = trl.GRPOTrainer(
@@ -111,10 +97,7 @@ def peer(case: Case) -> Work:
     trainer.current_gradient_accumulation_steps = 1
 
     def work() -> list[float]:
-        trainer.training_step(trainer.model, batch, None)
-        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
-        trainer.optimizer.step()
-        trainer.optimizer.zero_grad()
+        trl_step(trainer, batch)
         logged = trainer._metrics["train"]
         return [logged[name][-1] for name in ("completions/mean_length", "entropy")]
 

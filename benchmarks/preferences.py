@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from decode import tiny_peer
 from sides import CannotRun, Options, Row, Side, Work, compare, take_turns
+from tuning import planned_stepper, trl_settings, trl_step
 
 MODEL = "hf:distilbert/distilgpt2"
 # The characters in a prompt and its responses, for the four median pairs of `hh_helpful`.
@@ -37,19 +38,10 @@ def ours(case: Case) -> Work:
     import jax
 
     from lm.config import build
-    from lm.experiment.assembly import options_for
-    from lm.experiment.run import read_data, resolve
-    from lm.saved.directory import RunDirectory
-    from lm.training.loop import batch_shapes
-    from lm.training.sharding import make_mesh
-    from lm.training.step import Controls, Stepper
+    from lm.training.step import Controls
 
-    plan: Any
-    config, plan = resolve(*read_data(config), RunDirectory(case.pairs.with_name("unused")))
-    batch, options = plan.batches.batch(0, 0, np.arange(PAIRS)), options_for(config, 1000)
-    parts = build(config.optimizer, steps=1000), options, make_mesh(options.mesh, PAIRS, 1)
-    stepper = Stepper(plan.task, *parts, batch_shapes(plan.batches), plan.trainable)
-    jax.set_mesh(stepper.mesh)
+    config, plan, stepper = planned_stepper(config, case.pairs.with_name("unused"))
+    batch = plan.batches.batch(0, 0, np.arange(PAIRS))
     state, signals = stepper.init(plan.params), stepper.signals(0)
     task = build(config.task, model=build(config.model), stored=0)
     first = np.mean(jax.jit(task.logprobs)(state.params, batch), 0).tolist()
@@ -65,18 +57,13 @@ def ours(case: Case) -> Work:
 def peer(case: Case) -> Work:
     import datasets
     import peft
-    import torch
     import trl
 
     settings: Any = trl.DPOConfig(
         str(case.pairs.with_name("trl")),
-        model_init_kwargs={"dtype": "float32"},
         per_device_train_batch_size=PAIRS,
         learning_rate=RATE,
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        report_to=[],
+        **trl_settings(),
     )
     pairs = datasets.Dataset.from_list(list(map(json.loads, case.pairs.read_text().splitlines())))
     adapters = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear")
@@ -88,10 +75,7 @@ def peer(case: Case) -> Work:
     trainer.current_gradient_accumulation_steps = 1
 
     def work() -> list[float]:
-        trainer.training_step(trainer.model, dict(batch))
-        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
-        trainer.optimizer.step()
-        trainer.optimizer.zero_grad()
+        trl_step(trainer, dict(batch))
         return [trainer._metrics["train"][f"logps/{side}"][0] for side in ("chosen", "rejected")]
 
     return work

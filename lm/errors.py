@@ -1,10 +1,11 @@
 """Errors that a user can act on, and the exit statuses that schedulers read."""
 
+import contextlib
 import difflib
 import functools
 import importlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import TypeVar
 
@@ -81,3 +82,15 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module.partition('.')[0]}, which is not installed. "
             f'In your clone of lm, run: pip install ".[{extra}]"'
         ) from error
+
+
+@contextlib.contextmanager
+def logging_from(least: int) -> Iterator[None]:
+    """Within it, lm logs nothing below the level `least`."""
+    logger = logging.getLogger("lm")
+    level = logger.level
+    logger.setLevel(max(level, least))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

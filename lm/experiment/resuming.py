@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from lm.config.sections import builtin_of, given_keys
 from lm.config.specs import CALL, called, completed, flatten, from_plain, plain
 from lm.data.formats.files import encoded_as
-from lm.errors import UserError, require_choice
+from lm.errors import UserError, logging_from, require_choice
 from lm.experiment.configs import base_config
 from lm.problem import Problem, Setup, Splits
 from lm.saved.directory import DATA_PATHS, RunDirectory
@@ -80,24 +80,13 @@ def read_as_begun(
 
     if former != "unknown":
         return read(encoding, former)[:2]
-    with _silenced():  # What a wrong trial has to say would mislead.
+    with logging_from(logging.ERROR):  # What a wrong trial has to say would mislead.
         for trial in trials():
             with contextlib.suppress(UserError):
                 data, settings, is_same = read(*trial)
                 if is_same:
                     return data, settings
     return read(encoding, "")[:2]  # The data has changed, which the run will say.
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    logger = logging.getLogger("lm")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def with_stored(

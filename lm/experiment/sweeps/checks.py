@@ -15,7 +15,7 @@ from lm.config import build, override
 from lm.config.overrides import with_settings
 from lm.config.specs import CALL, flatten, plain
 from lm.config.trust import StoredName
-from lm.errors import UserError, require, require_choice
+from lm.errors import UserError, logging_from, require, require_choice
 from lm.experiment.configs import base_config, load_config
 from lm.experiment.resuming import with_stored
 from lm.experiment.run import read_data, resolve
@@ -185,13 +185,9 @@ def _require_rivals(
 @contextlib.contextmanager
 def _naming_variant(settings: Settings) -> Iterator[None]:
     """Says which variant an error is from, and hides the log of work that the run will repeat."""
-    logger = logging.getLogger("lm")
-    level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
     try:
-        yield
+        with logging_from(logging.WARNING):
+            yield
     except UserError as error:
         variant = f"With {describe(settings)}: " if settings else ""
         raise UserError(f"{variant}{error}") from error
-    finally:
-        logger.setLevel(level)

@@ -199,6 +199,7 @@ class Decoder(_Network):
     tied: bool = True  # Whether the embedding table is also the output layer.
     output_bias: bool = False
     logit_scale: float = 1.0
+    logit_cap: float = 0.0  # Logits become `cap * tanh(logits / cap)`, as in Gemma 2. 0: no cap.
 
     def __call__(
         self,
@@ -246,6 +247,9 @@ class Decoder(_Network):
             logits += parameter(
                 self, "output_bias", nn.initializers.zeros, (self.vocab_size,), Role.BIAS
             )
+        cap = self.logit_cap
+        require(0 <= cap < math.inf, f"The model's logit_cap must be 0 or more, not {cap}.")
+        logits = cap * jnp.tanh(logits / cap) if cap else logits
         return shard(logits, -1).reshape(*x.shape[:-1], -1)
 
     @nn.nowrap

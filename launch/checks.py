@@ -84,7 +84,7 @@ def check_config(config: "ConfigDict", devices: Devices) -> None:
         return
     options = options_for(config, steps=1)
     mesh, microbatches = options.mesh, options.microbatches
-    count = devices.count or max(abs(mesh.data * mesh.fsdp * mesh.tensor), 1)
+    count = devices.count or max(abs(mesh.data * mesh.fsdp * mesh.tensor * mesh.expert), 1)
     try:
         # A batch size of 0 is left to the problem, which chooses one from its data.
         mesh.sizes(count, config.train.batch_size or count * microbatches, microbatches)

@@ -118,7 +118,10 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     }
     summary = Summary("in validation", {}, "eval --data=FILE")
     # A model that is split over several processes may not fit in this one.
-    if jax.process_count() == 1 or config.mesh.fsdp == config.mesh.tensor == 1:
+    if (
+        jax.process_count() == 1
+        or config.mesh.fsdp == config.mesh.tensor == config.mesh.expert == 1
+    ):
         model = load_trained(workdir, config, flags.trust_code)
         summary = build(config.problem).summary(model, run.data)
     figures |= summary.figures

@@ -21,7 +21,7 @@ from lm.tasks.frozen import forms_of, parameter_count
 from lm.text import ByteTokenizer
 from lm.training import MeshShape, trees
 from lm.training.memory import Memory, estimate_memory, estimate_scratch
-from lm.training.sharding import AXES
+from lm.training.sharding import row_shards
 from lm.training.speed import matmul_flops
 from lm.training.step import Stepper
 
@@ -110,9 +110,10 @@ def _fitted(
     """
     check_sizes(config)
     batch = config.train.batch_size, config.train.microbatches
-    sizes = MeshShape(**config.mesh).sizes(devices, *batch)
-    mesh = AbstractMesh(sizes, AXES, (AxisType.Auto,) * len(AXES))
-    rows, given, forms = batch[0] // (sizes[0] * sizes[1]), set(given_keys(config)), _forms(config)
+    shape = MeshShape(**config.mesh)
+    sizes = shape.sizes(devices, *batch)
+    mesh = AbstractMesh(sizes, shape.axes, (AxisType.Auto,) * len(sizes))
+    rows, given, forms = batch[0] // row_shards(mesh.shape), set(given_keys(config)), _forms(config)
     sampling = None
     while True:
         with jax.sharding.use_abstract_mesh(mesh):
@@ -209,7 +210,7 @@ def _plan(
 def _too_large(config: ConfigDict, plan: DryRun, target: Target) -> str:
     """The cause, and those remedies that this config has left."""
     chip, state = target.accelerator, plan.state_bytes_per_device
-    rows = config.train.batch_size // (plan.mesh["data"] * plan.mesh["fsdp"])
+    rows = config.train.batch_size // row_shards(plan.mesh)
     state_fits = state < chip.usable_bytes
     step_is_large = state_fits and state + plan.scratch_bytes_per_device > chip.usable_bytes
     remedies = {

@@ -29,12 +29,22 @@ _LONG_ROW, _PARTS = 512, 4  # From this length on, causal queries are taken in s
 # On a mesh: activations are constrained, so that the compiler moves weights and not them.
 
 
+def _row_axes() -> tuple[str, ...]:
+    """Those of the current mesh's axes that split the batch."""
+    names = jax.sharding.get_abstract_mesh().axis_names
+    return tuple(axis for axis in ("data", "fsdp", "expert") if axis in names)
+
+
+def _row_shards() -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in _row_axes())
+
+
 def shard(x: Array, tensor_axis: int | None = None) -> Array:
-    """Splits axis 0 over `data` and `fsdp`, and `tensor_axis` over `tensor`, under such a mesh."""
+    """Splits axis 0 as the batch is split, and `tensor_axis` over `tensor`, under such a mesh."""
     mesh = jax.sharding.get_abstract_mesh()
     if not _AXES.issubset(mesh.axis_names):
         return x
-    axes: list[tuple[str, ...] | str | None] = [("data", "fsdp"), *[None] * (x.ndim - 1)]
+    axes: list[tuple[str, ...] | str | None] = [_row_axes(), *[None] * (x.ndim - 1)]
     if tensor_axis is not None and x.shape[tensor_axis] % mesh.shape["tensor"] == 0:
         axes[tensor_axis] = "tensor"
     return jax.lax.with_sharding_constraint(x, PartitionSpec(*axes))
@@ -45,8 +55,7 @@ def on_each_device(attend: Callable[..., Array], *arrays: Array) -> Array:
     mesh = jax.sharding.get_abstract_mesh()
     if not _AXES.issubset(mesh.axis_names):
         return attend(*arrays)
-    uneven = len(arrays[0]) % (mesh.shape["data"] * mesh.shape["fsdp"])
-    rows = PartitionSpec(None if uneven else ("data", "fsdp"))
+    rows = PartitionSpec(None if len(arrays[0]) % _row_shards() else _row_axes())
     divides = all(x.shape[2] % mesh.shape["tensor"] == 0 for x in arrays[:3])
     heads = PartitionSpec(*rows, None, "tensor" if divides else None)
     specs = heads, heads, heads, rows
@@ -212,8 +221,7 @@ def look_up(table: Array, ids: ArrayLike, mode: str | None = None) -> Array:
     if not _in_order(ids):
         return table.at[ids].get(mode=mode)
     # Each device sorts its own part of the batch, so that only the sums travel.
-    mesh = jax.sharding.get_abstract_mesh().shape
-    devices = math.prod(mesh.get(axis, 1) for axis in ("data", "fsdp"))
+    devices = _row_shards()
     return _look_up(len(table), 1 if len(ids) % devices else devices, mode, table, ids)
 
 

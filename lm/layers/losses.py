@@ -1,4 +1,7 @@
-"""A layer may add a loss, as a router does, by sowing a `Mean` into the collection "losses"."""
+"""A layer may add a loss, as a router does, by sowing a `Mean` into the collection "losses".
+
+A `Mean` in "statistics" is only logged, and its total may be a vector.
+"""
 
 import contextlib
 import contextvars
@@ -15,11 +18,11 @@ from jax import Array
 from lm.errors import require
 from lm.metrics.mean import Mean
 
-LOSSES = "losses"
+LOSSES, STATISTICS = "losses", "statistics"
 SOWN = nn.DenyList(("params", "intermediates", "perturbations"))  # The last two are for inspection.
 
 Loss = TypeVar("Loss", bound=Callable[..., tuple[dict[str, Mean], Any]])
-Sown = dict[tuple[str, ...], Mean]  # By the layer's path, and then the loss's name.
+Sown = dict[tuple[str, ...], Mean]  # By the collection, the layer's path, and then the name.
 
 _sown: contextvars.ContextVar[Sown | None] = contextvars.ContextVar("sown", default=None)
 
@@ -38,7 +41,8 @@ def forward(model: nn.Module, params: Any, key: Array | None, *inputs: Any, **mo
     if key is not None:
         refuse_lost({name: x for name, x in collections.items() if name != LOSSES or sown is None})
     if sown is not None:
-        for path, values in traverse_util.flatten_dict(collections.get(LOSSES, {})).items():
+        known = {name: collections.get(name, {}) for name in (LOSSES, STATISTICS)}
+        for path, values in traverse_util.flatten_dict(known).items():
             for value in jax.tree.leaves(values, lambda x: isinstance(x, Mean)):
                 sown[path] = sown.get(path, Mean(0.0, 0.0)).plus(_as_mean(path, value))
     return output
@@ -49,6 +53,7 @@ def with_layer_losses(loss: Loss) -> Loss:
 
     Each name becomes a metric: the sum of the layers' means. It is added to the loss in training
     alone. It takes that loss's weight, since a router counts tokens where the task may count pairs.
+    Each statistic becomes a metric of training, under its name and its layer's path.
     """
 
     @functools.wraps(loss)
@@ -59,7 +64,10 @@ def with_layer_losses(loss: Loss) -> Loss:
             return metrics, carry
         total, weight = metrics["loss"]
         added: dict[str, Any] = {}
-        for (*_, name), mean in sown.items():
+        for (collection, *layer, name), mean in sown.items():
+            if collection == STATISTICS:
+                metrics = metrics if key is None else metrics | {"/".join([name, *layer]): mean}
+                continue
             require(name not in metrics, f"The task has a metric {name}. Sow under another name.")
             value = mean.total / jnp.where(mean.weight > 0, mean.weight, 1)
             added[name] = added.get(name, 0) + value * weight
@@ -91,14 +99,17 @@ def refuse_lost(collections: Mapping[str, Any]) -> None:
             else f'Sow a loss into "{LOSSES}", and what is for inspection into "intermediates".'
         )
         first = next(iter(traverse_util.flatten_dict(tree, sep="/")), None)
-        require(not first, f'{first} is sown into "{collection}", and would be lost. {remedy}')
+        require(
+            not first or collection == STATISTICS,
+            f'{first} is sown into "{collection}", and would be lost. {remedy}',
+        )
 
 
 def _as_mean(path: tuple[str, ...], value: Any) -> Mean:
     total, weight = value if isinstance(value, Mean) else (value, 1)
     require(
-        jnp.ndim(total) == jnp.ndim(weight) == 0,
-        f"The loss {'/'.join(path)} has the shape {jnp.shape(total)}. Sow an lm.metrics.Mean of "
-        "two numbers: a total, and how many tokens it is over.",
+        jnp.ndim(weight) == 0 and (jnp.ndim(total) == 0 or path[0] == STATISTICS),
+        f"The loss {'/'.join(path[1:])} has the shape {jnp.shape(total)}. Sow an lm.metrics.Mean "
+        "of two numbers: a total, and how many tokens it is over.",
     )
     return Mean(jnp.asarray(total, jnp.float32), jnp.asarray(weight, jnp.float32))

@@ -81,7 +81,7 @@ def matrix(
     module: nn.Module,
     name: str,
     init: Callable[..., Array],
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     role: Role = Role.INPUT,
 ) -> Matrix:
     """`parameter`, which would refuse a `Weight` for the shapes of its parts."""

@@ -58,7 +58,7 @@ class _OnTheLeft(Weight):
     is_kernel: bool = struct.field(pytree_node=False)  # Then it stands for the transpose.
 
     def full(self) -> Array:
-        return self.values.T if self.is_kernel else self.values
+        return self.values.mT if self.is_kernel else self.values
 
     def times(self, x: Array) -> Array:
         return self._product(x).astype(x.dtype) if self.is_kernel else super().times(x)
@@ -80,6 +80,6 @@ def for_few_rows(params: Any) -> Any:
         if isinstance(leaf, Weight) or not (role := role_of(name, leaf.shape)).is_linear_map:
             return leaf
         is_kernel = role is not Role.EMBEDDING
-        return _OnTheLeft(jnp.asarray(leaf).T if is_kernel else leaf, is_kernel)
+        return _OnTheLeft(jnp.asarray(leaf).mT if is_kernel else leaf, is_kernel)
 
     return jax.tree.map_with_path(arranged, params, is_leaf=lambda x: isinstance(x, Weight))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -86,7 +87,6 @@ def mesh_shape(mesh: MeshLike) -> "MeshShape | None":
     if not mesh:
         return None
     from lm.training import MeshShape
-    from lm.training.sharding import AXES
 
     if isinstance(mesh, MeshShape):
         return mesh
@@ -101,7 +101,7 @@ def mesh_shape(mesh: MeshLike) -> "MeshShape | None":
         "fsdp=2,tensor=4.",
     )
     for axis, _ in pairs:
-        require_choice("axis of the mesh", axis, AXES)
+        require_choice("axis of the mesh", axis, list(dataclasses.asdict(MeshShape())))
     sizes = {axis: int(size) for axis, size in pairs}
     return MeshShape(**({"data": 1} if -1 in sizes.values() else {}) | sizes)
 
@@ -118,10 +118,10 @@ def with_devices(mesh: MeshLike) -> "MeshShape | None":
 
 def as_trained(config: Mapping[str, Any]) -> Placement:
     """For a run's own figures. Weights that were split in training are split on this machine."""
-    fsdp, tensor = (config.get("mesh", {}).get(axis, 1) for axis in ("fsdp", "tensor"))
-    if fsdp == tensor == 1:
+    split = {axis: n for axis, n in config.get("mesh", {}).items() if axis != "data" and n != 1}
+    if not split:
         return Placement()
     import jax
 
-    fits = min(fsdp, tensor) > 0 and jax.device_count() % (fsdp * tensor) == 0
-    return Placement.of("auto", {"fsdp": fsdp, "tensor": tensor} if fits else {"fsdp": -1})
+    fits = min(split.values()) > 0 and jax.device_count() % math.prod(split.values()) == 0
+    return Placement.of("auto", split if fits else {"fsdp": -1})

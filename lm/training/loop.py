@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from lm import storage, xla
 from lm.errors import UserError, require, require_choice
-from lm.metrics.mean import Mean
+from lm.metrics.mean import Mean, one_by_one
 from lm.roles import Roles
 from lm.training import processes
 from lm.training.logs import Metrics, RunLog
@@ -25,7 +25,7 @@ from lm.training.options import Options
 from lm.training.processes import StopRequest
 from lm.training.protocols import Batches, FiniteBatches, Rollout, Task, Tree, better_of, metric_of
 from lm.training.recovery import CheckpointManager, Progress, require_within
-from lm.training.sharding import by_rows, make_mesh
+from lm.training.sharding import by_rows, make_mesh, row_shards
 from lm.training.speed import total_peak_flops
 from lm.training.step import Report, Stepper, TrainState
 from lm.training.trees import named
@@ -211,7 +211,7 @@ class _Attempt:
             report = jax.tree.map(np.asarray, report)  # Quicker than `device_get`, for scalars.
             now = time.perf_counter()
             self.seconds, clock = self.seconds + now - clock, now
-            self._take_in(report._replace(metrics=rolled | report.metrics), flops)
+            self._take_in(report._replace(metrics=rolled | one_by_one(report.metrics)), flops)
             if self._diverged or (not unread and (self.signal or self.progress.step == until)):
                 return jax.block_until_ready(state), report
 
@@ -267,7 +267,7 @@ class _Attempt:
         metrics = dict(metrics)
         if (samples := metrics.pop("samples", None)) and place == (0,):  # Validation's first.
             self.log.keep_samples(step, samples)
-        multiple = mesh.shape["data"] * mesh.shape["fsdp"] * parts
+        multiple = row_shards(mesh.shape) * parts
 
         def put(x: Any) -> jax.Array:
             require(
@@ -316,7 +316,7 @@ def feed(
     data: Batches, cursors: Iterable[int], shuffle: int, mesh: Mesh | None, microbatches: int = 1
 ) -> Iterator[Tree]:
     """Batches on the devices, of which a process reads only its own rows, or else on the host."""
-    multiple = microbatches * (mesh.shape["data"] * mesh.shape["fsdp"] if mesh else 1)
+    multiple = microbatches * (row_shards(mesh.shape) if mesh else 1)
     # A CPU's step takes NumPy's arrays sooner than they can be put on its one device.
     on_host = mesh is None or (mesh.size == 1 and jax.default_backend() == "cpu")
     sharding = by_rows(mesh) if mesh and not on_host else None

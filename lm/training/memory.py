@@ -21,6 +21,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from lm.training.sharding import row_shards
 from lm.training.step import Stepper
 
 # These read their inputs through any cheap operations, and store their results.
@@ -88,7 +89,7 @@ class _Value:
 
 class _Walk:
     def __init__(self, mesh: Any, weights: Sequence[jax.ShapeDtypeStruct]):
-        self.mesh, self.row_shards = mesh, mesh["data"] * mesh["fsdp"]
+        self.mesh, self.row_shards = mesh, row_shards(mesh)
         self.weight_shards = {
             _sides(x.shape): x.size // math.prod(x.sharding.shard_shape(x.shape)) for x in weights
         }

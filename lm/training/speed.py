@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import time
 from typing import Any
 
@@ -9,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from lm.accelerators import peak_flops
+
+_TURNS = re.compile(r"turns=([\d.e+-]+)")
 
 
 @functools.cache
@@ -34,7 +38,8 @@ def total_peak_flops() -> float:
 def matmul_flops(jaxpr: Any) -> int:
     """XLA's own count takes a loop's body once, and would miss most of an LSTM.
 
-    Fused attention counts as the plain form over all keys would, as is the custom.
+    Fused attention counts as the plain form over all keys would, as is the custom. A loop whose
+    length depends on the data may give the number to count, in a named scope such as "turns=2.5".
     """
     total = 0
     for equation in jaxpr.eqns:
@@ -45,8 +50,13 @@ def matmul_flops(jaxpr: Any) -> int:
             total += 2 * depth * equation.outvars[0].aval.size
         elif name == "shard_map" and "fused_attention" in str(equation.source_info.name_stack):
             total += _attention_flops(equation)
+        elif name == "while" and (turns := _TURNS.findall(str(equation.source_info.name_stack))):
+            body = params["body_jaxpr"].jaxpr
+            live, _ = partial_eval.dce_jaxpr(body, [True] * len(body.outvars))
+            total += round(float(turns[-1]) * matmul_flops(live))
         else:
             repeats = params["length"] if name == "scan" else 1
+            repeats *= params["mesh"].size if name == "shard_map" else 1
             total += repeats * sum(matmul_flops(body) for body in core.jaxprs_in_params(params))
     return total
 

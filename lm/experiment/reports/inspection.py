@@ -118,8 +118,8 @@ def _require_room(stored: Stored) -> None:
 
     if (mesh := stored.placement.mesh) is None:
         return
-    _, fsdp, tensor = mesh.sizes(jax.device_count(), jax.device_count())
-    size, room = 4 * stored.parameters, _device_bytes() * fsdp * tensor
+    copies = mesh.sizes(jax.device_count(), jax.device_count())[0]
+    size, room = 4 * stored.parameters, _device_bytes() * jax.device_count() // copies
     require(
         2 * size <= room,
         f"Its weights take {size / 1e9:.3g} GB, which is over half of the {room / 1e9:.3g} GB that "

@@ -133,7 +133,7 @@ def _with_mesh_here(config: ConfigDict) -> ConfigDict:
     """The run's own mesh is for its launcher's devices. Any will do for tracing the model."""
     rows = config.train.batch_size // max(config.train.microbatches, 1)
     mesh = {"mesh.data": math.gcd(rows, jax.device_count()), "mesh.fsdp": 1, "mesh.tensor": -1}
-    return with_settings(config, mesh)
+    return with_settings(config, mesh | {"mesh.expert": 1})
 
 
 def _loaded(recipe: Recipe, plan: Sweep, variant: Variant) -> list[ConfigDict]:

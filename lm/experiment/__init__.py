@@ -2,6 +2,7 @@
 
 from lm.experiment.configs import base_config, builtin_configs, if_pretrained, load_config
 from lm.experiment.sweeps import Sweep
+from lm.saved.retrievers import load_retriever
 from lm.saved.vectors import load_embedder, load_word_vectors
 
 __all__ = [
@@ -11,5 +12,6 @@ __all__ = [
     "if_pretrained",
     "load_config",
     "load_embedder",
+    "load_retriever",
     "load_word_vectors",
 ]

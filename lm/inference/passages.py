@@ -14,7 +14,7 @@ from lm.data.batches.texts import Passages, Prompts, cut_passages, segments_of
 from lm.data.formats.files import Source
 from lm.errors import require
 from lm.inference.vectors import Agreement, evaluate_similarity, unit_length
-from lm.models import Headed
+from lm.models import Decoder, Encoder, Headed, SentenceHead
 from lm.models.running import apply
 from lm.readable import brief
 from lm.text import Tokenizer
@@ -67,6 +67,7 @@ class SentenceEncoder:
     commit: str = ""  # Of a model on the Hub.
     prompts: Prompts = Prompts()  # noqa: RUF009
     too_long: str = "split"
+    layer: int | None = None  # One to pool in place of the output. The embeddings are layer 0.
 
     def embed(
         self, texts: Sequence[str], prompt: str | None = None, too_long: str | None = None
@@ -89,7 +90,7 @@ class SentenceEncoder:
             return self._apply(self.params, batch.tokens, batch.positions, unpooled=skip)
 
         vectors = _mean_over(passages, run, self.context)
-        if self.network.head.unit_length:
+        if self.network.head.unit_length and self.layer is None:
             vectors = unit_length(vectors)
         return vectors.astype(np.float32)[[distinct[text] for text in texts]]
 
@@ -103,13 +104,36 @@ class SentenceEncoder:
         """An index stores this, and beside it the prompts and `too_long`."""
         reading = self.tokenizer.digest, self.context, self.network.head.pooling
         digest = hashlib.sha256(repr(reading).encode())
+        digest.update(b"" if self.layer is None else f"layer {self.layer}".encode())
         for leaf in jax.tree.leaves(self.stored_params or self.params):
             digest.update(np.asarray(leaf).tobytes())
         return digest.hexdigest()
 
     @functools.cached_property
     def _apply(self) -> Callable[..., jax.Array]:
-        return jax.jit(functools.partial(apply, self.network))
+        if self.layer is None:
+            return jax.jit(functools.partial(apply, self.network))
+        return jax.jit(self._pool_layer)
+
+    def _pool_layer(
+        self, params: Any, tokens: jax.Array, positions: jax.Array, unpooled: jax.Array
+    ) -> jax.Array:
+        """As in `transformers`' `hidden_states`, the last layer comes after any final norm."""
+        body, head = self.network.body, self.network.head
+        read = apply(body, params["body"], tokens, positions, method="read")
+        last = read.final if isinstance(body, Encoder | Decoder) else read.layers[-1]
+        layers = [*read.layers[:-1], last]
+        require(
+            self.layer in range(-len(layers), len(layers)),
+            f"{self.name} has no layer {self.layer}. Give one from 0, its embeddings, to "
+            f"{len(layers) - 1}.",
+        )
+        x = layers[self.layer or 0]
+        lengths = {own.shape[1]: own for own in (read.positions, positions)}
+        require(x.shape[1] in lengths, "That layer lies between two downsamplings. Give another.")
+        real = lengths[x.shape[1]] >= (0 if head.pooling == "last" else unpooled)
+        pooling = SentenceHead(pooling=head.pooling)
+        return apply(pooling, params.get("head", {}), x, real, False, None)
 
 
 def separator_for(texts: Sequence[str], network: Headed, tokenizer: Tokenizer) -> int | None:

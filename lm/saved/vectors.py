@@ -8,8 +8,9 @@ import numpy as np
 
 from lm import storage
 from lm.config import build
+from lm.data.batches.texts import TOO_LONG
 from lm.data.formats.vector_files import read_vectors
-from lm.errors import require, require_finite
+from lm.errors import require, require_choice, require_finite
 from lm.inference.vectors import Embedder, WordVectors, token_words
 from lm.saved.loading import open_placed, open_stored
 from lm.saved.placement import MeshLike, Placement
@@ -27,14 +28,29 @@ def load_word_vectors(source: storage.PathLike, trust_code: bool = False) -> Wor
 
 
 def load_embedder(
-    source: storage.PathLike, trust_code: bool = False, dtype: str = "auto", mesh: MeshLike = None
+    source: storage.PathLike,
+    trust_code: bool = False,
+    dtype: str = "auto",
+    mesh: MeshLike = None,
+    too_long: str = "",
+    layer: int | None = None,
 ) -> Embedder:
-    """What gives a text its vector: a network, or else the mean of word vectors."""
+    """What gives a text its vector: a network, or else the mean of word vectors.
+
+    A network can pool another `layer` than its last. The embeddings are layer 0.
+    """
+    require_choice("too_long", too_long or "split", TOO_LONG)
+    model: Any
     if storage.is_file(source):
-        return load_word_vectors(source)
-    stored = open_placed(source, trust_code, Placement.of(dtype, mesh))
-    embedder: Embedder = stored.problem().embedder(stored)
-    return embedder
+        model = load_word_vectors(source)
+    else:
+        stored = open_placed(source, trust_code, Placement.of(dtype, mesh))
+        model = stored.problem().embedder(stored)
+    if isinstance(model, WordVectors):  # They have no context to outgrow.
+        require(layer is None, f"{source} has word vectors, and no layers. Leave out --layer.")
+        return model
+    settings = {"too_long": too_long or None, "layer": layer}
+    return dataclasses.replace(model, **{k: v for k, v in settings.items() if v is not None})
 
 
 def embedding_table(stored: Stored) -> WordVectors:

@@ -92,7 +92,7 @@ def test_a_folder_of_texts_leaves_out_what_lm_wrote(tmp_path, monkeypatch):
     (tmp_path / "words.txt").write_text("2 3\ncat 0.1 -0.2 3e-05\ndog 0 1 0.5\n")
     write(tmp_path / ".texts", ["cat", "dog"]).chmod(0o600)
     call_lm("search", "--model=words.txt", "--corpus=.texts", "--index=index")
-    assert not (tmp_path / "index/index.npz").stat().st_mode & 0o077  # It holds the texts.
+    assert not (tmp_path / "index/1.documents.npy").stat().st_mode & 0o077
     assert Corpus(".").files == Corpus("**/*.txt").files == mine
     assert train(".", "runs/one")["perplexity"] == first["perplexity"]
     assert lm.evaluate(lm.load("runs/one"), ".").words == 210 * 9

@@ -9,9 +9,11 @@ from tiny_models import sentence_model, write_json, write_model
 
 import lm
 import lm.inference
+from lm.classical.archive import save_arrays
 from lm.data.batches.texts import Prompts, cut_passages, pair_batches
 from lm.experiment import load_embedder, load_word_vectors
 from lm.saved.loading import open_stored
+from lm.storage import as_path
 from lm.text import ByteTokenizer
 from support import call_lm, data_file, hub_model
 
@@ -142,8 +144,10 @@ def test_a_long_text_is_the_mean_of_its_passages_unless_it_is_cut(masked, tmp_pa
         assert (best["number"], best["cosine"]) == (number, pytest.approx(1))
     # As the first release wrote it.
     about = json.loads((tmp_path / "cut/index.json").read_text())
-    old = {key: about[key] for key in ("model_digest", "sha256")} | {"format": 1}
-    (tmp_path / "cut/index.json").write_text(json.dumps(old | {"model": str(masked)}))
+    old = {"format": 1, "model": str(masked), "model_digest": about["model_digest"]}
+    arrays = {"vectors": np.load(tmp_path / "cut/1.vectors.npy")}
+    arrays["texts"] = np.frombuffer(json.dumps(texts).encode(), np.uint8)
+    save_arrays(as_path(tmp_path / "cut/index.npz"), arrays, old)
     hits = json.loads(call_lm("search", index, f"--query={texts[1]}", "--json").stdout)["hits"]
     assert [hit["cosine"] for hit in hits] == pytest.approx([1, 1])
 

@@ -1,4 +1,4 @@
-"""word2vec, `lm embed` and `lm search`, as a user runs them."""
+"""word2vec, `lm embed` and `lm search` with word vectors, as a user runs them."""
 
 import json
 import subprocess
@@ -201,11 +201,11 @@ def test_an_index_moves_with_its_model_and_follows_its_corpus(glove, tmp_path):
 
 def test_damage_and_newer_formats_are_refused(index):
     flags = ["search", f"--index={index}", "--query=king"]
-    content = bytearray((index / "index.npz").read_bytes())
+    content = bytearray((index / "1.documents.npy").read_bytes())
     content[200] ^= 1
-    (index / "index.npz").write_bytes(content)
+    (index / "1.documents.npy").write_bytes(content)
     assert "The index is damaged" in call_lm(*flags, status=2).stderr
-    (index / "index.json").write_text('{"format": 3}')
+    (index / "index.json").write_text('{"format": 4}')
     assert "Upgrade lm" in call_lm(*flags, status=2).stderr
 
 

@@ -15,7 +15,7 @@ _FOLDERS = {
     "metrics.jsonl": "checkpoints|tensorboard",
     "config.json": r"\.lock|.*\.safetensors",  # A run that is starting, or an exported network.
     "sweep.json": r"runs|results|\.lock",
-    "index.json": r"index\.np[yz]",
+    "index.json": r"index\.np[yz]|\d+\.passages\.npy",
     "mixture.json": "components",
     "quantized.json": r"quantized\.safetensors",
     "store.json": r"starts\.bin",

@@ -21,6 +21,7 @@ from lm.readable import brief
 from lm.text.tokenizer import TwoTexts
 
 _GROUP_TEXTS, _GROUP_SCORES = 4096, 1 << 20  # The most at a time, to bound memory.
+_RELEVANT = ("1", "label_1", "true", "yes", "relevant", "entailment")
 
 Input = str | tuple[str, str]
 
@@ -91,6 +92,16 @@ class Classifier:
         """`[N, K]`, in the order of `labels`."""
         logits = [np.zeros((0, len(self.labels))), *map(self.model.logits, self._groups(texts))]
         return temper(np.concatenate(logits), self.temperature)
+
+    def relevance(self, pairs: Sequence[TwoTexts]) -> np.ndarray:
+        """`[N]`, for reranking: the log-probability that a passage answers its query."""
+        yes = [index for index, label in enumerate(self.labels) if label.lower() in _RELEVANT]
+        if len(yes) != 1 or len(self.labels) != 2:
+            raise UserError(
+                f"To rerank, {self.name} must have two labels, and one of them must be among: "
+                f"{', '.join(_RELEVANT)}. Give another model."
+            )
+        return self.logprobs(pairs)[:, yes[0]]
 
     def predict(self, texts: Input | Sequence[Input], words: int = 5) -> list[Prediction]:
         """For each text or pair. A linear model or a list also names up to `words` that decided."""

@@ -16,6 +16,7 @@ from lm.inference.preferences import agreement
 from lm.metrics.scores import Averages
 from lm.readable import brief
 from lm.text import Tokenizer
+from lm.text.tokenizer import TwoTexts
 
 BATCH_TOKENS = 1024
 
@@ -46,6 +47,12 @@ class RewardModel:
             "Give a list of prompts, and a list of as many completions.",
         )
         return self.score_responses(list(map(Response.of, prompts, completions)), too_long)
+
+    def relevance(self, pairs: Sequence[TwoTexts]) -> np.ndarray:
+        """`[N]`, for reranking. An encoder reads a query and a passage as a cross-encoder does."""
+        if getattr(self.network.body, "causal", False):
+            return self.score([p.first for p in pairs], [p.second for p in pairs], "cut")
+        return self._cross_encoder.logits(pairs)[:, 0]
 
     def predict(self, inputs: str | Sequence[Text], too_long: str = "") -> list[float]:
         """The score of each whole text, or of each list of messages."""
@@ -97,3 +104,10 @@ class RewardModel:
         from lm.models.running import apply
 
         return jax.jit(functools.partial(apply, self.network))
+
+    @functools.cached_property
+    def _cross_encoder(self) -> Any:
+        from lm.inference.passages import NeuralClassifier  # Imports jax.
+
+        reading = self.tokenizer, self.context, self.parameters, "cut"
+        return NeuralClassifier(["relevance"], self.network, self.params, *reading)

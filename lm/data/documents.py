@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from lm.data.formats.decoding import Input, open_inputs
-from lm.data.formats.fields import LABEL, TEXT, Role, Table, are_prose, mostly
+from lm.data.formats.fields import LABEL, TEXT, Record, Role, Table, are_prose, mostly
 from lm.data.formats.files import Source, shown
 from lm.data.formats.records import open_table
 from lm.data.formats.texts import empty, holds_records
@@ -66,8 +66,9 @@ def read_documents(opened: Input, reading: Reading, text: Role = TEXT) -> Iterat
     if reading.split == "file":
         name = "/".join([*file.folders, opened.name.rpartition("/")[2]])
         return iter([Document("".join(opened.text()).rstrip(), name, "", opened.name, 1, True)])
+    split = reading.split or ("paragraphs" if _is_wrapped(opened.sample()) else "lines")
     lines: Iterable[tuple[int, str]] = enumerate(opened, 1)
-    if reading.split == "paragraphs" or (not reading.split and _is_wrapped(opened.sample())):
+    if split == "paragraphs":
         lines = ((own[0][0], "\n".join(line for _, line in own)) for own in _paragraphs(lines))
     return (Document(text, "", "", opened.name, line, True) for line, text in lines)
 
@@ -105,18 +106,18 @@ def passage_spans(text: str, most: int) -> list[tuple[int, int]]:
 
 
 def _records(table: Table) -> Iterator[Document]:
-    roles = [role for role in table.roles if role.noun != _TITLE.noun or _has_title(table, role)]
-    text, _, *others = table.resolve(*roles)
-    found = dict(zip((role.noun for role in roles[2:]), others, strict=True))
-    id, title = found.get(_ID.noun), found.get(_TITLE.noun)
-    if id == "" and text != "1" and table.find("1") and _are_ids(table.values("1")):
-        id = "1"  # A table with no header, such as MS MARCO's.
+    roles = {role.noun: role for role in table.roles}
+    titled = [roles["title"]] if "title" in roles and _has_title(table, roles["title"]) else []
+    text, _, title = [*table.resolve(*table.roles[:2], *titled), ""][:3]
+    id = _id_field(table, roles["id"], text) if "id" in roles and text else ""
+
+    def optional(record: Record, field: str) -> str:
+        is_there = field and field in record.fields
+        return table.text(record, field, clean_label).strip() if is_there else ""
+
     for record in table:
-        own_id, own_title = (
-            table.text(record, field, clean_label).strip() if field in record.fields else ""
-            for field in (id or NO_FIELD, title or NO_FIELD)
-        )
-        yield Document(table.text(record, text), own_id, own_title, table.name, record.line)
+        named = optional(record, id), optional(record, title)
+        yield Document(table.text(record, text), *named, table.name, record.line)
 
 
 def _has_title(table: Table, title: Role) -> bool:
@@ -128,8 +129,14 @@ def _has_title(table: Table, title: Role) -> bool:
     return bool(table.present(text.all_names)) or any(are_prose(table.values(f)) for f in others)
 
 
-def _are_ids(values: Sequence[str]) -> bool:
-    return len(set(values)) == len(values) and all(re.fullmatch(r"\S*\d\S*", v) for v in values)
+def _id_field(table: Table, role: Role, text: str) -> str:
+    """In a table with no header, such as MS MARCO's, it may be the first column."""
+    named = table.asked(role.asked, role.setting) or "".join(table.present(role.names)[:1])
+    if named or text == "1" or not table.find("1"):
+        return named
+    values = list(map(str, table.values("1")))
+    are_ids = len(set(values)) == len(values) and all(re.fullmatch(r"\S*\d\S*", v) for v in values)
+    return "1" if are_ids else ""
 
 
 def _paragraphs(lines: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:

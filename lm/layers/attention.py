@@ -17,10 +17,12 @@ from lm.layers.device import masked, over_past, over_rows, shard, softmax, to_fl
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
 from lm.layers.timeline import Cache, extend_cache
-from lm.layers.weights import accepts_weights
+from lm.layers.weights import accepts_weights, matrix, parameter, rows
 from lm.roles import Role
 
 LONGEST_AT_ONCE, BLOCK = 2048, 256  # More queries than the first are taken in blocks of the second.
+# Values are about this many times as large as embeddings, and both tables learn at one rate.
+VALUE_GAIN = 10.0
 
 
 class View(NamedTuple):
@@ -58,11 +60,17 @@ class Attention(nn.Module):
     def __call__(self, x: Array, state: Cache, ctx: Context) -> tuple[Array, Cache]:
         width = x.shape[-1]
         query, keys, values = (self._project(x, part, width) for part in ("query", "key", "value"))
+        values = self._with_shortcuts(values, ctx)
         encoding = ctx.encoding.in_layer(self, query.shape[-1])
         query = self._scale(encoding.rotate(query, ctx.positions))
         new = Cache(encoding.rotate(keys, ctx.positions), values, ctx.positions)
         y, state = self.mix(query, new, state, ctx.replace(encoding=encoding))
         return self._out(y, width), state
+
+    @nn.compact
+    def values(self, x: Array) -> Array:
+        """`[B, T, D]` -> `[B, T, G, d]`."""
+        return self._project(x, "value", x.shape[-1])
 
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
         """Queries `[B, T, H, d]` and this chunk's keys -> `[B, T, H, d]` and the next cache."""
@@ -138,6 +146,23 @@ class Attention(nn.Module):
         return normalize("rms", y, f"{part}_norm") if self.query_key_norm and part != "value" else y
 
     @nn.nowrap
+    def _with_shortcuts(self, values: Array, ctx: Context) -> Array:
+        """The value residual (Zhou et al., 2024), and modded-nanogpt's value embeddings."""
+        if (first := ctx.first_values) is not None:
+            require(
+                first.shape == values.shape,
+                "A value residual needs the same kv_heads and head_width in all attention layers.",
+            )
+            share = parameter(self, "first_share", nn.initializers.constant(0.5), (1,), Role.NORM)
+            values += share.astype(values.dtype) * (first - values)
+        if ctx.tokens is not None:
+            shape = ctx.vocab_size, values.shape[2] * values.shape[3]
+            table = matrix(self, "embedding", nn.initializers.zeros, shape, Role.EMBEDDING)
+            own = shard(rows(table, ctx.tokens).reshape(values.shape), 2)
+            values += (VALUE_GAIN * own).astype(values.dtype)
+        return values
+
+    @nn.nowrap
     def _scale(self, query: Array) -> Array:
         return query * query.shape[-1] ** -0.5 if self.scaled else query
 
@@ -203,7 +228,7 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
 def _in_blocks(read: Callable[..., Array], *arrays: Array) -> Array:
     """`read(*arrays)`, with only one block's scores in memory, in the backward pass too."""
     query, keys, values, *masks = arrays
-    rows, length = query.shape[:2]
+    batch, length = query.shape[:2]
 
     def split(x: Array) -> Array:  # [B, T, ...] -> [T / BLOCK, B, BLOCK, ...]
         x = jnp.pad(x, [(0, 0), (0, -length % BLOCK), *[(0, 0)] * (x.ndim - 2)])
@@ -211,4 +236,4 @@ def _in_blocks(read: Callable[..., Array], *arrays: Array) -> Array:
 
     block = jax.checkpoint(lambda own: read(own[0], keys, values, *own[1:]))
     out = jax.lax.map(block, [split(x) for x in (query, *masks)])
-    return out.swapaxes(0, 1).reshape(rows, -1, *query.shape[2:])[:, :length]
+    return out.swapaxes(0, 1).reshape(batch, -1, *query.shape[2:])[:, :length]

@@ -21,7 +21,7 @@ from lm.layers.device import pinned, shard
 from lm.layers.losses import LOSSES, SOWN, refuse_lost
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions
-from lm.layers.weights import Weight, accepts_weights, takes_weights
+from lm.layers.weights import Weight, accepts_weights, parameter, takes_weights
 from lm.roles import Role
 
 
@@ -78,6 +78,12 @@ class Block(nn.Module):
         if self.mlp is not None:
             x = after(x, self.feed_forward(before(x, "mlp_norm"), ctx), "mlp_norm")
         return x, state
+
+    @nn.compact
+    def values(self, x: Array) -> Array:
+        """Those that its attention makes of the block's input."""
+        assert isinstance(self.mixer, Attention)
+        return self.mixer.values(x if self.post_norm else self.normalize(x, "mixer_norm"))
 
     @nn.nowrap
     def normalize(self, x: Array, name: str) -> Array:
@@ -140,6 +146,8 @@ class Stack(nn.Module):
     length: int = 0  # The positions that a learned table holds.
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
     scan: bool = False  # Train by a loop over blocks that are all alike, so as to compile only one.
+    value_residual: bool = False  # Hand the first attention's values to each attention.
+    shortcut: bool = False  # Start each block from a learned blend of its input and the stack's.
 
     @nn.nowrap
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> State:
@@ -164,16 +172,29 @@ class Stack(nn.Module):
             self._require_nothing_lost(stages, x, state, ctx)
         if self.scan and ctx.train and stages and not self.is_initializing():
             return self._scanned(stages[0], x, state, ctx)
-        layers, states = [x], list(state)
+        layers, states, blend = [x], list(state), self._blend(x)
         for index, template in enumerate(stages):
             stage = template.clone(parent=self, name=f"layer_{index}")
             if isinstance(stage, Block):
+                x = blend(x, index)
+                if self.value_residual and ctx.first_values is None and _attends(template):
+                    ctx = ctx.replace(first_values=stage.values(x))
                 call = nn.remat(type(stage).__call__) if self.remat else type(stage).__call__
                 x, states[index] = call(stage, x, state[index], ctx)
             else:
                 x, ctx = stage(x, ctx)
             layers.append(x)
         return Stacked(tuple(layers), tuple(states), ctx)
+
+    @nn.nowrap
+    def _blend(self, first: Array) -> Callable[[Array, Any], Array]:
+        """modded-nanogpt's embedding shortcut, as a function of a block's input and its index."""
+        if not self.shortcut:
+            return lambda x, index: x
+        shape, init = (len(self.stages),), nn.initializers
+        keep = jnp.asarray(parameter(self, "stream_share", init.ones, shape, Role.NORM))
+        add = jnp.asarray(parameter(self, "embedding_share", init.zeros, shape, Role.NORM))
+        return lambda x, index: pinned((keep[index] * x + add[index] * first).astype(x.dtype))
 
     @nn.nowrap
     def _scanned(self, block: nn.Module, x: Array, state: State, ctx: Context) -> Stacked:
@@ -199,6 +220,7 @@ class Stack(nn.Module):
                 | {"params": ready(self._variables(index).get("params", {}))},
                 {"dropout": self.make_rng("dropout")} if self.has_rng("dropout") else {},
                 state[index],
+                index,
             )
             for index in indices
         ]
@@ -210,8 +232,13 @@ class Stack(nn.Module):
         assert self.scope is not None
         mutable = subtract_filters(self.scope.mutable, "params") or ()
 
-        def step(x: Array, layer: tuple[Any, Any, State]) -> tuple[Array, Any]:
-            variables, keys, state = layer
+        blend = self._blend(x)
+        if self.value_residual and _attends(block):
+            ctx = ctx.replace(first_values=block.apply(layers[0][0], blend(x, 0), method="values"))
+
+        def step(x: Array, layer: tuple[Any, Any, State, Array]) -> tuple[Array, Any]:
+            variables, keys, state, index = layer
+            x = blend(x, index)
             result: Any = block.apply(variables, x, state, ctx, rngs=keys, mutable=mutable)
             return result[0][0], result
 
@@ -245,3 +272,7 @@ class Stack(nn.Module):
     def _variables(self, index: int) -> dict[str, Any]:
         name = f"layer_{index}"
         return {collection: x[name] for collection, x in self.variables.items() if name in x}
+
+
+def _attends(block: nn.Module) -> bool:
+    return isinstance(vars(block).get("mixer"), Attention)

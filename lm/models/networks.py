@@ -200,6 +200,9 @@ class Decoder(_Network):
     output_bias: bool = False
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # Logits become `cap * tanh(logits / cap)`, as in Gemma 2. 0: no cap.
+    value_residual: bool = False  # Blend the first attention's values into each later one's.
+    value_embeddings: bool = False  # Add to each attention's values a row of a table of its own.
+    embedding_shortcut: bool = False  # Blend the embeddings into each block's input.
 
     def __call__(
         self,
@@ -230,7 +233,14 @@ class Decoder(_Network):
     ) -> Vectors:
         """As `Encoder.read`. `Context` explains `memory`, its mask and `visible`."""
         ctx = Context(positions, memory, memory_mask, visible, packed=packed, train=train)
+        if self.value_embeddings:
+            ctx = ctx.replace(tokens=tokens, vocab_size=self.vocab_size)
         return self._read(tokens, state, ctx, table, extra)
+
+    @nn.nowrap
+    def _stack(self) -> Stack:
+        shortcuts = {"value_residual": self.value_residual, "shortcut": self.embedding_shortcut}
+        return fresh(super()._stack(), **shortcuts)
 
     @nn.compact
     def logits(self, x: Array, table: Matrix | None = None) -> Array:

@@ -34,6 +34,7 @@ class Optimizer(NamedTuple):
 
     rule: Any  # Any optax optimizer, with a learning rate of 1.
     schedule: optax.Schedule
+    cools_from: int | None = None  # If the rates before this step are the same in a longer run.
 
     def rule_for(self, roles: Roles) -> optax.GradientTransformation:
         return self.rule.given(roles) if isinstance(self.rule, _ByRole) else self.rule
@@ -50,6 +51,9 @@ def make_optimizer(
     b1: float = 0.9,
     b2: float = 0.99,
     clip: float = 1.0,
+    momentum: float = 0.95,
+    momentum_warmup: int = 0,
+    cooldown: float = 0.2,
 ) -> Optimizer:
     """One of the usual optimizers.
 
@@ -58,23 +62,27 @@ def make_optimizer(
       name: "sgd", "adam", "adamw", or "muon", which leaves embeddings and vectors to AdamW.
       learning_rate: At the peak.
       warmup: The share of the steps over which the rate rises linearly.
-      decay: "linear", "cosine" or "constant".
+      decay: "linear", "cosine", "constant" or "wsd", for warmup-stable-decay (Hu et al., 2024).
       final: The share of the peak rate that the decay ends on.
       weight_decay: For "adamw" and "muon". Biases and the norms' scales are spared.
       b1: Adam's first-moment decay, and SGD's momentum.
       b2: Adam's second-moment decay.
       clip: The largest global norm of the gradient. 0: no clipping.
+      momentum: Muon's.
+      momentum_warmup: Steps over which `1 - momentum` falls linearly from three times its value.
+      cooldown: For "wsd", the share of the steps over which the rate falls linearly at the end.
     """
     require_choice("optimizer", name, ("sgd", "adam", "adamw", "muon"))
-    require_choice("decay", decay, ("linear", "cosine", "constant"))
+    require_choice("decay", decay, ("linear", "cosine", "constant", "wsd"))
     require(
         0 < learning_rate < math.inf, f"The learning rate must be above 0, not {learning_rate}."
     )
-    for key, share in {"warmup": warmup, "final": final}.items():
+    for key, share in {"warmup": warmup, "final": final, "cooldown": cooldown}.items():
         require(0 <= share <= 1, f"optimizer.{key} is a share, from 0 to 1, and not {share}.")
-    for key, beta in {"b1": b1, "b2": b2}.items():
+    for key, beta in {"b1": b1, "b2": b2, "momentum": momentum}.items():
         require(0 <= beta < 1, f"optimizer.{key} must be at least 0 and below 1, not {beta}.")
-    for key, size in {"weight_decay": weight_decay, "clip": clip}.items():
+    sizes = {"weight_decay": weight_decay, "clip": clip, "momentum_warmup": momentum_warmup}
+    for key, size in sizes.items():
         require(0 <= size < math.inf, f"optimizer.{key} must be 0 or more, not {size}.")
 
     def rule_for(roles: Roles) -> optax.GradientTransformation:
@@ -91,28 +99,42 @@ def make_optimizer(
             decay_rate = 0.0 if name == "adam" else weight_decay
             rule = optax.adamw(1.0, b1, b2, weight_decay=decay_rate, mask=each(_decays))
         if name == "muon":
-            muon = optax.contrib.muon(
-                1.0,
-                weight_decay=weight_decay,
-                muon_weight_dimension_numbers=_EACH_MATRIX,
-                consistent_rms=0.2,  # The usual size of an Adam update, so one rate serves both.
-            )
+            muon = _muon(weight_decay, momentum, momentum_warmup)
             rule = optax.partition({"muon": _in_bfloat16(muon), "adamw": rule}, each(_updated_by))
         return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), rule)
 
     rising = round(warmup * steps)
+    falling = max(steps - round(cooldown * steps), rising) if decay == "wsd" else rising
     decays = {  # Each is a function of the share of the decay that is done.
         "linear": optax.linear_schedule(1.0, final, 1),
+        "wsd": optax.linear_schedule(1.0, final, 1),
         "cosine": optax.cosine_decay_schedule(1.0, 1, final),
         "constant": optax.constant_schedule(1.0),
     }
     # optax's own warm-up begins at 0, which wastes the first step.
     phases = [
         lambda step: (step + 1) / max(rising, 1),
-        lambda step: decays[decay](step / max(steps - rising, 1)),
+        lambda step: decays[decay]((step - (falling - rising)) / max(steps - falling, 1)),
     ]
     share = optax.join_schedules(phases, [rising])
-    return Optimizer(_ByRole(rule_for), lambda step: learning_rate * share(step))
+    cools_from = falling if decay == "wsd" else None
+    return Optimizer(_ByRole(rule_for), lambda step: learning_rate * share(step), cools_from)
+
+
+def _muon(weight_decay: float, momentum: float, warmup: int) -> optax.GradientTransformation:
+    def rule(beta: Any) -> optax.GradientTransformation:
+        return optax.contrib.muon(
+            1.0,
+            beta=beta,
+            weight_decay=weight_decay,
+            muon_weight_dimension_numbers=_EACH_MATRIX,
+            consistent_rms=0.2,  # The usual size of an Adam update, so one rate serves both.
+        )
+
+    if not warmup:
+        return rule(momentum)
+    first = max(1 - 3 * (1 - momentum), 0)  # As modded-nanogpt goes from 0.85 to 0.95.
+    return optax.inject_hyperparams(rule)(optax.linear_schedule(first, momentum, warmup))
 
 
 def _in_bfloat16(rule: optax.GradientTransformation) -> optax.GradientTransformation:

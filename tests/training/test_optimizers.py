@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -55,6 +56,29 @@ def test_muon_evens_out_a_matrix_and_leaves_an_embedding_to_adam():
     updates, _ = rule.update(grads, rule.init(grads), grads)
     assert np.linalg.cond(updates["kernel"]) < 2 < 10 < np.linalg.cond(grad)
     np.testing.assert_allclose(updates["embedding"], -np.sign(grad), atol=1e-3)
+
+
+def test_muons_momentum_warms_up():
+    def kept(warmup):
+        """The momentum after each step."""
+        rule = make_optimizer(6, "muon", clip=0, momentum=0.9, momentum_warmup=warmup).rule
+        state, update = rule.init(START), jax.jit(rule.update)
+        for grads in GRADS:
+            _, state = update(grads, state, START)
+            yield next(x for x in jax.tree.leaves(state) if x.shape == (4, 3))
+
+    for warmup, betas in [(0, [0.9] * 6), (4, [0.7, 0.75, 0.8, 0.85, 0.9, 0.9])]:
+        mean = 0
+        for found, grads, beta in zip(kept(warmup), GRADS, betas, strict=True):
+            mean = beta * mean + (1 - beta) * grads["kernel"]
+            np.testing.assert_allclose(found, mean, atol=1e-6)
+
+
+def test_warmup_stable_decay_holds_its_rate_until_the_cooldown():
+    optimizer = make_optimizer(10, learning_rate=2.0, warmup=0.2, decay="wsd", cooldown=0.4)
+    rates = [float(optimizer.schedule(step)) for step in range(10)]
+    assert rates == pytest.approx([1, 2, 2, 2, 2, 2, 2, 1.5, 1, 0.5])
+    assert optimizer.cools_from == 6
 
 
 def test_cosine_decay_ends_on_its_final_share():

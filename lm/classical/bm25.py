@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import itertools
+import logging
 import re
 import sys
 import unicodedata
@@ -48,7 +49,7 @@ def detect_language(texts: Iterable[str]) -> str:
     if sum(map(str.isascii, words)) >= 0.95 * len(words):
         return "english"
     scripts = [unicodedata.name(word[0], "?").split()[0].lower() for word in words]
-    script = max(sorted(set(scripts)), key=scripts.count)
+    script = max(sorted(set(scripts)), key=scripts.count).replace("devanagari", "hindi")
     return script if script in lists else "none"
 
 
@@ -124,7 +125,9 @@ def _bm25s() -> Any:
     """On import it would start jax, and so take a GPU's memory, for a top-k that is not used."""
     sys.modules.setdefault("jax.lax", None)  # type: ignore[arg-type]
     try:
-        return importlib.import_module("bm25s")
+        library = importlib.import_module("bm25s")
+        library.logger.setLevel(logging.NOTSET)  # It asks for DEBUG, whatever the program does.
+        return library
     finally:
         if sys.modules["jax.lax"] is None:
             del sys.modules["jax.lax"]

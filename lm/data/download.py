@@ -7,9 +7,12 @@ import importlib.resources
 import io
 import logging
 import os
+import re
 import tempfile
 import tomllib
 import urllib.request
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +37,7 @@ class DataFile:
     size: int  # Of the content, uncompressed, as is the hash: gzip's own bytes vary.
     sha256: str
     origin: str = ""  # Its folder, if that is not the data set's.
+    respelt: str = ""  # The hash of a copy with the same records in other bytes, which will do too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +50,12 @@ class DataSet:
     files: tuple[DataFile, ...]
     gzipped: bool = False  # Whether the origin's files are.
     crlf: bool = False  # Whether the origin has CRLF line ends where the release had LF.
+    zip_size: int = 0  # If set, the origin is the address of a zip file, and a folder within that.
 
     def url(self, file: DataFile) -> str:
         name = file.name if self.gzipped else file.name.removesuffix(".gz")
+        if self.zip_size:
+            return f"{self.origin}/{name}"
         return f"{_GITHUB}/{file.origin or self.origin}/{name}"
 
 
@@ -107,13 +114,13 @@ def fetch_data_set(name: str, mirror: str = "") -> epath.Path:
             )
             continue
         url = f"{mirror.rstrip('/')}/{name}/{file.name}" if mirror else data_set.url(file)
-        content = _download(url, file, data_set.crlf)
+        content = _download(url, file, data_set.crlf, 0 if mirror else data_set.zip_size)
         gzipped = target.suffix == ".gz"
         write_bytes(target, gzip.compress(content, 6, mtime=0) if gzipped else content)
     return folder
 
 
-def _download(url: str, file: DataFile, crlf: bool) -> bytes:
+def _download(url: str, file: DataFile, crlf: bool, zip_size: int) -> bytes:
     """The file's content, checked. pooch tries again after a bad connection or checksum."""
     import pooch  # Only here, as it is slow to import.
 
@@ -121,7 +128,9 @@ def _download(url: str, file: DataFile, crlf: bool) -> bytes:
         """Unpacks as it fetches, since the checksum is that of the content."""
         _log.info("Fetching %s", url)
         # Twice the size leaves room for CRLF, and the rest for the framing of an archive.
-        received = _Buffer(2 * file.size + 1024)
+        received = _Buffer(zip_size or 2 * file.size + 1024)
+        if zip_size:
+            url, member = re.split(r"(?<=\.zip)/", url, maxsplit=1)
         if url.startswith("file://"):
             with urllib.request.urlopen(url) as copy:
                 received.write(copy.read(received.limit + 1))
@@ -129,8 +138,10 @@ def _download(url: str, file: DataFile, crlf: bool) -> bytes:
             pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)(url, received, None)
         received.seek(0)
         content = _Buffer(file.size)
-        for block in decompress(received, url):
+        for block in [_unzipped(received, member, file)] if zip_size else decompress(received, url):
             content.write(block.replace(b"\r", b"") if crlf else block)
+        if hashlib.sha256(content.getvalue()).hexdigest() not in (file.sha256, file.respelt):
+            raise ValueError("It has another checksum.")
         Path(output).write_bytes(content.getvalue())
 
     def silent(record: logging.LogRecord) -> bool:
@@ -138,7 +149,7 @@ def _download(url: str, file: DataFile, crlf: bool) -> bytes:
 
     # pooch writes only to local disks, and the data folder may be a bucket.
     with tempfile.TemporaryDirectory() as scratch:
-        registry, urls = {file.name: f"sha256:{file.sha256}"}, {file.name: url}
+        registry, urls = {file.name: None}, {file.name: url}
         fetcher = pooch.Pooch(Path(scratch), "", registry, urls, retry_if_failed=_RETRIES)
         pooch.get_logger().addFilter(silent)  # It would name the scratch folder as the destination.
         try:
@@ -148,13 +159,21 @@ def _download(url: str, file: DataFile, crlf: bool) -> bytes:
                 f"Cannot fetch {url}: {_reason(error)}. Check the connection and try again, or "
                 "name a copy with --mirror."
             ) from error
-        except ValueError as error:  # How pooch, `_Buffer` and `decompress` refuse a file.
+        except ValueError as error:  # How `downloader`, `_Buffer` and `decompress` refuse a file.
             raise UserError(
                 f"{url} does not match its checksum: it was cut off or has changed, and was not "
                 "kept. Try again, or name another copy with --mirror."
             ) from error
         finally:
             pooch.get_logger().removeFilter(silent)
+
+
+def _unzipped(archive: io.BytesIO, member: str, file: DataFile) -> bytes:
+    try:
+        with zipfile.ZipFile(archive) as zipped, zipped.open(member) as opened:
+            return opened.read(2 * file.size)
+    except (zipfile.BadZipFile, KeyError, zlib.error) as error:
+        raise ValueError(error) from error
 
 
 class _Buffer(io.BytesIO):
@@ -185,4 +204,4 @@ def _is_intact(path: epath.Path, file: DataFile) -> bool:
                 digest.update(block)
     except UserError:
         return False
-    return digest.hexdigest() == file.sha256
+    return digest.hexdigest() in (file.sha256, file.respelt)

@@ -14,6 +14,7 @@ from lm.inference.index import Index
 from lm.inference.mixture import fit_mixture_weights, mixture_of
 from lm.inference.protocol import LanguageModel, put_rows, take_rows
 from lm.inference.scoring import Evaluation, Scored, evaluate, score, score_words
+from lm.inference.surprisal import word_surprisals
 from lm.inference.text_model import TextModel
 from lm.inference.vectors import WordVectors
 
@@ -50,4 +51,5 @@ __all__ = [
     "take_rows",
     "tempered",
     "with_examples",
+    "word_surprisals",
 ]

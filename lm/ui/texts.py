@@ -8,9 +8,13 @@ from typing import Any
 
 from absl.flags import FlagValues
 
-from lm.inference import Scored, score_words
+from lm.data.formats.spreadsheet import extended, require_new_csv, write_csv
+from lm.data.formats.texts import read_inputs_with_fields
+from lm.errors import require
+from lm.inference import Scored, TextModel, score_words
 from lm.inference.decoding.generation import Completion
 from lm.inference.scoring import Word
+from lm.inference.surprisal import word_surprisals
 from lm.readable import visible
 from lm.text import Tokenizer
 from lm.ui.output import print_json, print_text
@@ -39,6 +43,22 @@ def print_scored(
             _draw(tokenizer, scored.logprob, words)
         else:
             print_text("\t".join([f"{scored.logprob:.4f}", *map(visible, columns)]))
+
+
+def write_words(model: TextModel, flags: FlagValues) -> None:
+    """A row of `--output` for each word of `--input`, after the other fields of its record."""
+    require(flags.words, "--output has a row for each word. Add --words.")
+    require_new_csv(flags.output)
+    read = read_inputs_with_fields(flags.input, flags.text_field or "", model.text_field)
+    rows, ahead = itertools.tee(read)
+    scored = word_surprisals(model, (text for text, _ in ahead), flags.stride)
+    records = (
+        extended(fields, {"text_number": number, "word_number": place, **word._asdict()})
+        for number, ((_, fields), words) in enumerate(zip(rows, scored, strict=True), 1)
+        for place, word in enumerate(words, 1)
+    )
+    write_csv(flags.output, records)
+    print_json({"output": flags.output}) if flags.json else print_text(f"Wrote {flags.output}.")
 
 
 def _draw(tokenizer: Tokenizer, logprob: float, words: list[Word]) -> None:

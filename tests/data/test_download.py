@@ -6,6 +6,7 @@ import json
 import socket
 import threading
 import types
+import zipfile
 
 import pytest
 
@@ -73,6 +74,16 @@ def test_an_origin_with_gzip_and_crlf(server, folder):
     fetch_data_set("toy")
     assert server.requests == ["/toy/b.gz"]
     assert gzip.decompress((folder / "b.gz").read_bytes()) == TEXT
+
+
+def test_an_origin_in_a_zip_file(server, folder):
+    with zipfile.ZipFile(archive := server.root / "all.zip", "w") as zipped:
+        zipped.writestr("toy/a.txt", TEXT.replace(b"\n", b"\r\n"))
+    origin, size = f"{server.url}/all.zip/toy", archive.stat().st_size
+    DATA_SETS["toy"] = DataSet("toy", "", "", "", origin, FILES, crlf=True, zip_size=size)
+    with pytest.raises(UserError, match=r"all\.zip/toy/b does not match"):
+        fetch_data_set("toy")
+    assert [file.read_bytes() for file in folder.iterdir()] == [TEXT]
 
 
 @pytest.mark.parametrize("fault", ["changed", "longer", "hang up", "gone"])
@@ -156,4 +167,5 @@ def test_the_catalogue_matches_the_real_files(name):
     for file in DATA_SETS[name].files:
         data = data_file(f"{name}/{file.name}").read_bytes()
         data = gzip.decompress(data) if file.name.endswith(".gz") else data
-        assert (len(data), hashlib.sha256(data).hexdigest()) == (file.size, file.sha256)
+        size, digest = len(data), hashlib.sha256(data).hexdigest()
+        assert (size, digest) == (file.size, file.sha256) or digest == file.respelt

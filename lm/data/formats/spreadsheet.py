@@ -37,6 +37,16 @@ def write_csv(path: storage.PathLike, records: Iterable[Mapping[str, object]]) -
             writer.writerows(map(json.loads(row).get, names) for row in rows)
 
 
+def extended(record: Mapping[str, object], added: Mapping[str, object]) -> dict[str, object]:
+    """A user's record with new columns, none of which takes the place of one of its own."""
+    both = dict(record)
+    for name, value in added.items():
+        while name in both:  # The input may be an earlier output.
+            name += " (new)"
+        both[name] = value
+    return both
+
+
 def inert(value: object) -> object:
     """A cell that is no formula. A leading apostrophe marks it as text."""
     if value is None or isinstance(value, int | float):

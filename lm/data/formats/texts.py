@@ -74,6 +74,24 @@ def read_named_inputs(
     return _not_empty(texts, source)
 
 
+def read_inputs_with_fields(
+    source: Source, text_field: str = "", usual: str = ""
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """`read_inputs`, each with the other fields of its record, and its `file` if in a folder."""
+
+    def rows(opened: Input) -> Iterator[tuple[str, dict[str, Any]]]:
+        named = {"file": opened.name} if opened.file.gathered else {}
+        if not (table := _text_table(opened, text_field, usual, narrow=False)):
+            return ((line, named) for line in opened)
+        field, *_ = table.resolve()
+        return (
+            (table.text(r, field), named | {k: v for k, v in r.fields.items() if k != field})
+            for r in table
+        )
+
+    return _not_empty((row for opened in open_inputs(source) for row in rows(opened)), source)
+
+
 def holds_records(file: File, text_field: str) -> bool:
     """Whether the name says so, or a field was asked for and the text begins like JSON."""
     return file.format != "text" or (bool(text_field) and begins_as_json(Input(file)))
@@ -186,11 +204,15 @@ def _not_empty(items: Iterator[Item], source: Source) -> Iterator[Item]:
 
 
 def _texts(opened: Input, text_field: str, usual: str) -> Iterable[str]:
+    table = _text_table(opened, text_field, usual, narrow=True)
+    return _field_texts(table) if table else opened
+
+
+def _text_table(opened: Input, text_field: str, usual: str, narrow: bool) -> Table | None:
     # A file is read as a corpus reads it, so that `lm score` and `lm eval` agree.
     if not (opened.file.is_pipe or holds_records(opened.file, text_field or usual)):
-        return opened
-    table = open_table(opened, TEXT.given(text_field, usual), LABEL.optional(), narrow=True)
-    return _field_texts(table) if table else opened
+        return None
+    return open_table(opened, TEXT.given(text_field, usual), LABEL.optional(), narrow=narrow)
 
 
 def _field_texts(table: Table) -> Iterator[str]:

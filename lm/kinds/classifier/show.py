@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from absl.flags import FlagValues
 
-from lm.data.formats.spreadsheet import require_new_csv, write_csv
+from lm.data.formats.spreadsheet import extended, require_new_csv, write_csv
 from lm.data.formats.texts import Example
 from lm.kinds.classifier.model import Classifier, Prediction
 from lm.metrics.classification import ClassificationScores
@@ -98,11 +98,7 @@ def _record(row: Example, prediction: Prediction) -> dict[str, object]:
     added |= {f"p({label})": round(p, 6) for label, p in prediction.probabilities.items()}
     if prediction.words is not None:
         added["deciding words"] = ", ".join(prediction.words)
-    for name, value in added.items():
-        while name in record:  # The input may be an earlier output.
-            name += " (new)"
-        record[name] = value
-    return record
+    return extended(record, added)
 
 
 def _print_confusion(scores: ClassificationScores) -> None:

@@ -19,7 +19,7 @@ from lm.training.optimizers import Optimizer
 from lm.training.options import Options
 from lm.training.processes import STOP_SIGNALS
 from lm.training.protocols import Task, Tree
-from lm.training.sharding import AXES, by_rows, weight_shardings
+from lm.training.sharding import by_rows, weight_shardings
 from lm.training.speed import matmul_flops
 from lm.training.trees import name_of, named
 
@@ -285,7 +285,7 @@ class Stepper:
 
     @property
     def _per_device(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec(AXES))
+        return NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
 
 
 def _in_place_if(condition: Array, update: Callable[..., Tree], old: Tree) -> Tree:

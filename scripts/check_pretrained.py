@@ -30,7 +30,9 @@ MODELS = (
     "distilbert/distilgpt2",
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M",
+    "EleutherAI/pythia-70m",
     "google-bert/bert-base-cased",
+    "answerdotai/ModernBERT-base",
     "FacebookAI/roberta-base",
     "dslim/bert-base-NER",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -81,7 +83,7 @@ def our_outputs(stored: Stored, ids: list[int], target: list[int]) -> dict[str, 
         if not head:
             return {"logits": network.apply({"params": params}, *inputs[:2])[0]}
         vectors = network.apply({"params": params["body"]}, *inputs[:2], method="read")
-        outputs: dict[str, Any] = {"hidden": jax.numpy.stack(vectors.layers)}
+        outputs: dict[str, Any] = {"hidden": jax.numpy.stack([*vectors.layers[:-1], vectors.final])}
         if problem_of(stored) != "Contrast":
             size = {"outputs": len(stored.facts["labels"])} if "labels" in stored.facts else {}
             headed = Headed(network, build(head, **size))
@@ -108,7 +110,9 @@ def their_model(source: str, problem: str) -> Any:
     import transformers
 
     auto = getattr(transformers, KINDS[problem][1])
-    model, report = auto.from_pretrained(source, dtype="float32", output_loading_info=True)
+    # Its other kernels leave out the cap on attention scores.
+    settings = {"dtype": "float32", "attn_implementation": "eager", "output_loading_info": True}
+    model, report = auto.from_pretrained(source, **settings)
     missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
     assert not missing, f"{source} lacks {missing}"
     return model.eval()

@@ -3,8 +3,9 @@
 from lm.layers.attention import Attention, CrossAttention
 from lm.layers.context import Context, Mixer, State
 from lm.layers.convolution import Convolution, Window
+from lm.layers.experts import Experts
 from lm.layers.pointwise import MLP
-from lm.layers.positions import Buckets, Learned, Positions, Rotary, Shaw, Sinusoidal
+from lm.layers.positions import Buckets, Learned, Positions, Rotary, Shaw, Sinusoidal, YaRN
 from lm.layers.recurrent import LSTM, RNN, AttentiveLSTM, Bidirectional
 from lm.layers.sparse import LocalAttention, StridedAttention, TopKBlockAttention
 from lm.layers.stack import Block, Downsample, Stack
@@ -24,6 +25,7 @@ __all__ = [
     "Convolution",
     "CrossAttention",
     "Downsample",
+    "Experts",
     "Learned",
     "LocalAttention",
     "Mixer",
@@ -37,5 +39,6 @@ __all__ = [
     "StridedAttention",
     "TopKBlockAttention",
     "Window",
+    "YaRN",
     "parameter",
 ]

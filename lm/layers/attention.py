@@ -1,5 +1,7 @@
 """Multi-head attention over the whole document, with a key-value cache as its state."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from lm.layers import fused
 from lm.layers.context import Context, Shared, State
 from lm.layers.device import masked, over_past, over_rows, shard, softmax, to_float32
 from lm.layers.pointwise import dense, drop, normalize
-from lm.layers.positions import Positions
+from lm.layers.positions import Positions, Rotary
 from lm.layers.timeline import Cache, extend_cache
 from lm.layers.weights import accepts_weights, matrix, parameter, rows
 from lm.roles import Role
@@ -50,6 +52,14 @@ class Attention(nn.Module):
     bias: bool = False
     zero_init: bool = False  # Start the output projection at zero, so the block is the identity.
     kernel: str = "auto"  # Or another of `fused.KERNELS`.
+    out_bias: bool = True  # Whether `bias` holds for the output projection too.
+    norm: str = "rms"  # The kind of `query_key_norm`.
+    norm_epsilon: float = 1e-5
+    norm_across_heads: bool = False  # Normalise all the heads as one vector.
+    scale_width: int = 0  # `scaled` divides by the root of this instead.
+    score_cap: float = 0.0  # Scores become `cap * tanh(score / cap)`. 0: no cap.
+    gated: bool = False  # A sigmoid gate on each channel of the heads' output (Qiu et al., 2025).
+    positions: Rotary | None = None  # In place of the network's encoding.
 
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> Cache:
         shape = (batch, capacity, *self._kv_shape(width))
@@ -61,10 +71,12 @@ class Attention(nn.Module):
         width = x.shape[-1]
         query, keys, values = (self._project(x, part, width) for part in ("query", "key", "value"))
         values = self._with_shortcuts(values, ctx)
-        encoding = ctx.encoding.in_layer(self, query.shape[-1])
+        encoding = (self.positions or ctx.encoding).in_layer(self, query.shape[-1])
         query = self._scale(encoding.rotate(query, ctx.positions))
         new = Cache(encoding.rotate(keys, ctx.positions), values, ctx.positions)
         y, state = self.mix(query, new, state, ctx.replace(encoding=encoding))
+        if self.gated:
+            y *= nn.sigmoid(self._project(x, "gate", width))
         return self._out(y, width), state
 
     @nn.compact
@@ -92,11 +104,13 @@ class Attention(nn.Module):
 
         The weights are sown as the intermediate `attention`, beside each key's `distance`.
         """
-        encoding = ctx.encoding
-        scores = [
-            masked(view.scores + encoding.score_bias(query, view.distance), view.visible)
-            for view in views
-        ]
+        encoding, cap = ctx.encoding, self.score_cap
+
+        def score(view: View) -> Array:
+            raw = view.scores + encoding.score_bias(query, view.distance)
+            return masked(cap * jnp.tanh(raw / cap) if cap else raw, view.visible)
+
+        scores = [score(view) for view in views]
         weights = softmax(jnp.concatenate(scores, -1))
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "attention", weights)
@@ -119,6 +133,7 @@ class Attention(nn.Module):
             return "plain"  # Decoding needs the cache, and a heat map the weights.
         obstacle = "dropout of the attention weights" if self.dropout and ctx.train else ""
         obstacle = obstacle if ctx.visible is None else "a mask"
+        obstacle = "a cap on the scores" if self.score_cap else obstacle
         return fused.choose(self.kernel, query, new.keys, ctx, window, obstacle)
 
     @nn.nowrap
@@ -140,10 +155,13 @@ class Attention(nn.Module):
     def _project(self, x: Array, part: str, width: int) -> Array:
         """`[B, T, D]` -> the heads `[B, T, H or G, d]` of a layer of that `width`."""
         groups, head_width = self._kv_shape(width)
-        heads = self.heads if part == "query" else groups
+        heads = self.heads if part in ("query", "gate") else groups
         y = dense(x, heads * head_width, part, self.bias)
-        y = shard(y.reshape(*x.shape[:2], heads, head_width), 2)
-        return normalize("rms", y, f"{part}_norm") if self.query_key_norm and part != "value" else y
+        kind = self.norm if self.query_key_norm and part in ("query", "key") else "none"
+        norm = functools.partial(normalize, kind, name=f"{part}_norm", epsilon=self.norm_epsilon)
+        if self.norm_across_heads:
+            return shard(norm(y).reshape(*x.shape[:2], heads, head_width), 2)
+        return norm(shard(y.reshape(*x.shape[:2], heads, head_width), 2))
 
     @nn.nowrap
     def _with_shortcuts(self, values: Array, ctx: Context) -> Array:
@@ -164,17 +182,19 @@ class Attention(nn.Module):
 
     @nn.nowrap
     def _scale(self, query: Array) -> Array:
-        return query * query.shape[-1] ** -0.5 if self.scaled else query
+        return query * (self.scale_width or query.shape[-1]) ** -0.5 if self.scaled else query
 
     @nn.nowrap
     def _out(self, y: Array, width: int) -> Array:
         joined = shard(y, 2).reshape(*y.shape[:2], -1)
-        return dense(joined, width, "out", self.bias, self.zero_init, Role.OUTPUT)
+        return dense(joined, width, "out", self.bias and self.out_bias, self.zero_init, Role.OUTPUT)
 
     def _kv_shape(self, width: int) -> tuple[int, int]:
         groups = self.kv_heads or self.heads
         require(self.heads > 0, f"The number of heads must be at least 1, not {self.heads}.")
-        require(self.head_width >= 0, f"head_width cannot be negative, and is {self.head_width}.")
+        for setting in ("head_width", "scale_width", "score_cap"):
+            value = getattr(self, setting)
+            require(0 <= value < math.inf, f"{setting} cannot be negative, and is {value}.")
         require(
             self.head_width or width % self.heads == 0,
             f"{self.heads} heads do not divide the width of {width}. Change one of the two.",

@@ -68,23 +68,31 @@ class _Norm(nn.Module):
     centred: bool
     bias: bool
     epsilon: float
+    offset: bool  # The gain is 1 + `scale`.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         y = standardize(y, self.centred, self.epsilon)
-        y *= parameter(self, "scale", nn.initializers.ones, x.shape[-1:], Role.NORM)
+        init = nn.initializers.zeros if self.offset else nn.initializers.ones
+        scale = parameter(self, "scale", init, x.shape[-1:], Role.NORM)
+        y *= 1 + scale.astype(y.dtype) if self.offset else scale
         if self.bias:
             y += parameter(self, "bias", nn.initializers.zeros, x.shape[-1:], Role.BIAS)
         return y.astype(x.dtype)
 
 
 def normalize(kind: str, x: Array, name: str, bias: bool = True, epsilon: float = 1e-5) -> Array:
-    """LayerNorm (`layer`), RMSNorm (`rms`) or `none` over the last axis, computed in float32."""
-    require_choice("norm", kind, ("layer", "rms", "none"))
+    """LayerNorm (`layer`), RMSNorm (`rms`) or `none` over the last axis, computed in float32.
+
+    `offset_rms` is RMSNorm whose gain is one plus its weight.
+    """
+    require_choice("norm", kind, ("layer", "rms", "offset_rms", "none"))
     require(epsilon > 0, f"A norm's epsilon must be above 0, not {epsilon}.")
+    if kind == "none":
+        return x
     centred = kind == "layer"
-    return x if kind == "none" else _Norm(centred, centred and bias, epsilon, name=name)(x)
+    return _Norm(centred, centred and bias, epsilon, kind == "offset_rms", name=name)(x)
 
 
 def drop(x: Array, rate: float, train: bool, shared_axes: tuple[int, ...] = ()) -> Array:

@@ -89,7 +89,8 @@ class Rotary(Positions):
 
     `stretch` slows every channel, to reach a longer context (Chen et al., 2023). Given an
     `original_context`, it slows only those that made under `low_turns` turns in it, spares those
-    that made over `high_turns`, and blends between the two (Peng et al., 2023).
+    that made over `high_turns`, and blends between the two (Peng et al., 2023). With a `fraction`,
+    `d` is that share of a head's channels, and the others do not turn.
     """
 
     base: float = struct.field(pytree_node=False, default=10_000.0)
@@ -97,22 +98,63 @@ class Rotary(Positions):
     original_context: int = struct.field(pytree_node=False, default=0)
     low_turns: float = struct.field(pytree_node=False, default=1.0)
     high_turns: float = struct.field(pytree_node=False, default=4.0)
+    fraction: float = struct.field(pytree_node=False, default=1.0)
 
     def rotate(self, x: Array, positions: Array) -> Array:
+        require(0 < self.fraction <= 1, f"The rotary fraction is {self.fraction}, not up to 1.")
+        width = int(x.shape[-1] * self.fraction)
         require(
-            x.shape[-1] % 2 == 0,
-            f"Rotary positions need an even width per head, not {x.shape[-1]}. "
+            width and width % 2 == 0,
+            f"Rotary positions need an even width per head, not {width}. "
             "Change the width or the number of heads.",
         )
-        return turn(x, _angles(positions, self._frequencies(x.shape[-1]))[:, :, None])
+        turned = self._turn(x[..., :width], _angles(positions, self.frequencies(width))[:, :, None])
+        return turned if width == x.shape[-1] else jnp.concatenate([turned, x[..., width:]], -1)
 
-    def _frequencies(self, width: int) -> np.ndarray:
+    def frequencies(self, width: int) -> np.ndarray:
+        """Radians a token, for each pair of `width` turning channels."""
         require(self.stretch >= 1, f"The rotary stretch must be at least 1, not {self.stretch}.")
         require(0 <= self.low_turns < self.high_turns, "low_turns must be from 0 to high_turns.")
         plain = _frequencies(width, self.base)
-        turns = plain * self.original_context / (2 * np.pi)
-        spared = np.interp(turns, [self.low_turns, self.high_turns], [0, 1])
+        spared = self._spared(plain)
         return plain * (spared + (1 - spared) / self.stretch)
+
+    def _spared(self, frequencies: np.ndarray) -> np.ndarray:
+        turns = frequencies * self.original_context / (2 * np.pi)
+        return np.interp(turns, [self.low_turns, self.high_turns], [0, 1])
+
+    def _turn(self, x: Array, angles: Array) -> Array:
+        return turn(x, angles)
+
+
+@accepts_weights
+class YaRN(Rotary):
+    """Peng et al. (2023), as their code has it: the blend is linear in the channel's number.
+
+    Turned channels grow by `gain`, to keep attention sharp. 0 stands for `1 + ln(stretch) / 10`.
+    """
+
+    high_turns: float = struct.field(pytree_node=False, default=32.0)
+    gain: float = struct.field(pytree_node=False, default=0.0)
+    truncate: bool = struct.field(pytree_node=False, default=True)  # Blend between whole channels.
+
+    def _spared(self, frequencies: np.ndarray) -> np.ndarray:
+        require(
+            self.original_context > 0 and self.low_turns > 0 and self.base > 1,
+            "YaRN needs an original_context and low_turns above 0, and a base above 1.",
+        )
+        pairs, turns = len(frequencies), np.array([self.high_turns, self.low_turns])
+        first, last = (
+            pairs * np.log(self.original_context / (2 * np.pi * turns)) / np.log(self.base)
+        )
+        if self.truncate:
+            first, last = np.floor(first), np.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+
+    def _turn(self, x: Array, angles: Array) -> Array:
+        gain = self.gain or 1 + math.log(self.stretch) / 10
+        return (gain * turn(x.astype(jnp.float32), angles)).astype(x.dtype)
 
 
 @accepts_weights

@@ -36,7 +36,7 @@ class Block(nn.Module):
     # A network fills these in from its own settings, so they are no keys of a config.
     SUPPLIED: ClassVar = (
         *("mixer", "mlp", "cross", "norm", "norm_bias", "norm_epsilon"),
-        *("post_norm", "residual", "dropout", "locked_dropout"),
+        *("post_norm", "residual", "dropout", "locked_dropout", "normed_input"),
     )
 
     mixer: nn.Module = Attention()
@@ -49,6 +49,10 @@ class Block(nn.Module):
     dropout: float = 0.0
     locked_dropout: bool = False  # One mask for all time steps (Gal and Ghahramani, 2016).
     cross: nn.Module | None = None
+    input_norm: bool = True  # Normalise what each sublayer reads.
+    output_norm: bool = False  # Normalise what each sublayer adds.
+    parallel: bool = False  # The MLP reads the block's input, as the mixer does.
+    normed_input: bool = False  # The block's input is normalised already, and the mixer reads it.
 
     @nn.nowrap
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> State:
@@ -59,10 +63,10 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, state: State, ctx: Context) -> tuple[Array, State]:
-        def before(x: Array, name: str) -> Array:
-            return x if self.post_norm else self.normalize(x, name)
+        before, start = self._before, x
 
         def after(x: Array, y: Array, name: str) -> Array:
+            y = self.normalize(y, name.replace("_", "_output_")) if self.output_norm else y
             y = drop(y, self.dropout, ctx.train, (1,) if self.locked_dropout else ())
             y = pinned(shard(x + y if self.residual else y))
             return self.normalize(y, name) if self.post_norm else y
@@ -76,14 +80,20 @@ class Block(nn.Module):
             y, memory = self.cross(before(x, "cross_norm"), memory, ctx)
             x, state = after(x, y, "cross_norm"), (state, memory)
         if self.mlp is not None:
-            x = after(x, self.feed_forward(before(x, "mlp_norm"), ctx), "mlp_norm")
+            y = self.feed_forward(before(start if self.parallel else x, "mlp_norm"), ctx)
+            x = after(x, y, "mlp_norm")
         return x, state
+
+    @nn.nowrap
+    def _before(self, x: Array, name: str) -> Array:
+        is_ready = self.normed_input and name == "mixer_norm"
+        return x if self.post_norm or is_ready or not self.input_norm else self.normalize(x, name)
 
     @nn.compact
     def values(self, x: Array) -> Array:
         """Those that its attention makes of the block's input."""
         assert isinstance(self.mixer, Attention)
-        return self.mixer.values(x if self.post_norm else self.normalize(x, "mixer_norm"))
+        return self.mixer.values(self._before(x, "mixer_norm"))
 
     @nn.nowrap
     def normalize(self, x: Array, name: str) -> Array:

@@ -54,12 +54,14 @@ class SentenceHead(nn.Module):
     activation: str = ""  # With one, a hidden layer follows the pooling.
     dropout: float = 0.0
     unit_length: bool = False
+    hidden_bias: bool = True
+    hidden_norm: bool = False  # LayerNorm ends the hidden layer.
+    norm_bias: bool = True
+    norm_epsilon: float = 1e-5
 
     @nn.compact
     def __call__(self, x: Array, real: Array, train: bool, table: Matrix | None) -> Array:
-        x = self._pool(x.astype(jnp.float32), real)
-        if self.activation:
-            x = activate(self.activation, dense(x, x.shape[-1], "hidden"))
+        x = _hidden(self, self._pool(x.astype(jnp.float32), real))
         if self.outputs:
             x = dense(drop(x, self.dropout, train), self.outputs, "output")
         if self.unit_length:  # The floor keeps the gradient finite in a row of padding.
@@ -89,10 +91,15 @@ class TokenHead(nn.Module):
 
     outputs: int = 0
     dropout: float = 0.0
+    activation: str = ""  # With one, it has a hidden layer, as `SentenceHead` does.
+    hidden_bias: bool = True
+    hidden_norm: bool = False
+    norm_bias: bool = True
+    norm_epsilon: float = 1e-5
 
     @nn.compact
     def __call__(self, x: Array, real: Array, train: bool, table: Matrix | None) -> Array:
-        x = drop(x, self.dropout, train).astype(jnp.float32)
+        x = drop(_hidden(self, x), self.dropout, train).astype(jnp.float32)
         # Not zeros: a body that is being tuned would collapse while the head grows from them.
         return dense(x, self.outputs, "output")
 
@@ -103,11 +110,13 @@ class VocabularyHead(nn.Module):
 
     activation: str = "gelu"
     norm_epsilon: float = 1e-5
+    hidden_bias: bool = True
+    hidden_norm: bool = True
+    norm_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Array, real: Array, train: bool, table: Matrix) -> Array:
-        x = activate(self.activation, dense(x, x.shape[-1], "hidden"))
-        x = normalize("layer", x, "norm", epsilon=self.norm_epsilon)
+        x = _hidden(self, x)
         logits = times_transposed(x.reshape(-1, x.shape[-1]), table)
         logits += self.param("output_bias", nn.initializers.zeros, logits.shape[-1:])
         return logits.reshape(*x.shape[:-1], -1)
@@ -121,3 +130,11 @@ class CRFHead(TokenHead):
     def __call__(self, x: Array, real: Array, train: bool, table: Matrix | None) -> Any:
         transitions = self.param("transitions", nn.initializers.zeros, (self.outputs,) * 2)
         return super().__call__(x, real, train, table), GAIN * transitions
+
+
+def _hidden(head: SentenceHead | TokenHead | VocabularyHead, x: Array) -> Array:
+    if not head.activation:
+        return x
+    x = activate(head.activation, dense(x, x.shape[-1], "hidden", head.hidden_bias))
+    kind = "layer" if head.hidden_norm else "none"
+    return normalize(kind, x, "norm", head.norm_bias, head.norm_epsilon)

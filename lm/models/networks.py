@@ -66,12 +66,20 @@ class _Network(nn.Module):
     remat: bool = False
     scan: bool = False
     dtype: str = "auto"
-    block: Block | None = dataclasses.field(default=None, kw_only=True)  # For a subclass of it.
+    block: Block | None = dataclasses.field(default=None, kw_only=True)  # Or a subclass of it.
+    embedding_scale: float = dataclasses.field(default=1.0, kw_only=True)  # Of the input alone.
+    first_norm: bool = dataclasses.field(default=True, kw_only=True)  # Before the first mixer.
 
     @nn.nowrap
     def init_state(self, batch: int, capacity: int = 0) -> State:
         """The state before any token. One pass needs no capacity; decoding needs its length."""
         return self._stack().init_state(batch, self.width, capacity, compute_dtype(self.dtype))
+
+    @nn.nowrap
+    def mixers(self) -> list[nn.Module]:
+        """The template of each layer's mixer."""
+        cycle = self._cycle()
+        return [cycle[index % len(cycle)] for index in range(self.layers)]
 
     @nn.nowrap
     def _stack(self) -> Stack:
@@ -88,7 +96,7 @@ class _Network(nn.Module):
             not self.scan or (len(cycle) == 1 and not isinstance(cycle[0], Downsample)),
             "Only layers that are all alike can be scanned. Use one mixer, or unset model.scan.",
         )
-        stages = [self._stage(cycle[i % len(cycle)]) for i in range(self.layers)]
+        stages = [self._stage(mixer, index) for index, mixer in enumerate(self.mixers())]
         encoding = position_encoding(self.positions, self.causal)
         return Stack(stages, encoding, self.context, self.remat, self.scan, parent=None)
 
@@ -110,7 +118,7 @@ class _Network(nn.Module):
         return [mixers[name] for name in names]
 
     @nn.nowrap
-    def _stage(self, mixer: nn.Module) -> Block | Downsample:
+    def _stage(self, mixer: nn.Module, index: int) -> Block | Downsample:
         if isinstance(mixer, Downsample):
             return fresh(mixer)
         require(
@@ -124,7 +132,7 @@ class _Network(nn.Module):
             f"A block must be a subclass of lm.layers.Block, and {type(block).__name__} is not.",
         )
         settings = {name: vars(self).get(name) for name in Block.SUPPLIED} | {"mixer": mixer}
-        return fresh(block, **settings)
+        return fresh(block, **settings | {"normed_input": index == 0 and not self.first_norm})
 
     @nn.nowrap
     def _read(
@@ -142,6 +150,7 @@ class _Network(nn.Module):
             init = nn.initializers.normal(self.embedding_std)
             table = matrix(self, "embedding", init, (self.vocab_size, self.width), Role.EMBEDDING)
         x = shard(rows(table, tokens))
+        x = x if self.embedding_scale == 1 else x * self.embedding_scale
         if self.word_dropout:
             x *= drop(jnp.ones(self.vocab_size), self.word_dropout, ctx.train)[tokens][..., None]
         x = x if extra is None else x + extra

@@ -200,7 +200,7 @@ def adapter_of(
             # Projections that are fused have a factor each, so their ranks add up.
             down = np.hstack([own[f"{path}/down"] for path in adapted])
             ups = (own.get(f"{p}/up", np.zeros((0, x.shape[1]))) for p, x in place.parts.items())
-            up, ranks[module] = scipy.linalg.block_diag(*ups), down.shape[1]
+            up, ranks[module] = place.interleaved(scipy.linalg.block_diag(*ups)), down.shape[1]
             is_table = not adapted[0].endswith("kernel")
             spelling = "{}.lora_embedding_{}" if is_table else "{}.lora_{}.weight"
             tensors |= {spelling.format(module, "A"): down.T, spelling.format(module, "B"): up.T}
@@ -209,7 +209,7 @@ def adapter_of(
                 "peft cannot adapt the table that an encoder and a decoder share. Leave out "
                 "--format.",
             )
-            if is_table and task == "next_token" and _OUTPUT not in places:  # It is tied.
+            if is_table and task == "next_token" and "unembedding" not in params:  # It is tied.
                 tensors |= {"lm_head.lora_A.weight": up, "lm_head.lora_B.weight": down}
                 ranks["lm_head"] = len(up)
     require(ranks, "The run adapts only its head, which is no adapter. Leave out --format.")

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from lm.data.batches.texts import Prompts
 from lm.errors import UserError
+from lm.layers import MLP, Attention
 from lm.text import Tokenizer
 
 Config = dict[str, Any]  # What `config.json` holds.
@@ -50,6 +51,8 @@ _FOREIGN = re.compile(
     r"\w*softcap\w*|(attention|embedding|residual|logits?)_(multiplier|scale|scaling)|clip_qkv"
     r"|(use_)?(alibi|qk_norm)|num_(\w+_)?experts|attention_chunk_size|sliding_window|rope_scaling"
 )
+# For these, null does not stand for the default.
+_NULLABLE = re.compile(r"sliding_window|\w+_softcapping|num_key_value_heads|local_rope_theta")
 _FIXED = {
     "add_cross_attention": False,
     "is_decoder": False,
@@ -71,6 +74,7 @@ class Architecture:
     task: Task
     head: Callable[[Config], ConfigDict] | None = None
     weights: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The head's.
+    config: Callable[[Any], Config] = lambda head: {}  # Our head -> the nearest settings.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,9 +86,12 @@ class Family:
     fixed: Settings that are implemented for one value only.
     network: A config -> the `spec` of our network.
     config: Our network -> the nearest config. It fits if `network` gives that network back.
+    mixers, mlps: The classes of those that `config` can be given.
     weights: Our name -> theirs, of a layer or of one array. `{}` stands for a block's number.
       Several of ours with one name of theirs lie side by side, in this order. `gated_up` is
       `up` in an MLP that has a gate.
+    by_head: A pattern for their tensors in which ours take turns, head by head, instead.
+    heads: One model's number of heads, which `sized` fills in.
     prefix: What their names start with under a head, and not without one.
     transposed: Whether their kernels are `[out, in]`.
     copies: Their names for tied weights -> the name of the original.
@@ -99,13 +106,20 @@ class Family:
     fixed: Config
     network: Callable[[Config], ConfigDict]
     config: Callable[[Any], Config]
+    mixers: tuple[type, ...] = (Attention,)
+    mlps: tuple[type, ...] = (MLP,)
     weights: Mapping[str, str]
+    by_head: str = "(?!)"
+    heads: int = 1
     prefix: str = ""
     transposed: bool = True
     copies: Mapping[str, str]
     spare: str = "(?!)"
     zero_if_absent: tuple[str, ...] = ()
     roles: Mapping[str, str]
+
+    def sized(self, config: Config) -> "Family":
+        return dataclasses.replace(self, heads=config.get("num_attention_heads", 1))
 
 
 class Unsupported(UserError):
@@ -142,8 +156,14 @@ def inner_width(network: Any) -> int:
     return max(round(float(network.mlp.ratio * network.width)), 1)
 
 
+def attention_in(network: Any) -> Attention:
+    """Its first attention, or else the default one."""
+    return next((m for m in network.mixers() if isinstance(m, Attention)), Attention())
+
+
 def head_width(network: Any) -> int:
-    return int(network.mixer.head_width or network.width // network.mixer.heads)
+    attention = attention_in(network)
+    return int(attention.head_width or network.width // attention.heads)
 
 
 def warn_if_training_differs(config: Config, setting: str, used: float) -> None:
@@ -164,7 +184,7 @@ def checked(given: Config, family: Family) -> Config:
     fixed = _FIXED | family.fixed
     config = dict(family.defaults)
     for setting, value in given.items():
-        if value is None and setting != "sliding_window":  # There, null is not the default.
+        if value is None and not _NULLABLE.fullmatch(setting):
             continue
         if setting in family.defaults:
             _check_type(setting, value, family.defaults[setting])
@@ -192,7 +212,7 @@ def _check_type(setting: str, value: object, default: object) -> None:
         wanted = "a number, 0 or more"
         fits = type(value) in (int, float) and 0 <= value < math.inf  # type: ignore[operator]
     elif type(default) is int:
-        least = 0 if setting.endswith("_id") else 1
+        least = 0 if setting.endswith(("_id", "max_window_layers")) else 1
         wanted, fits = f"a whole number from {least} up", type(value) is int and value >= least
     else:
         wanted, fits = f"a {type(default).__name__}", type(value) is type(default)

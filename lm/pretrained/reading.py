@@ -32,16 +32,22 @@ from lm.pretrained.family import (
     expect,
 )
 from lm.pretrained.folder import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, BucketFolder, Folder
+from lm.pretrained.gemma import GEMMA2, GEMMA3, GEMMA3_TEXT
 from lm.pretrained.gpt2 import GPT2
-from lm.pretrained.llama import LLAMA, MISTRAL
+from lm.pretrained.llama import LLAMA, MISTRAL, OLMO2, QWEN2, QWEN3
+from lm.pretrained.modernbert import MODERNBERT
+from lm.pretrained.neox import GPT_NEOX
 from lm.pretrained.sentences import MODULES_FILE, read_sentence_files
 from lm.pretrained.t5 import T5
 from lm.pretrained.vocabularies import TOKENIZER_FILE, read_tokenizer
 from lm.pretrained.weights import Tree, has_weights, open_tensors, read_weights, stores_own_output
 
-WRITTEN = (GPT2, LLAMA, BERT, ROBERTA, DISTILBERT, T5, BART)
-# These two compute what Llama and RoBERTa do, and are written as those.
-FAMILIES = {family.model_type: family for family in (*WRITTEN, MISTRAL, XLM_ROBERTA)}
+WRITTEN = (  # A network is written as the first that fits it.
+    *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, OLMO2, GEMMA2, GEMMA3_TEXT, GPT_NEOX),
+    *(BERT, ROBERTA, DISTILBERT, MODERNBERT, T5, BART),
+)
+# Each of these computes what one of the others does, and is written as that.
+FAMILIES = {family.model_type: family for family in (*WRITTEN, GEMMA3, XLM_ROBERTA)}
 SORTED_LABELS = "lm_sorted_labels"  # In a config: id2label says nothing of any data's numbers.
 REWARD = "reward"  # The one label of a reward model.
 _MOST_LABELS = 10**6
@@ -59,7 +65,7 @@ def read_pretrained(model: storage.PathLike, may_be_bare: bool = False) -> Pretr
     with _naming(named):
         adapter = Adapter(named) if named.surely_has(ADAPTER_FILE) else None
         folder = _base_of(adapter) if adapter else named
-        given = folder.json(CONFIG_FILE)
+        given = _with_text_config(folder.json(CONFIG_FILE))
         family = _family(folder, given)
         new_head = adapter.settings(family, given) if adapter else {}
     given |= new_head
@@ -74,8 +80,9 @@ def read_pretrained(model: storage.PathLike, may_be_bare: bool = False) -> Pretr
     with _naming(folder):  # All that can be refused by name is, before the large download.
         config = checked(given, family)
         network = plain(family.network(config)) | {"vocab_size": config["vocab_size"]}
-        heads = network["mixer"]["heads"]  # transformers takes this name in every family.
-        if (given.get("num_attention_heads") or heads) != heads:
+        family, heads = family.sized(config), network["mixer"].get("heads")
+        # transformers takes this name in every family, even in one that has another for it.
+        if heads and (given.get("num_attention_heads") or heads) != heads:
             raise Unsupported("num_attention_heads", given["num_attention_heads"], heads)
         pooling = holder(MODULES_FILE)
         sentences = read_sentence_files(pooling) if _is_pooled(pooling, family, config) else None
@@ -132,6 +139,12 @@ def open_folder(model: storage.PathLike) -> Folder:
     if not (folder.has(CONFIG_FILE) or folder.has(ADAPTER_FILE)):
         raise folder.lacks(CONFIG_FILE)
     return folder
+
+
+def _with_text_config(given: Config) -> Config:
+    """A model that also reads images keeps its language model's settings apart."""
+    text = expect("text_config", given.get("text_config") or {}, dict)
+    return text | {key: x for key, x in given.items() if x is not None or key not in text}
 
 
 def _base_of(adapter: Adapter) -> Folder:

@@ -32,7 +32,7 @@ _NUMBER = re.compile(r"(?<=layer_)\d+")
 _MOST_LISTED = 6
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tensor:
     """A float32 array that stays on disk. Slicing reads and checks that block, for one shard."""
 
@@ -40,7 +40,7 @@ class Tensor:
     stored: Slice
     shape: tuple[int, ...]
     transposed: bool = False
-    offset: int = 0  # Along the last axis, where several weights are stored side by side.
+    columns: np.ndarray | None = None  # Its places on the last axis, if it shares a tensor.
 
     dtype = np.dtype(np.float32)
 
@@ -61,15 +61,17 @@ class Tensor:
         given = index if isinstance(index, tuple) else (index,)
         given += (slice(None),) * (self.ndim - len(given))
         spans = [range(size)[part] for size, part in zip(self.shape, given, strict=True)]
-        shifts = [0] * (self.ndim - 1) + [self.offset]
-        block = [
-            slice(s.start + by, s.stop + by, s.step) for s, by in zip(spans, shifts, strict=True)
-        ]
+        own = None if self.columns is None else self.columns[given[-1]]
+        if own is not None:
+            spans[-1] = range(int(own[0]), int(own[-1]) + 1)
+        block = [slice(span.start, span.stop, span.step) for span in spans]
         if self.transposed:
             values = self.stored[tuple(reversed(block))].T
         else:
             ones = [slice(None)] * (len(self.stored.get_shape()) - self.ndim)
             values = self.stored[(*ones, *block)].reshape([len(span) for span in spans])
+        if own is not None and len(own) < values.shape[-1]:
+            values = values[..., own - own[0]]
         return require_finite(np.ascontiguousarray(values, self.dtype), self.name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -138,6 +140,7 @@ class _Place:
     parts: dict[str, Any]
     transposed: bool
     row: bool
+    heads: int = 1  # The parts take turns, with so many pieces each.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -145,13 +148,25 @@ class _Place:
         shape = (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
         return (1, *shape) if self.row else shape[::-1] if self.transposed else shape
 
+    def columns(self) -> list[np.ndarray]:
+        """Where each part lies, along our last axis."""
+        ends = np.cumsum([part.shape[-1] for part in self.parts.values()])
+        by_head = np.arange(ends[-1]).reshape(self.heads, -1)
+        return [own.ravel() for own in np.split(by_head, ends[:-1] // self.heads, 1)]
+
+    def interleaved(self, joined: np.ndarray) -> np.ndarray:
+        """Columns in the order of the parts -> in theirs."""
+        return joined[..., np.concatenate(self.columns()).argsort()] if self.heads > 1 else joined
+
     def joined(self) -> np.ndarray:
         joined = np.concatenate([np.asarray(x, np.float32) for x in self.parts.values()], -1)
+        joined = self.interleaved(joined)
         return np.ascontiguousarray(joined.T if self.transposed else joined.reshape(self.shape))
 
 
 def plain_name(name: str, family: Family) -> str:
-    """One spelling for a tensor: that of a model with no head, with no TensorFlow in it."""
+    """One spelling for a tensor: that of a text model with no head, with no TensorFlow in it."""
+    name = name.replace("language_model.", "").replace("embed_out.", "lm_head.")
     name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
     return name.removeprefix(family.prefix)
 
@@ -197,12 +212,11 @@ def read_weights(
         elif not is_float(stored):
             misshapen.append(f"{given[plain]} holds {stored.get_dtype()}, not 16- or 32-bit floats")
         else:
-            offset = 0
-            for path, part in place.parts.items():
+            shares = place.columns() if len(place.parts) > 1 else [None]
+            for (path, part), columns in zip(place.parts.items(), shares, strict=True):
                 leaves[path] = Tensor(
-                    f"{given[plain]} of {model}", stored, part.shape, place.transposed, offset
+                    f"{given[plain]} of {model}", stored, part.shape, place.transposed, columns
                 )
-                offset += part.shape[-1]
     faults = {"Missing": missing, "Extra": extra, "Misshapen": misshapen}
     if any(faults.values()):
         raise UserError(" ".join(f"{kind}: {_listed(n)}." for kind, n in faults.items() if n))
@@ -240,7 +254,10 @@ def places_of(tree: Tree, family: Family, architecture: Architecture) -> dict[st
     for _, name, path, leaf in sorted(found, key=lambda entry: entry[:2]):
         # An output layer is `[V, D]` in every family, so that it can be tied.
         transposed = path.endswith("kernel") and (family.transposed or "unembedding" in path)
-        place = places.setdefault(name, _Place({}, transposed, name in family.zero_if_absent))
+        heads = family.heads if re.search(family.by_head, name) else 1
+        place = places.setdefault(
+            name, _Place({}, transposed, name in family.zero_if_absent, heads)
+        )
         place.parts[path] = leaf
     return places
 

@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from lm import storage
 from lm.config import build
 from lm.config.specs import foreign_calls
 from lm.errors import UserError, require
-from lm.layers import MLP, Attention, Positions
+from lm.layers import Attention, Block, Positions
 from lm.layers.positions import position_encoding
 from lm.layers.weights import full, unpacked
 from lm.models import Encoder, EncoderDecoder
@@ -38,7 +39,7 @@ from lm.text.imported import ImportedTokenizer
 SHARD_BYTES = 2 * 10**9  # About this much is in memory, twice, while a file is written.
 # These change how a model is trained or run, and not the function that it computes.
 _INCIDENTAL = {"parent", "name", "dropout", "locked_dropout", "word_dropout", "embedding_std"}
-_INCIDENTAL |= {"zero_init", "remat", "scan", "dtype", "kernel", "outputs"}
+_INCIDENTAL |= {"zero_init", "remat", "scan", "dtype", "kernel", "chunk", "outputs"}
 _AS_IT_IS = "To move or share it as it is, copy its directory, which is self-contained."
 
 _log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ _log = logging.getLogger(__name__)
 def write_pretrained(model: Pretrained, output: storage.PathLike) -> None:
     """Writes float32 weights."""
     storage.new_folder(output)
-    fit = _find_fit(model)
+    fit = find_fit(model)
     files = _files(model, fit)
     params = unpacked(model.read_params())
     with storage.output_folder(output, last=CONFIG_FILE) as folder:
@@ -63,7 +64,7 @@ def write_adapter(
     If that is not `base`, as a quantized folder or a run is not, `base` is written too.
     """
     final = storage.new_folder(output)
-    fit, params = _find_fit(base), base.read_params()
+    fit, params = find_fit(base), base.read_params()
     files = _files(base, fit)
     shapes = jax.eval_shape(unpacked, params) | {"head": unpacked(params.get("head", {}))}
     config, tensors = adapter_of(shapes, factors, scale, fit.family, fit.architecture)
@@ -198,27 +199,36 @@ class Fit(NamedTuple):
     misfits: list[str]
 
 
-def _find_fit(model: Pretrained) -> Fit:
-    refusal = f"{model.name} cannot be written for transformers"
+def find_fit(
+    model: Pretrained, families: Sequence[Family] = WRITTEN, reader: str = "transformers"
+) -> Fit:
+    """The first of `families` that computes what `model` does. Else it names what is in the way."""
+    refusal = f"{model.name} cannot be written for {reader}"
     foreign = foreign_calls([model.network, model.head])
     require(not foreign, f"{refusal}: it has code of its own ({', '.join(foreign)}). {_AS_IT_IS}")
     network, head = build(model.network), model.head and build(model.head)
-    for part, kind in (("mixer", Attention), ("mlp", MLP)):
-        value = getattr(network, part, None)
+    names = {
+        family.model_type: next(
+            (n for n, a in family.architectures.items() if a.task == model.task), ""
+        )
+        for family in families
+    }
+    families = [family for family in families if names[family.model_type]]
+    mixers = network.mixers() if hasattr(network, "mixers") else [None]
+    for part, values in (("mixer", mixers), ("mlp", [getattr(network, "mlp", None)])):
+        kinds = {type(value) for value in values}
+        families = [family for family in families if kinds <= {*getattr(family, f"{part}s")}]
+        shown = " with ".join(dict.fromkeys(map(_shown, values)))
         require(
-            type(value) is kind,
-            f"{refusal}: its model.{part} is {_shown(value)}, and every family's is "
-            f"{kind.__name__}. {_AS_IT_IS}",
+            families,
+            f"{refusal}: its model.{part} is {shown}, which no family has in such a network. "
+            f"{_AS_IT_IS}",
         )
     require(
         not head or isinstance(network, Encoder),
         f"{refusal}: it has a head on a {_shown(network)}, not on an Encoder. {_AS_IT_IS}",
     )
-    fits = [
-        _try(family, name, network, head)
-        for family in WRITTEN
-        for name in [n for n, a in family.architectures.items() if a.task == model.task][:1]
-    ]
+    fits = [_try(family, names[family.model_type], network, head) for family in families]
     best = min(fits, key=lambda fit: len(fit.misfits))
     if best.misfits:
         raise UserError(
@@ -236,7 +246,9 @@ def _try(family: Family, name: str, network: Any, head: Any) -> Fit:
         "model_type": family.model_type,
         "vocab_size": network.vocab_size,
     }
-    config |= family.config(network)
+    uniform = network.clone(mixer=network.mixers()[0], pattern="") if network.layers else network
+    config |= family.config(network if len(family.mixers) > 1 else uniform)
+    config |= architecture.config(head)
     complete = checked(config, family)
     ours = _network_settings(network)
     theirs = _network_settings(build(family.network(complete), vocab_size=network.vocab_size))
@@ -245,12 +257,18 @@ def _try(family: Family, name: str, network: Any, head: Any) -> Fit:
             sentence_head(head) if architecture.task == "embed" else architecture.head(complete)
         )
         ours, theirs = ours | _settings(head, "head"), theirs | _settings(build(nearest), "head")
-    misfits = [
-        f"{key}={_shown(theirs[key])}, not {_shown(value)}"
+    misfits = dict.fromkeys(
+        f"{_as_typed(key, network)}={_shown(theirs[key])}, not {_shown(value)}"
         for key, value in ours.items()
         if theirs.get(key, value) != value
-    ]
-    return Fit(family, architecture, config, misfits)
+    )
+    return Fit(family.sized(complete), architecture, config, list(misfits))
+
+
+def _as_typed(key: str, network: Any) -> str:
+    """A key of `_network_settings`, with the name of a layer's mixer for the layer's number."""
+    names = [f".{name.strip()}" for name in network.pattern.split(",")] if network.pattern else [""]
+    return re.sub(r"#(\d+)", lambda number: names[int(number[1]) % len(names)], key)
 
 
 def _network_settings(network: Any) -> dict[str, Any]:
@@ -261,15 +279,39 @@ def _network_settings(network: Any) -> dict[str, Any]:
             key.replace(".", ".encoder_", 1): value for key, value in encoder if key.startswith(own)
         }
     positions = position_encoding(network.positions, network.causal)
-    settings = _settings(network.clone(positions=positions), "model")
     # Where there are two ways to say one thing, say it in one.
-    for part in ("model.mixer", "model.cross"):
-        if heads := settings.get(f"{part}.heads"):
-            for key, usual in (("kv_heads", heads), ("head_width", network.width // heads)):
-                settings[f"{part}.{key}"] = settings.get(f"{part}.{key}") or usual
-    settings["model.mlp.ratio"] = inner_width(network) / network.width
+    settings: dict[str, Any] = {}
+    for index, mixer in enumerate(network.mixers()):
+        settings |= _settings(_spelled_out(mixer, network.width, positions), f"model.mixer#{index}")
+    parts = {
+        "positions": positions,
+        "block": network.block or Block(),
+        "mixer": None,
+        "pattern": "",
+    }
+    if hasattr(network, "cross"):
+        parts["cross"] = _spelled_out(network.cross, network.width, positions)
+    settings |= _settings(network.clone(**parts), "model")
+    if "model.mlp.ratio" in settings:
+        settings["model.mlp.ratio"] = inner_width(network) / network.width
     settings["model.norm_bias"] &= network.norm == "layer"
     return settings
+
+
+def _spelled_out(mixer: Any, width: int, positions: Positions) -> Any:
+    """Attention with its sizes filled in, and the default for each setting that it never reads."""
+    if not isinstance(mixer, Attention):
+        return mixer
+    head_width = mixer.head_width or width // mixer.heads
+    unread = () if mixer.query_key_norm else ("norm", "norm_epsilon", "norm_across_heads")
+    return mixer.clone(
+        kv_heads=mixer.kv_heads or mixer.heads,
+        head_width=head_width,
+        scale_width=mixer.scale_width if mixer.scale_width != head_width else 0,
+        out_bias=mixer.out_bias or not mixer.bias,
+        positions=None if mixer.positions == positions else mixer.positions,
+        **{setting: getattr(Attention, setting) for setting in unread},
+    )
 
 
 def _settings(value: Any, key: str) -> dict[str, Any]:
@@ -284,8 +326,6 @@ def _settings(value: Any, key: str) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "a pattern of several"
     if isinstance(value, nn.Module):
         return type(value).__name__
     return value.__name__ if isinstance(value, type) else repr(value)

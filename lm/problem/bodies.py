@@ -59,5 +59,8 @@ def head_for(origin: Stored, has_head: bool) -> ConfigDict:
     if "segments" not in model:  # An imported decoder. Only its last token has seen all the text.
         return spec(SentenceHead, pooling="last")
     # As in Hugging Face's classifiers, so that it can be exported as one.
+    if not model["post_norm"]:
+        norm = {"hidden_norm": True} | {key: model[key] for key in ("norm_bias", "norm_epsilon")}
+        return spec(SentenceHead, pooling="mean", activation="gelu", hidden_bias=False, **norm)
     activation = "tanh" if model["segments"] else "relu"
     return spec(SentenceHead, pooling="first", activation=activation, dropout=0.1)

@@ -1,13 +1,17 @@
-"""Writes `references.json` with `transformers`: PYTHONPATH=scripts python THIS_FILE"""
+"""Writes `references.json` with `transformers`: PYTHONPATH=scripts python THIS_FILE [NAME ...]
+
+Given names, it keeps what the file has for the other models.
+"""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
 import safetensors.numpy
 import transformers
 from check_pretrained import their_model, their_outputs
-from tiny_models import IDS, REFERENCES, TARGET, VOCAB_SIZE, sample, weight
+from tiny_models import IDS, REFERENCES, TARGET, VOCAB_SIZE, references, sample, weight
 
 GPT2 = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 40}
 SIZES = {
@@ -25,6 +29,20 @@ LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 LABELS = {"id2label": {0: "O", 1: "B-PER", 2: "I-PER"}}
 LABELS["label2id"] = {label: id for id, label in LABELS["id2label"].items()}
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "beta_fast": 2.0, "beta_slow": 0.25}
+YARN |= {"original_max_position_embeddings": 20}
+WINDOW = LLAMA | {"num_hidden_layers": 2, "sliding_window": 5}
+QWEN = WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "rms_norm_eps": 0.01}
+GEMMA = WINDOW | {"query_pre_attn_scalar": 3, "rms_norm_eps": 0.01}
+GEMMA3 = {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 4.0}
+GEMMA3["rope_parameters"] = {
+    "full_attention": LINEAR,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+}
+NEOX = SIZES | {"hidden_size": 16, "rotary_pct": 0.5, "rotary_emb_base": 100.0}
+MODERNBERT = SIZES | {"num_hidden_layers": 2, "local_attention": 6, "local_rope_theta": 20.0}
+MODERNBERT |= {"pad_token_id": 1, "cls_token_id": 0, "sep_token_id": 2, "norm_eps": 0.01}
+ALL_BIASES = dict.fromkeys(("norm_bias", "mlp_bias", "attention_bias", "classifier_bias"), True)
 DISTILBERT = {
     "dim": 8,
     "n_layers": 1,
@@ -59,6 +77,25 @@ MODELS = {
     "llama": ("LlamaForCausalLM", LLAMA | {"rope_parameters": LLAMA3}),
     "llama_tied": ("LlamaForCausalLM", LLAMA | BIASED | {"rope_parameters": LINEAR}),
     "mistral": ("MistralForCausalLM", LLAMA | {"sliding_window": None}),
+    "mistral_window": ("MistralForCausalLM", WINDOW),
+    "qwen2": ("Qwen2ForCausalLM", QWEN | {"rope_parameters": YARN}),
+    "qwen3": ("Qwen3ForCausalLM", LLAMA | {"tie_word_embeddings": True, "rms_norm_eps": 0.01}),
+    "olmo2": ("Olmo2ForCausalLM", LLAMA | {"rms_norm_eps": 0.01}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    ),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA | GEMMA3),
+    "neox": ("GPTNeoXForCausalLM", NEOX),
+    "modernbert_masked": ("ModernBertForMaskedLM", MODERNBERT),
+    "modernbert_classifier": (
+        "ModernBertForSequenceClassification",
+        MODERNBERT | LABELS | ALL_BIASES | {"classifier_pooling": "mean"},
+    ),
+    "modernbert_tagger": (
+        "ModernBertForTokenClassification",
+        MODERNBERT | LABELS | {"num_hidden_layers": 1, "local_attention": 128},
+    ),
     "bert": ("BertModel", SIZES),
     "bert_masked": ("BertForMaskedLM", SIZES | {"hidden_act": "relu", "layer_norm_eps": 0.01}),
     "bert_classifier": ("BertForSequenceClassification", SIZES | LABELS),
@@ -106,5 +143,6 @@ def reference(name, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        lines = [f'"{name}": {json.dumps(reference(name, Path(scratch, name)))}' for name in MODELS]
+        made = {name: reference(name, Path(scratch, name)) for name in sys.argv[1:] or MODELS}
+    lines = [f'"{name}": {json.dumps(made.get(name) or references()[name])}' for name in MODELS]
     REFERENCES.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -81,11 +81,11 @@ def test_transformers_reads_a_model_and_a_tokenizer_that_were_made_here(tmp_path
         ({}, "llama, which needs model.mlp.gated=True, not False. "),
         (
             {
-                "mixer": spec(Attention, query_key_norm=True),
+                "mixer": spec(Attention, scaled=False),
                 "mlp": spec(MLP, gated=True),
                 "output_bias": True,
             },
-            "model.mixer.query_key_norm=False, not True; model.output_bias=False, not True. ",
+            "model.mixer.scaled=True, not False; model.output_bias=False, not True. ",
         ),
         (
             {

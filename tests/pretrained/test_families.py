@@ -54,7 +54,8 @@ def test_an_export_holds_the_same_tensors_under_the_same_names(name, exported):
         references()[name]["config"],
     )
     if name not in ("mistral", "xlm_classifier", "flan"):  # Written as Llama, RoBERTa and untied.
-        shared = config.keys() & before.keys() - {"pad_token_id", "n_inner", "forced_eos_token_id"}
+        filled_in = {"pad_token_id", "n_inner", "forced_eos_token_id", "max_window_layers"}
+        shared = config.keys() & before.keys() - filled_in
         assert {key: config[key] for key in shared} == {key: before[key] for key in shared}
 
 

@@ -20,6 +20,7 @@ _HELP = {
     "no_repeat_ngram_size": "No run of so many tokens comes twice. 0 allows any repeat.",
     "beams": "Search with this many beams, and draw nothing.",
     "length_penalty": "Beams are ranked by log-probability / length ** this.",
+    "early_stopping": "End the search as soon as there is a finished text for each beam.",
     "n": "Texts for each prompt: the best beams, or independent samples.",
     "stop": r"End just before this string, in which \n, \t and \\ are escapes.",
     "long_prompt": "For a prompt longer than the context: cut, or refuse. auto refuses, but cuts "

@@ -61,6 +61,12 @@ CASES = {
         "pairs.tsv",
         TRANSLATING,
     ),
+    "Summarization": Case(
+        "summarize",
+        SMALL | {"data.train": "pairs.tsv", "problem.shapes": 1, "tokenizer.kind": "words"},
+        "pairs.tsv",
+        TRANSLATING,
+    ),
     "SpanCorruption": Case(
         "span_corruption", SMALL | WORDS | {"problem.sentinels": 4}, "copies.tsv", TRANSLATING
     ),

@@ -24,9 +24,10 @@ def row(ids):
     return pytest.importorskip("torch").tensor(ids[None]).long()
 
 
-def test_a_summarisers_settings_give_the_same_n_best_lists(both):
+@pytest.mark.parametrize("early", [False, True])
+def test_a_summarisers_settings_give_the_same_n_best_lists(both, early):
     ours, theirs = both
-    rules = {"length_penalty": 2.0, "no_repeat_ngram_size": 2}
+    rules = {"length_penalty": 2.0, "no_repeat_ngram_size": 2, "early_stopping": early}
     lists = ours.translate(SOURCES, beams=3, n=3, max_tokens=12, min_tokens=6, **rules)
     rules |= {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 12, "min_new_tokens": 6}
     rules |= {"eos_token_id": ours.tokenizer.eos_id, "return_dict_in_generate": True}

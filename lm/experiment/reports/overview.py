@@ -20,6 +20,7 @@ _MOST_NAMED, _MOST_EVENTS = 3, 200
 _LEADING = {
     "reward": "reward",
     "bits per byte": "bits per byte",
+    "rouge1": "ROUGE-1",
     "bleu": "BLEU",
     "accuracy": "accuracy",
     "f1": "F1",

@@ -45,6 +45,7 @@ class _Beams(NamedTuple):
 
     limits: Limits
     length_penalty: Array  # [B]
+    early_stopping: Array  # [B]
     steps: Array  # [B]
     done: Array  # [B]
     tokens: Array  # [B * K, L]
@@ -59,6 +60,7 @@ class _Beams(NamedTuple):
         return cls(
             limits,
             np.array([own.length_penalty for own in settings], float),
+            np.array([own.early_stopping for own in settings]),
             steps=np.zeros(batch, np.int32),
             done=limits.lengths[::width] <= 0,
             tokens=tokens,
@@ -90,6 +92,7 @@ class _Beams(NamedTuple):
 
         totals, alive = backend.top(xp.where(closed, -xp.inf, totals), width)
         done = self.done | ~(totals[:, 0] / divisor[:, 0] > scores[:, -1])
+        done |= self.early_stopping & (scores[:, -1] > -xp.inf)
         order = _seating(parents[prompt, alive], xp)
         alive = alive[prompt, order]
         # The rows of a prompt that is done stay where they are.

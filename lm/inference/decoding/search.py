@@ -50,6 +50,7 @@ class Decoding:
     long_prompt: str = "auto"
     min_tokens: int = 0  # No end token comes before so many others.
     no_repeat_ngram_size: int = 0  # No run of so many tokens comes twice, the prompt's included.
+    early_stopping: bool = False  # Beam search ends as soon as `beams` texts have.
 
     def __post_init__(self) -> None:
         for name, valid, wanted in [

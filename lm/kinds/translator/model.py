@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from lm.data.batches.parallel import PairFormat, bucket_by_length
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, read_pairs
 from lm.errors import require, require_choice
+from lm.inference.answering import MAX_TOKENS, NO_ANSWER, Found, Query, write_answers
 from lm.inference.decoding.beams import beam_search
 from lm.inference.decoding.search import Decoding, Hypothesis
 from lm.inference.scoring import Scored
@@ -29,6 +30,11 @@ from lm.text import Tokenizer
 BEAMS = 5
 BATCH_TOKENS = 4096  # Source tokens times beams.
 UNFINISHED = " [...]"
+# As T5 learned SQuAD, and with an instruction that Flan-T5 follows.
+ANSWERING = "question: {question} context: {context}"
+ABSTAINING = (
+    f'{{context}}\n\nAnswer from the text, or say "{NO_ANSWER}" if it does not tell. {{question}}'
+)
 
 _log = logging.getLogger(__name__)
 
@@ -63,6 +69,7 @@ class Translator:
 
     kind: ClassVar[str] = "translator"
     metrics: ClassVar = {"bleu": "higher", "chrf": "higher"}
+    headline: ClassVar[tuple[str, ...]] = ("bleu", "chrf", "bleu_signature")  # At a run's end.
     __repr__ = brief
 
     network: EncoderDecoder
@@ -72,6 +79,7 @@ class Translator:
     fields: tuple[str, str] = ("", "")  # Those of the records that it was trained on.
     name: str = "model"
     too_long: str = "refuse"  # Or "cut": then it reads no more tokens than its context.
+    search: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Defaults for `translate`.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -93,27 +101,38 @@ class Translator:
     def translate(
         self,
         sources: Pairs | Iterable[str],
-        beams: int = BEAMS,
+        beams: int | None = None,
         n: int = 1,
-        length_penalty: float = 1.0,
-        max_tokens: int = 0,
-        min_tokens: int = 0,
-        no_repeat_ngram_size: int = 0,
+        length_penalty: float | None = None,
+        max_tokens: int | None = None,
+        min_tokens: int | None = None,
+        no_repeat_ngram_size: int | None = None,
+        early_stopping: bool | None = None,
     ) -> list[list[Translation]]:
         """The `n` best translations of each source, in order. A blank one has one, which is empty.
 
-        The settings are those of `Decoding`, and one beam is greedy. With no `max_tokens`, the
-        limit is the model's context, or twice the source's length if that is more.
+        The settings are those of `Decoding`, and one beam is greedy. Unset ones are those of
+        `search`, or else five beams and no limits. With no `max_tokens`, the limit is the model's
+        context, or twice the source's length if that is more.
         """
         room = self._extended.context - len(self.format.decoder_prompt) + 1
+
+        def chosen(name: str, value: Any, usual: Any) -> Any:
+            return self.search.get(name, usual) if value is None else value
+
+        if max_tokens is None and (own := self.search.get("max_tokens")):
+            max_tokens = max(own, 2 * (min_tokens or 0))
+        if min_tokens is None:
+            min_tokens = min(self.search.get("min_tokens", 0), max_tokens or room)
         decoding = Decoding(
             max_tokens or room,
             temperature=0,
-            beams=beams,
-            length_penalty=length_penalty,
+            beams=max(self.search.get("beams", BEAMS), n) if beams is None else beams,
+            length_penalty=chosen("length_penalty", length_penalty, 1.0),
             n=n,
             min_tokens=min_tokens,
-            no_repeat_ngram_size=no_repeat_ngram_size,
+            no_repeat_ngram_size=chosen("no_repeat_ngram_size", no_repeat_ngram_size, 0),
+            early_stopping=chosen("early_stopping", early_stopping, False),
         )
         pairs = _as_pairs(sources)
         ids = self._sources(pairs)
@@ -129,6 +148,23 @@ class Translator:
         stopped = pairs.select(not found[0].ended for found in results)
         _report(stopped, "the translation was stopped at the limit of max_tokens")
         return results
+
+    def answer(
+        self,
+        queries: Sequence[Query],
+        abstain: bool = False,
+        prompt: str = "",
+        max_tokens: int = MAX_TOKENS,
+    ) -> list[Found]:
+        """Greedily. `prompt` holds `{question}` and `{context}`."""
+
+        def write(sources: list[str]) -> list[str]:
+            return self.predict(sources, beams=1, min_tokens=0, max_tokens=max_tokens)
+
+        def fits(source: str) -> bool:
+            return len(self.format.source(source)) <= self.network.context
+
+        return write_answers(queries, prompt or (ABSTAINING if abstain else ANSWERING), fits, write)
 
     def score(self, pairs: Pairs) -> list[Scored]:
         """Each target's tokens, with the end token, and their log-probabilities."""
@@ -242,6 +278,8 @@ class Translator:
         require_choice("too_long", self.too_long, ("refuse", "cut"))
         ids, context = list(map(self.format.source, pairs.sources)), self.network.context
         if self.too_long == "cut":
+            long = pairs.select(len(source) > context for source in ids)
+            _report(long, f"the source is cut to its first {context:,} tokens")
             return [cut_source(source, self.format, context) for source in ids]
         self._require_room(pairs, list(map(len, ids)), "source")
         _report(

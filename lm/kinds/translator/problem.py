@@ -13,6 +13,7 @@ from lm.data.batches.spans import SpanBatches, span_counts
 from lm.data.parallel import Pair, Pairs
 from lm.errors import require, require_choice
 from lm.kinds.translator.model import Translator, cut_source
+from lm.kinds.translator.summaries import Summarizer, search_for
 from lm.models import EncoderDecoder
 from lm.problem.corpora import (
     RUNNING_TEXT,
@@ -47,6 +48,7 @@ class Translation(Problem):
     """
 
     metrics: ClassVar = {"chrf": "higher", "bleu": "higher"}
+    doing: ClassVar = "translating"
 
     vocabulary: str = "shared"  # Or "separate": a tokenizer and a table for each side.
     prefix: str = ""  # Put before each source, as in "summarize: ".
@@ -104,9 +106,9 @@ class Translation(Problem):
         pairs = valid.pairs.select(fits & (np.cumsum(fits) <= count))
         found = [best for best, *_ in model.translate(pairs, beams=1)]
         scores = model.scores(pairs, found)
-        shown = ("parameters", "examples", "perplexity", "bleu", "chrf", "bleu_signature")
+        shown = ("parameters", "examples", "perplexity", *model.headline)
         return Summary(
-            f"translating the first {len(pairs):,} validation pairs greedily",
+            f"{self.doing} the first {len(pairs):,} validation pairs greedily",
             {name: getattr(scores, name) for name in shown},
             "predict --input=FILE",
             f"{pairs.sources[0]}\n{found[0].marked}",
@@ -122,11 +124,39 @@ class Translation(Problem):
         return new_tokenizer(setup, sources + pairs.targets)
 
 
+@dataclasses.dataclass(frozen=True)
+class Summarization(Translation):
+    """Its fact `search` holds the defaults for decoding, which follow from the references."""
+
+    metrics: ClassVar = Summarizer.metrics
+    doing: ClassVar = "summarising"
+
+    too_long: str = "cut"  # Or "refuse" or "drop": for a pair that the context cannot hold.
+
+    def inherit(self, setup: Setup, origin: Stored) -> dict[str, Any]:
+        prefix, tokenizer = super().inherit(setup, origin)["problem.prefix"], origin.tokenizer
+        # What was pretrained with sentinels, as T5 was, is told its task by a prefix.
+        is_told = isinstance(tokenizer, ImportedTokenizer) and tokenizer.id_of("<extra_id_0>")
+        is_new = is_told and not origin.made_by(self)
+        return {"problem.prefix": prefix or ("summarize: " if is_new else "")}
+
+    def plan(self, setup: Setup, data: Splits[Pairs], start: Start) -> Plan:
+        plan = super().plan(setup, data, start)
+        format = PairFormat(plan.tokenizer, plan.facts["decoder_prompt"])
+        search = search_for(list(map(format.target, data.train.targets)))
+        return plan._replace(facts={**plan.facts, "search": search})
+
+    def load(self, stored: Stored) -> Summarizer:
+        return Summarizer.of(super().load(stored), stored.facts.get("search", {}))
+
+
 def contents(model: Translator) -> Contents:
-    problem, (text_field, label_field) = Translation(prefix=model.format.prefix), model.fields
-    problem = dataclasses.replace(problem, too_long=model.too_long)
+    summarizes, (text_field, label_field) = isinstance(model, Summarizer), model.fields
+    maker = Summarization if summarizes else Translation
+    problem = maker(prefix=model.format.prefix, too_long=model.too_long)
     data = {"text_field": text_field, "label_field": label_field, "context": model.network.context}
-    facts = {"decoder_prompt": list(model.format.decoder_prompt)}
+    facts: dict[str, Any] = {"decoder_prompt": list(model.format.decoder_prompt)}
+    facts |= {"search": dict(model.search)} if summarizes else {}
     return Contents(
         problem, model.format.tokenizer, data, facts, model.network, params=model.params
     )

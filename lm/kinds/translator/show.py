@@ -12,13 +12,15 @@ from lm.data.formats.texts import Fields
 from lm.data.parallel import Pairs, stream_pairs
 from lm.errors import require
 from lm.inference import complete
+from lm.inference.answering import MAX_TOKENS, Found, Query
 from lm.metrics.bleu import BLEU_TOKENIZERS
 from lm.metrics.intervals import Comparison
+from lm.metrics.rouge import ROUGE_TOKENIZERS
 from lm.problem import show
 from lm.problem.panels import Inspected, attention_panels
 from lm.readable import excerpt
 from lm.ui.decoding_flags import decoding_from, define_decoding
-from lm.ui.flags import define, define_label_field, define_too_long
+from lm.ui.flags import define, define_label_field, define_too_long, given
 from lm.ui.output import arriving_batches, print_json, print_table, print_text
 from lm.ui.panels import Listing, Panel
 from lm.ui.texts import print_results, print_scored
@@ -31,7 +33,14 @@ LOSS_PER_TOKEN = True
 _EXAMPLES = 6
 _SOURCES_AT_ONCE = 4096
 
-SEARCH = ("beams", "length_penalty", "max_tokens", "min_tokens", "no_repeat_ngram_size")
+SEARCH = (
+    "beams",
+    "length_penalty",
+    "max_tokens",
+    "min_tokens",
+    "no_repeat_ngram_size",
+    "early_stopping",
+)
 
 
 def define_eval(flags: FlagValues) -> None:
@@ -39,11 +48,15 @@ def define_eval(flags: FlagValues) -> None:
     define_search(flags)
     text = "How BLEU cuts text into words. auto goes by the references' script."
     define(flags, "bleu_tokenizer", "auto", text, choices=BLEU_TOKENIZERS)
+    text = "Likewise for ROUGE, which any model then gives. stemmed is what most papers report."
+    define(flags, "rouge_tokenizer", str, text, choices=ROUGE_TOKENIZERS)
 
 
 def run_eval(model: "Translator", flags: FlagValues) -> None:
     pairs = model.read(flags.data, flags.targets, flags.text_field, flags.label_field)
-    scores = as_flagged(model, flags).evaluate(pairs, None, flags.bleu_tokenizer, **search(flags))
+    settings = given(flags, [*SEARCH, "bleu_tokenizer", "rouge_tokenizer"])
+    model = as_flagged(model, flags)
+    scores = (_summarizer(model) if flags.rouge_tokenizer else model).evaluate(pairs, **settings)
     if flags.json:
         print_json(vars(scores))
     else:
@@ -56,9 +69,25 @@ define_compare = define_eval
 def compare(
     models: Sequence["Translator"], data: Any, seed: int = 0, **settings: Any
 ) -> Comparison:
-    comparison = show.compare(models, data, seed, **settings)
-    signature = comparison.models[0].evaluation.bleu_signature
-    return dataclasses.replace(comparison, notes=(f"BLEU's signature is {signature}.",))
+    """By ROUGE, if any of them summarises."""
+    asked = "rouge_tokenizer" in settings or _asks_to_summarize(settings.get("prefix"))
+    by_rouge = asked or any("rouge1" in model.metrics for model in models)
+    rivals = list(map(_summarizer, models)) if by_rouge else models
+    comparison = show.compare(rivals, data, seed, **settings)
+    best = comparison.models[0].evaluation
+    note = f"BLEU's signature is {best.bleu_signature}."
+    note = f"ROUGE's tokenizer is {best.rouge_tokenizer}." if by_rouge else note
+    return dataclasses.replace(comparison, notes=(note,))
+
+
+def answer(
+    model: "Translator",
+    queries: Sequence[Query],
+    abstain: bool = False,
+    prompt: str = "",
+    max_tokens: int = MAX_TOKENS,
+) -> list[Found]:
+    return model.answer(queries, abstain, prompt, max_tokens)
 
 
 def define_predict(flags: FlagValues) -> None:
@@ -69,9 +98,7 @@ def define_predict(flags: FlagValues) -> None:
 
 
 def run_predict(model: "Translator", flags: FlagValues) -> None:
-    model, settings, number = as_flagged(model, flags), search(flags), 0
-    if not flags["beams"].present:
-        settings["beams"] = max(flags.beams, flags.n_best)
+    model, settings, number = as_flagged(model, flags), given(flags, SEARCH), 0
 
     def line(found: "Translation") -> str:
         """A line break would shift the later translations. JSON keeps it."""
@@ -127,8 +154,8 @@ def run_generate(model: "Translator", flags: FlagValues) -> None:
     """The prompt is a source, and each text is a target for it."""
     require(flags.prompt or flags.input, f"{model.name} needs a source. Add --prompt=TEXT.")
     decoding = decoding_from(flags)
-    given = (source for batch in _arriving(model, flags) for source in batch.sources)
-    for source in [flags.prompt] if flags.prompt else given:
+    sources = (source for batch in _arriving(model, flags) for source in batch.sources)
+    for source in [flags.prompt] if flags.prompt else sources:
         bound, start = model.given(source)
         [results] = complete(bound, [start], decoding)
         print_results("", results, decoding.n, flags.json)
@@ -141,19 +168,29 @@ def define_reading(flags: FlagValues) -> None:
 
 
 def define_search(flags: FlagValues) -> None:
-    define(flags, "beams", 5, "Of the search. 1 is greedy.")
+    define(flags, "beams", 5, "Of the search. 1 is greedy. A summariser has defaults of its own.")
     text = "The most tokens in a translation. 0: the model's context, or more for a long source."
     define(flags, "max_tokens", 0, text)
-    define_decoding(flags, ["length_penalty", "min_tokens", "no_repeat_ngram_size"])
-
-
-def search(flags: FlagValues) -> dict[str, Any]:
-    return {name: flags[name].value for name in SEARCH}
+    define_decoding(
+        flags, ["length_penalty", "min_tokens", "no_repeat_ngram_size", "early_stopping"]
+    )
 
 
 def as_flagged(model: "Translator", flags: FlagValues) -> "Translator":
     model = dataclasses.replace(model, too_long=flags.too_long) if flags.too_long else model
+    model = _summarizer(model) if _asks_to_summarize(flags.prefix) else model
     return model if flags.prefix is None else model.with_prefix(flags.prefix)
+
+
+def _asks_to_summarize(prefix: str | None) -> bool:
+    return (prefix or "").lower().startswith(("summarize", "summarise"))
+
+
+def _summarizer(model: "Translator") -> "Translator":
+    """Ranked by ROUGE, and with the search that it had."""
+    from lm.kinds.translator.summaries import Summarizer  # Imports jax.
+
+    return Summarizer.of(model, model.search)
 
 
 def translations(run: Inspected) -> Iterator[Panel]:
@@ -169,7 +206,8 @@ def translations(run: Inspected) -> Iterator[Panel]:
     sides = pairs.sources, model.predict(pairs, beams=1), pairs.targets
     rows = [list(map(excerpt, row)) for row in zip(*sides, strict=True)]
     caption = "Greedy, for the first validation pairs."
-    yield Listing("Translations", caption, ("source", "model", "reference"), rows)
+    title = "Summaries" if "rouge1" in model.metrics else "Translations"
+    yield Listing(title, caption, ("source", "model", "reference"), rows)
 
 
 def attention(run: Inspected) -> Iterator[Panel]:

@@ -1,5 +1,6 @@
 # The public API. `__init__.py` reads these imports, and makes each on first use.
 
+from .experiment.answering import answer
 from .experiment.configs import load_config
 from .experiment.convert import export, mix, quantize, save
 from .experiment.dry_run import dry_run
@@ -12,6 +13,7 @@ from .saved.loading import load
 
 __version__: str
 __all__ = [
+    "answer",
     "choose",
     "compare",
     "correct",

@@ -62,6 +62,10 @@ def files(size):
             json.dumps({"question": text[:-2], "choices": [".", "the"], "answer": 0})
             for text in test[:2]
         ],
+        "qa.jsonl": [
+            json.dumps({"question": f"who {t.split()[3]} ?", "context": t, "answer": t.split()[2]})
+            for t in train
+        ],
         "glove.txt": [" ".join([w, *(f"{rng.random():.2f}" for _ in range(100))]) for w in words],
     }
     for part, table, texts in ("train", "reviews.csv", train), ("test", "test.csv", test):

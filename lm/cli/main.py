@@ -28,6 +28,7 @@ COMMANDS = {
     "attention": ("attention", "Draw where each head of a network looks."),
     "embed": ("embed", "Explore word vectors, or give sentence vectors."),
     "search": ("embed", "Index a corpus, and find the texts nearest to a query."),
+    "answer": ("answer", "Answer a question from a text, or from an index."),
     "compare": ("use", "Rank models on one text, with confidence intervals."),
     "sweep": ("sweep", "Train variants over several seeds, and say which are better."),
     "report": ("sweep", "Write one HTML page about runs and sweeps."),

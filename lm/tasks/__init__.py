@@ -9,6 +9,7 @@ from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import BothWays, NextToken, Translate
 from lm.tasks.preferences import DPO, BradleyTerry
+from lm.tasks.spans import ExtractSpan
 from lm.tasks.word2vec import Word2Vec
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "BradleyTerry",
     "Classify",
     "Distil",
+    "ExtractSpan",
     "InBatchNegatives",
     "LoRA",
     "MaskedTokens",

@@ -26,6 +26,7 @@ from lm.inference import (
     tempered,
 )
 from lm.inference.ablation import MODES, Ablation
+from lm.inference.answering import answer_in_chat
 from lm.inference.calibration import Calibration
 from lm.inference.decoding.generation import BATCH_SIZE
 from lm.inference.sliding import Sliding
@@ -42,6 +43,7 @@ from lm.ui.texts import print_results, print_scored, print_stream
 FLAG_GROUP = "For a language model"
 PANELS = [panels.samples, panels.surprisal, panels.calibration, word_map, attention]
 LOSS_PER_TOKEN = True
+answer = answer_in_chat
 _SCORED_AT_ONCE = 1 << 21  # Characters.
 _SAMPLES = Decoding(max_tokens=128, n=8)
 

@@ -42,10 +42,12 @@ LARGE = 2**20  # Multiplications in one product.
 FILES = {
     "Classification": {"train": "reviews.csv"},
     "Contrast": {"train": "pairs.csv"},
+    "Parsing": {"train": "train.conllu"},
     "Tagging": {"train": "train.conllu"},
     "Translation": {"train": "pairs.tsv"},
 }
-STAND_INS = {"wnut17": "roberta_masked", "sst3": "bert"}  # For the models that these start from.
+# For the models that these start from.
+STAND_INS = {"wnut17": "roberta_masked", "sst3": "bert", "parse": "bert"}
 
 
 class Operation(NamedTuple):

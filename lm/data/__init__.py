@@ -14,6 +14,7 @@ from lm.data.parallel import Pairs, read_pairs
 from lm.data.questions import Question, read_label_questions, read_questions
 from lm.data.store import TokenStore
 from lm.data.tagged import Tagged, read_tagged
+from lm.data.treebanks import Treebank, read_treebank
 
 __all__ = [
     "DATA_SETS",
@@ -26,6 +27,7 @@ __all__ = [
     "TokenBatch",
     "TokenStore",
     "TrainingWindows",
+    "Treebank",
     "ValidationWindows",
     "cut_passages",
     "encoded_as",
@@ -37,5 +39,6 @@ __all__ = [
     "read_questions",
     "read_records",
     "read_tagged",
+    "read_treebank",
     "tokenize_corpus",
 ]

@@ -9,7 +9,7 @@ import json
 import logging
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from lm.data.copies import one_spelling, share_of_copies
 from lm.data.formats.conll import NO_TAG, parse_conll
@@ -74,12 +74,12 @@ class Tagged:
             tags.append([was and now for was, now in zip(old, new, strict=True)])
         return dataclasses.replace(self, tags=tags)
 
-    def select(self, rows: Iterable[int]) -> "Tagged":
+    def select(self, rows: Iterable[int]) -> Self:
         rows = list(rows)
         words, tags = ([part[row] for row in rows] for part in (self.words, self.tags))
         return dataclasses.replace(self, words=words, tags=tags)
 
-    def hold_out(self, group_copies: bool = True) -> tuple["Tagged", "Tagged"]:
+    def hold_out(self, group_copies: bool = True) -> tuple[Self, Self]:
         """Nine tenths and a tenth, whatever the order. Copies of a sentence stay together."""
         texts = one_spelling(["\n".join(words) for words in self.words], group_copies)
         distinct = sorted(set(texts), key=lambda text: (zlib.crc32(text.encode()), text))

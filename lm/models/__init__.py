@@ -1,5 +1,6 @@
 """Neural networks made from the block stack."""
 
+from lm.models.biaffine import BiaffineHead
 from lm.models.encoder_decoder import EncoderDecoder
 from lm.models.encoders import ELMo, SpellingEncoder
 from lm.models.heads import CRFHead, Headed, SentenceHead, TokenHead, VocabularyHead
@@ -8,6 +9,7 @@ from lm.models.networks import Decoder, Encoder
 from lm.models.neural_lm import NeuralLM
 
 __all__ = [
+    "BiaffineHead",
     "CRFHead",
     "Decoder",
     "ELMo",

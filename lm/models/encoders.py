@@ -120,7 +120,10 @@ class SpellingEncoder(Encoder):
 
     @nn.compact
     def read(self, tokens: Array, positions: Array, *, train: bool = False, **more: Any) -> Vectors:
-        require(tokens.ndim == 3, "This model reads each word's characters, as only taggers do.")
+        require(
+            tokens.ndim == 3,
+            "This model reads each word's characters, as only taggers and parsers do.",
+        )
         letters = tokens[..., 1:].reshape(-1, self.characters)
         speller = Encoder(
             ALPHABET + 1,

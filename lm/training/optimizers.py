@@ -54,6 +54,7 @@ def make_optimizer(
     momentum: float = 0.95,
     momentum_warmup: int = 0,
     cooldown: float = 0.2,
+    head_rate: float = 1.0,
 ) -> Optimizer:
     """One of the usual optimizers.
 
@@ -71,6 +72,7 @@ def make_optimizer(
       momentum: Muon's.
       momentum_warmup: Steps over which `1 - momentum` falls linearly from three times its value.
       cooldown: For "wsd", the share of the steps over which the rate falls linearly at the end.
+      head_rate: How many times as fast a head learns as the body under it.
     """
     require_choice("optimizer", name, ("sgd", "adam", "adamw", "muon"))
     require_choice("decay", decay, ("linear", "cosine", "constant", "wsd"))
@@ -81,6 +83,7 @@ def make_optimizer(
         require(0 <= share <= 1, f"optimizer.{key} is a share, from 0 to 1, and not {share}.")
     for key, beta in {"b1": b1, "b2": b2, "momentum": momentum}.items():
         require(0 <= beta < 1, f"optimizer.{key} must be at least 0 and below 1, not {beta}.")
+    require(0 < head_rate < math.inf, f"optimizer.head_rate must be above 0, not {head_rate}.")
     sizes = {"weight_decay": weight_decay, "clip": clip, "momentum_warmup": momentum_warmup}
     for key, size in sizes.items():
         require(0 <= size < math.inf, f"optimizer.{key} must be 0 or more, not {size}.")
@@ -101,6 +104,8 @@ def make_optimizer(
         if name == "muon":
             muon = _muon(weight_decay, momentum, momentum_warmup)
             rule = optax.partition({"muon": _in_bfloat16(muon), "adamw": rule}, each(_updated_by))
+        if head_rate != 1:
+            rule = optax.chain(rule, optax.masked(optax.scale(head_rate), _in_head))
         return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), rule)
 
     rising = round(warmup * steps)
@@ -147,6 +152,10 @@ def _in_bfloat16(rule: optax.GradientTransformation) -> optax.GradientTransforma
             return rule.update(updates, state, params)
 
     return optax.GradientTransformation(rule.init, update)
+
+
+def _in_head(params: Tree) -> Tree:
+    return jax.tree.map_with_path(lambda path, _: name_of(path).startswith("head/"), params)
 
 
 def _decays(role: Role, rank: int) -> bool:

@@ -70,7 +70,29 @@ class Cloud(NamedTuple):
     points: Sequence[Point]
 
 
-Panel = Note | Figures | Listing | Samples | Passage | Matrix | Plot | Cloud
+class Arc(NamedTuple):
+    start: float  # In pixels from the left: at the head,
+    end: float  # and at the word that depends on it.
+    height: float
+    label: str
+    is_wrong: bool
+    hint: str
+
+
+class Diagram(NamedTuple):
+    words: Sequence[tuple[float, str]]  # Each with the place of its middle.
+    arcs: Sequence[Arc]
+    width: float
+    height: float
+
+
+class Trees(NamedTuple):
+    title: str
+    caption: str
+    diagrams: Sequence[Diagram]
+
+
+Panel = Note | Figures | Listing | Samples | Passage | Matrix | Plot | Cloud | Trees
 
 
 def number(value: object) -> str:

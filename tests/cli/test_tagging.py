@@ -151,7 +151,7 @@ def test_predict_reads_records_from_a_pipe(run, content):
 def test_conll_is_tagged_alike_in_parts(run, tmp_path, monkeypatch):
     data = write(tmp_path / "in.conll", made_up_entities(3, seed=1))
     whole = call_lm("predict", f"--model={run}", f"--input={data}").stdout
-    monkeypatch.setattr("lm.kinds.tagger.show._WORDS_AT_ONCE", 1)
+    monkeypatch.setattr("lm.ui.sentences.WORDS_AT_ONCE", 1)
     assert call_lm("predict", f"--model={run}", f"--input={data}").stdout == whole
 
 

@@ -7,8 +7,8 @@ from lm.data.formats.conll import parse_conll
 from lm.data.formats.decoding import open_inputs
 from lm.data.formats.files import encoded_as
 from lm.data.tagged import WORDS as WORDS_FIELD
+from lm.data.words import column_for_tags, find_unit, is_conll, read_sentences, split_words
 from lm.errors import UserError
-from lm.kinds.tagger.inputs import column_for_tags, find_unit, is_conll, read_sentences, split_words
 from support import data_file
 
 CONLLU = """\

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lm.data.formats.compression import plain_name
@@ -102,6 +102,13 @@ class Conll:
         elif column is None and self.first_line == 1 and _DECLARATION.match(lines[0]):
             lines[0] += " LM:PREDICTED"
         return lines
+
+    def with_columns(self, values: Mapping[int, Sequence[Sequence[str]]]) -> list[str]:
+        """The lines with each sentence's `values` in those columns."""
+        file = self
+        for column, own in values.items():
+            file = dataclasses.replace(file, lines=file.with_tags(own, column))
+        return list(file.lines)
 
     def _nests(self, inner: int, outer: int, values: dict[int, set[str]]) -> bool:
         """Whether one column's entities lie within another's, and are of the same sort."""

@@ -13,25 +13,20 @@ import numpy as np
 from jax import Array
 
 from lm.data import Tagged, read_tagged
-from lm.data.batches.buckets import bucket_length, buckets
-from lm.data.batches.word_rows import WordRow, pack, word_windows
+from lm.data.batches.buckets import buckets
 from lm.data.formats.files import Source
 from lm.errors import require
-from lm.kinds.tagger.inputs import split_words
 from lm.metrics import score_entities, score_labels
 from lm.metrics.classification import ClassScores
 from lm.metrics.entities import OUTSIDE, find_entities, standard_tag
 from lm.metrics.scores import PerExample, Scores
-from lm.models import CRFHead, Headed, SpellingEncoder
+from lm.models import CRFHead, Headed
 from lm.models.crf import Chain
 from lm.models.heads import GAIN
 from lm.models.running import apply
+from lm.problem.words import BATCH_TOKENS, count_unknown, read_words, sentence_batches
 from lm.readable import brief
 from lm.text import Tokenizer
-
-ROW = 128  # Short sentences share rows of this many tokens, so that little is padding.
-BATCH_TOKENS = 1024
-SENTENCES_AT_ONCE = 4096
 
 _log = logging.getLogger(__name__)
 
@@ -81,11 +76,7 @@ class Tagger:
 
     def predict(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[TaggedSentence]:
         """Each input is a list of words, or a text that `split_words` cuts into them."""
-        inputs = [inputs] if isinstance(inputs, str) else inputs
-        stream = (
-            split_words(one, self.unit) if isinstance(one, str) else list(one) for one in inputs
-        )
-        while sentences := list(itertools.islice(stream, SENTENCES_AT_ONCE)):
+        for sentences in sentence_batches(inputs, self.unit):
             best, chances = self._decode(sentences)
             tags, probabilities = (self.labels[tag] for tag in best), iter(chances.tolist())
             for words in sentences:
@@ -154,14 +145,8 @@ class Tagger:
 
     def emissions(self, sentences: Sequence[Sequence[str]]) -> np.ndarray:
         """The score of each tag for each word of all the sentences, `[N, K]`."""
-        body, words = self.network.body, [word for sentence in sentences for word in sentence]
-        windows = list(word_windows(sentences, self.tokenizer, body.context, body.causal))
-        scores = np.zeros((len(words), len(self.labels)), np.float32)
-        spelt = spellings(body, words)
-        for batch in _batches(windows, body.context):
-            found = self._scores(self.params, network_tokens(batch, spelt), batch.positions)
-            scores[batch.tagged[batch.tagged >= 0]] = np.asarray(found)[batch.tagged >= 0]
-        return scores
+        read = functools.partial(self._scores, self.params)
+        return read_words(read, self.network.body, self.tokenizer, sentences, len(self.labels))
 
     @functools.cached_property
     def _scores(self) -> Callable[..., Array]:
@@ -187,37 +172,6 @@ def tagging_metrics(scheme: str) -> dict[str, str]:
     """Entities are ranked by F1, and other tags by accuracy."""
     first = {"f1": "higher"} if scheme else {}
     return first | {"accuracy": "higher", "f1": "higher", "ece": "lower"}
-
-
-def count_unknown(data: Tagged, tokenizer: Tokenizer, body: Any) -> int:
-    """Unless `body` reads their characters too, words that are mostly unknown are refused."""
-    texts = map(" ".join, data.words)
-    if isinstance(body, SpellingEncoder):
-        return sum(int(np.sum(tokenizer.encode(text) == tokenizer.unk_id)) for text in texts)
-    return tokenizer.count_unknown(texts, f"the words of {data.name}")
-
-
-def spellings(body: Any, words: Sequence[str]) -> np.ndarray | None:
-    """For a body that reads them, each word's characters, and last an empty row for no word."""
-    return body.spell([*words, ""]) if isinstance(body, SpellingEncoder) else None
-
-
-def network_tokens(rows: WordRow, spelt: np.ndarray | None) -> np.ndarray:
-    if spelt is None:
-        return rows.tokens
-    return np.concatenate([rows.tokens[..., None], spelt[rows.owners]], -1)
-
-
-def _batches(windows: Sequence[WordRow], context: int) -> Iterator[WordRow]:
-    """At most two shapes: one for the windows that fit a usual row, and one for the others."""
-    short, long = ([w for w in windows if (len(w.tokens) <= ROW) == fits] for fits in (True, False))
-    for group in filter(None, (short, long)):
-        sizes = [len(window.tokens) for window in group]
-        rows = pack(group, min(bucket_length(max(min(sum(sizes), ROW), *sizes)), context))
-        count = min(max(BATCH_TOKENS // len(rows[0].tokens), 1), len(rows))
-        rows += rows[: -len(rows) % count]  # Repeats fill the last batch, and change nothing.
-        for first in range(0, len(rows), count):
-            yield WordRow(*np.stack(rows[first : first + count], 1))
 
 
 def _right_tags(true: Sequence[str], predicted: Sequence[str]) -> tuple[int, int]:

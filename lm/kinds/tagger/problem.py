@@ -9,21 +9,18 @@ import numpy as np
 
 from lm.config import build
 from lm.data import ExampleBatches, Tagged, read_tagged
-from lm.data.batches.word_rows import WordRow, pack, word_windows
+from lm.data.batches.word_rows import WordRow
+from lm.data.words import find_unit
 from lm.errors import require
-from lm.kinds.tagger.inputs import find_unit
-from lm.kinds.tagger.model import Tagger, count_unknown, network_tokens, spellings, tagging_metrics
+from lm.kinds.tagger.model import Tagger, tagging_metrics
 from lm.metrics.entities import OUTSIDE, find_scheme
-from lm.models import CRFHead, Headed, SpellingEncoder, TokenHead
-from lm.problem.bodies import start_body
+from lm.models import CRFHead, Headed, TokenHead
 from lm.problem.corpora import RUNNING_TEXT, TARGETS, located, require_data
 from lm.problem.protocol import Measurement, Plan, Problem, Setup, Splits, Start, Summary
+from lm.problem.words import SHORTEST_EPOCH, affordable, start_word_body, word_batches
 from lm.saved.stored import Contents, Stored
 from lm.tasks.labels import Tag, TagBatch
 from lm.text import Tokenizer
-
-SHORTEST_EPOCH = 20  # In steps. A small file is read several times in one.
-VALID_WORK = 1e12  # The most words times parameters that a run's closing figures read.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +47,7 @@ class Tagging(Problem):
         facts: dict[str, Any] = _facts(data, start.facts) | {"unit": unit}
         labels = facts["labels"]
         train, valid = (part.in_scheme(facts["scheme"]) for part in (data.train, data.valid))
-        tokenizer, body, weights = start_body(setup, start, list(map(" ".join, train.words)))
-        if not isinstance(body, SpellingEncoder):
-            count_unknown(train, tokenizer, body)
+        tokenizer, body, weights = start_word_body(setup, start, train)
         network = _headed(body, setup.head, facts)
         train = self._thinned(train, setup.seed)
         batches, valid_batches = (
@@ -81,13 +76,12 @@ class Tagging(Problem):
         )
 
     def summary(self, model: Tagger, data: Splits[Tagged]) -> Summary:
-        words = np.cumsum(list(map(len, data.valid.words)))
-        count = max(np.sum(words * model.parameters <= VALID_WORK), 1)
-        scores = model.evaluate(data.valid.select(np.arange(count) * len(words) // count))
+        sample, caption = affordable(data.valid, model.parameters)
+        scores = model.evaluate(sample)
         figures = {name: getattr(scores, name) for name in ("examples", "accuracy", "f1", "ece")}
         what = "" if scores.scheme else ", where f1 is the mean of the tags' and not of entities"
         return Summary(
-            f"on {count:,} of the {len(words):,} validation sentences{what}",
+            caption + what,
             {"parameters": model.parameters, **figures},
             "predict --input=FILE",
         )
@@ -160,20 +154,11 @@ def _new_head(data: Tagged, labels: list[str]) -> dict[str, Any]:
 def _batches(
     setup: Setup, data: Tagged, tokenizer: Tokenizer, body: Any, labels: list[str]
 ) -> ExampleBatches:
-    """Sentences share rows of `data.context` tokens, so all batches have one shape."""
-    context = min(setup.data.context, body.context)
-    windows = list(word_windows(data.words, tokenizer, context, body.causal))
-    order = np.random.default_rng(setup.seed).permutation(len(windows))
-    rows = np.stack(pack([windows[index] for index in order], context), 1)  # [fields, N, T]
-    spelt = spellings(body, [word for words in data.words for word in words])
     ids = {label: id for id, label in enumerate(labels)}
     # The spare last entry is what -1, which stands for no word, looks up.
     tags = np.array([*(ids.get(tag, -1) for tags in data.tags for tag in tags), -1], np.int32)
 
-    def collate(indices: np.ndarray, length: int) -> TagBatch:
-        chosen = WordRow(*np.where(indices[:, None] >= 0, rows[:, indices], -1))
-        tokens = np.maximum(network_tokens(chosen, spelt), 0)
-        return TagBatch(tokens, chosen.positions, chosen.tagged >= 0, tags[chosen.tagged])
+    def collate(tokens: np.ndarray, rows: WordRow) -> TagBatch:
+        return TagBatch(tokens, rows.positions, rows.tagged >= 0, tags[rows.tagged])
 
-    lengths = np.full(rows.shape[1], context)
-    return ExampleBatches(lengths, collate, setup.batch_size, seed=setup.seed)
+    return word_batches(setup, data.words, tokenizer, body, collate)

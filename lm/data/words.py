@@ -1,4 +1,4 @@
-"""What a tagger is asked to tag: CoNLL, or a sentence in each line or record, cut into words."""
+"""What a tagger or a parser is given: CoNLL, or a sentence in each line or record, as words."""
 
 import functools
 import re
@@ -86,7 +86,7 @@ def column_for_tags(file: Conll, labels: Collection[str], usual: str = "") -> in
 
 
 def find_unit(words: Iterable[str]) -> str:
-    """What a tagger that learns these words expects, where that is not what `split_words` does.
+    """What a model that learns these words expects, where that is not what `split_words` does.
 
     "characters" if each is one character, and "spaces" for Chinese, say, that was cut into words.
     """
@@ -109,7 +109,7 @@ def split_words(text: str, unit: str = "") -> list[str]:
         unit != "spaces"
         or len(chunks) > 1
         or max(map(len, _RUN.findall(text)), default=0) <= _LONGEST_WORD,
-        f"This tagger was trained on words, and {text.strip()[:40]!r} has no spaces between them. "
+        f"This model was trained on words, and {text.strip()[:40]!r} has no spaces between them. "
         "Put them in, or if it is one word, pass --format=words.",
     )
     is_cut = bool(chunks) and not chunks[-1].strip(".!?")

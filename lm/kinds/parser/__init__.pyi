@@ -1,0 +1,1 @@
+from .problem import Parsing as Parsing

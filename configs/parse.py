@@ -12,7 +12,7 @@ from lm.errors import require_choice
 from lm.experiment import if_pretrained
 from lm.kinds.parser import Parsing
 from lm.models import BiaffineHead
-from lm.tasks.parsing import Parse
+from lm.tasks import Parse
 
 
 def get_config(variant: str = "") -> ConfigDict:

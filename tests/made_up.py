@@ -10,6 +10,7 @@ GOOD = {"great": "tolle", "kind": "nette"}
 BAD = {"bad": "böse", "dull": "öde"}
 GERMAN = {"the": "die", ".": "."} | NOUNS | VERBS | GOOD | BAD
 TAGS = "DET", "ADJ", "NOUN", "VERB", "DET", "NOUN", "PUNCT"
+HEADS, RELATIONS = (3, 3, 4, 0, 6, 4, 4), ("det", "amod", "nsubj", "root", "det", "obj", "punct")
 
 
 def sentences(count, seed):
@@ -38,8 +39,8 @@ def preference(text):
 
 
 def conllu(text):
-    words = enumerate(zip(text.split(), TAGS, strict=True), 1)
-    return "".join(f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, (word, tag) in words)
+    rows = enumerate(zip(text.split(), TAGS, HEADS, RELATIONS, strict=True), 1)
+    return "".join("{}\t{}\t_\t{}\t_\t_\t{}\t{}\t_\t_\n".format(n, *row) for n, row in rows)
 
 
 def files(size):

@@ -8,6 +8,7 @@ from lm.tasks.labels import Classify, Tag
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import BothWays, NextToken, Translate
+from lm.tasks.parsing import Parse
 from lm.tasks.preferences import DPO, BradleyTerry
 from lm.tasks.spans import ExtractSpan
 from lm.tasks.word2vec import Word2Vec
@@ -24,6 +25,7 @@ __all__ = [
     "LoRA",
     "MaskedTokens",
     "NextToken",
+    "Parse",
     "Tag",
     "Translate",
     "Word2Vec",

@@ -48,6 +48,11 @@ CASES = {
     "TwoWayModelling": Case("elmo", SMALL | WORDS, "book.txt"),
     "Classification": Case("classify:cnn", SMALL | {"data.train": "reviews.csv"}, "test.csv"),
     "Tagging": Case("tag", SMALL | LSTM | {"data.train": "train.conllu"}, "test.conllu"),
+    "Parsing": Case(
+        "parse",
+        SMALL | {"model.layers": 0, "model.character_width": 4, "data.train": "train.conllu"},
+        "test.conllu",
+    ),
     "MaskedLM": Case("masked_lm", SMALL | WORDS | {"data.shapes": 1}, "book.txt"),
     "Contrast": Case(
         "contrast", SMALL | {"data.train": "pairs.csv", "tokenizer.kind": "terms"}, "scored.csv"

@@ -10,6 +10,7 @@ from .experiment.sweeps.runner import sweep
 from .experiment.use import compare, evaluate, predict
 from .inference import choose, correct, generate, score
 from .saved.loading import load
+from .saved.retrievers import search
 
 __version__: str
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "report",
     "save",
     "score",
+    "search",
     "sweep",
     "train",
 ]

@@ -111,7 +111,7 @@ def _term(word: str, language: str) -> str:
     return stem if stem.isascii() else _ACCENT.sub("", unicodedata.normalize("NFD", stem))
 
 
-_stemmer = functools.cache(Stemmer.Stemmer)
+_stemmer = functools.cache(lambda language: Stemmer.Stemmer(language, 0))  # Its own cache is slow.
 
 
 @functools.cache

@@ -9,8 +9,6 @@ import numpy as np
 from absl.flags import FlagValues
 
 from lm import storage
-from lm.cli.search import define_search as define_search
-from lm.cli.search import run_search as run_search
 from lm.data.batches.texts import Prompts
 from lm.data.formats.texts import read_named_inputs
 from lm.data.text_pairs import TextPair, holds_analogies, read_text_pairs

@@ -27,7 +27,7 @@ COMMANDS = {
     "chat": ("use", "Hold a conversation with a model that was tuned for it."),
     "attention": ("attention", "Draw where each head of a network looks."),
     "embed": ("embed", "Explore word vectors, or give sentence vectors."),
-    "search": ("embed", "Index a corpus, and find the texts nearest to a query."),
+    "search": ("search", "Index a corpus, search it, and measure the hits."),
     "answer": ("answer", "Answer a question from a text, or from an index."),
     "compare": ("use", "Rank models on one text, with confidence intervals."),
     "sweep": ("sweep", "Train variants over several seeds, and say which are better."),

@@ -88,7 +88,7 @@ def passage_spans(text: str, most: int) -> list[tuple[int, int]]:
 
     A passage ends with a sentence. If there is none to end with, it overlaps the next.
     """
-    if not most or len(text) <= 2 * most:
+    if not most or (text.isascii() and len(text) <= 20 * most and len(text.split()) <= most):
         return [(0, len(text))]
     words = [word.span() for word in _WORD.finditer(text)]
     if len(words) <= most:
@@ -108,7 +108,10 @@ def passage_spans(text: str, most: int) -> list[tuple[int, int]]:
 def _records(table: Table) -> Iterator[Document]:
     roles = {role.noun: role for role in table.roles}
     titled = [roles["title"]] if "title" in roles and _has_title(table, roles["title"]) else []
-    text, _, title = [*table.resolve(*table.roles[:2], *titled), ""][:3]
+    body, label = table.roles[:2]
+    if "title" in roles and not titled:
+        body = body.given(body.asked, "".join(table.present(_TITLE.names)[:1]))
+    text, _, title = [*table.resolve(body, label, *titled), ""][:3]
     id = _id_field(table, roles["id"], text) if "id" in roles and text else ""
 
     def optional(record: Record, field: str) -> str:

@@ -1,10 +1,12 @@
 """From the names of a retriever's models, its corpus and its index, to the retriever."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from lm import storage
+from lm.classical.bm25 import require_language
 from lm.data import encoded_as
 from lm.data.documents import Reading
 from lm.errors import require
@@ -27,10 +29,10 @@ def search(
 
 
 def load_retriever(
-    model: storage.PathLike = "",
+    model: Any = "",
     corpus: storage.PathLike = "",
     index: storage.PathLike = "",
-    rerank: storage.PathLike = "",
+    rerank: Any = "",
     *,
     add: bool = False,
     rerank_top: int = RERANK_TOP,
@@ -47,28 +49,37 @@ def load_retriever(
     """Indexes a `corpus` and stores that in `index`, or opens an `index`, or `add`s to one.
 
     `model` is "bm25", a model M that gives vectors, or "bm25+M" for both. Unset, it is what built
-    the index. `reading` is `text_field`, `id_field`, `title_field` and `split`.
+    the index. M and `rerank` may be loaded already. `reading` is `text_field`, `id_field`,
+    `title_field` and `split`.
     """
     require(corpus or index, "Give a --corpus to index, or an --index to search.")
     require(index or not add, "--add needs the --index to add to.")
     require(rerank_top >= 1, f"Rerank at least 1 hit, not {rerank_top}.")
     stored = Index.load(index) if add or not corpus else None
     if stored:
+        require_language(language)
+        stored = dataclasses.replace(stored, language=stored.language or language)
         _require_as_built(stored, language=language, passage_words=passage_words, too_long=too_long)
     else:
         require(model, "Indexing needs a model. Add --model=bm25, or --model=M for its vectors.")
         if index:
             storage.new_folder(index, "--index, or give --add, or leave out --corpus to search it")
-    dense, weight = _parts(os.fspath(model), stored, bm25_weight)
+    dense, weight = _parts(_name(model), stored, bm25_weight)
     options: dict[str, Any] = {"trust_code": trust_code, "dtype": dtype, "mesh": mesh}
-    reranker = load(rerank, **options) if rerank else None
+    reranker = load(rerank, **options) if rerank and _is_path(rerank) else rerank or None
     require(
         not rerank or hasattr(reranker, "relevance"),
-        f"{rerank} gives no score to a query and a passage. Rerank with a cross-encoder, such as "
-        "hf:cross-encoder/ms-marco-MiniLM-L6-v2.",
+        f"{_name(rerank)} gives no score to a query and a passage. Rerank with a cross-encoder, "
+        "such as hf:cross-encoder/ms-marco-MiniLM-L6-v2.",
     )
     with pinned({stored.model: stored.commit} if stored else {}):
-        embedder = load_embedder(dense, too_long=too_long, **options) if dense else None
+        embedder = None if _is_path(model) else model
+        if dense and not embedder:
+            embedder = load_embedder(dense, too_long=too_long, **options)
+    require(
+        not embedder or hasattr(embedder, "embed"),
+        f"{dense} gives no vectors as it is loaded. Give its path as the model.",
+    )
     with encoded_as(encoding):
         if add:
             stored = Index.add(index, embedder, os.fspath(corpus), **reading)
@@ -79,7 +90,7 @@ def load_retriever(
             if index:
                 stored.save(index)
     assert stored is not None
-    name = "+".join(filter(None, [BM25 if weight else "", dense, os.fspath(rerank)]))
+    name = "+".join(filter(None, [BM25 if weight else "", dense, _name(rerank)]))
     return Retriever(stored, embedder, weight, reranker, rerank_top, name)
 
 
@@ -92,6 +103,14 @@ def rival(retriever: Retriever, model: str, **options: Any) -> Retriever:
     if embedder and (embedder.digest != index.digest or index.vectors is None):
         index = Index.build(embedder, index.documents, "", index.language, index.passage_words)
     return Retriever(index, embedder, weight, name=model)
+
+
+def _is_path(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def _name(model: Any) -> str:
+    return str(os.fspath(model) if _is_path(model) else model.name)
 
 
 def _parts(model: str, index: Index | None, weight: float | None) -> tuple[str, float]:

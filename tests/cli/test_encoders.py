@@ -152,6 +152,18 @@ def test_a_long_text_is_the_mean_of_its_passages_unless_it_is_cut(masked, tmp_pa
     assert [hit["cosine"] for hit in hits] == pytest.approx([1, 1])
 
 
+def test_any_layer_can_be_pooled(masked):
+    model, texts = load_embedder(masked), ["the cat mews"]
+    ids = model.tokenizer.framed(texts[0])[None]
+    body, params = model.network.body, {"params": model.params["body"]}
+    read = body.apply(params, ids, np.arange(ids.shape[1])[None], method="read")
+    for layer, expected in [(0, read.layers[0]), (-1, read.final)]:
+        found = vectors_of(masked, texts, f"--layer={layer}")
+        np.testing.assert_allclose(found, expected[0].mean(0), atol=1e-5)
+    refusal = call_lm("embed", f"--model={masked}", "--similarity=cat,dog", "--layer=2", status=2)
+    assert "from 0, its embeddings, to 1" in refusal.stderr
+
+
 def test_every_passage_of_a_long_pair_is_trained_on():
     tokenizer, pairs = ByteTokenizer(), [("ab", "cdefg"), ("hij", "k")]
     batch = pair_batches(pairs, tokenizer, 8, 5, prompts=Prompts({"query": "?"})).batch(

@@ -1,11 +1,12 @@
 """Relevance judgements in TREC's format or BEIR's, and TREC's runs."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
 from lm import storage
 from lm.data.formats.decoding import Input, open_inputs
-from lm.data.formats.fields import Role, field_key, number
+from lm.data.formats.fields import Role, number
 from lm.data.formats.files import Source, shown
 from lm.data.formats.records import open_records
 from lm.data.labels import clean_label
@@ -73,13 +74,16 @@ def write_run(path: storage.PathLike, run: Run, name: str = "lm") -> None:
 
 
 def _judgements(opened: Input) -> Iterator[tuple[int, list[str]]]:
-    is_text = opened.file.format in ("text", "tsv")
-    first = "".join(opened.sample()[:1]).split() if is_text else []
-    has_header = bool(set(map(field_key, first)) & set(_COLUMNS[0].names))
-    if is_text and not (has_header and opened.file.format == "tsv"):
-        return (row for row in _rows(opened) if not (has_header and row[0] == 1))
+    """A table's columns are found by their names or, failing that, by their order."""
+    sample = opened.sample() if opened.file.format in ("text", "tsv") else []
+    first = next(filter(None, map(str.split, sample)), [""])
+    has_header = first[0].casefold() in _COLUMNS[0].names
+    is_bare = opened.file.format == "tsv" and len(first) > 2 and first[-1].lstrip("-").isdecimal()
+    if opened.file.format == "text" or is_bare:
+        return itertools.islice(_rows(opened), has_header, None)
     table = open_records(opened, *_COLUMNS)
-    fields = table.names if table.find("1") else table.resolve()
+    named = [field for role in _COLUMNS for field in table.present(role.names)[:1]]
+    fields = named if len(named) == len(_COLUMNS) else table.names
     return ((r.line, [table.text(r, f, clean_label).strip() for f in fields]) for r in table)
 
 

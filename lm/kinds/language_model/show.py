@@ -38,7 +38,7 @@ from lm.ui.decoding_flags import decoding_from
 from lm.ui.figures import check_plot
 from lm.ui.flags import define, define_label_field, define_split
 from lm.ui.output import arriving_batches, print_json, print_scores, print_table
-from lm.ui.texts import print_results, print_scored, print_stream
+from lm.ui.texts import print_results, print_scored, print_stream, write_words
 
 FLAG_GROUP = "For a language model"
 PANELS = [panels.samples, panels.surprisal, panels.calibration, word_map, attention]
@@ -57,7 +57,7 @@ def define_eval(flags: FlagValues) -> None:
     define(flags, "targets", str, text)
     text = "A window shorter than the model's context, which takes less memory. 0 is all of it."
     define(flags, "context", 0, text, lower_bound=0)
-    define_score(flags)
+    _define_stride(flags)
     text = "Measure the model at this temperature, such as one that --calibration found."
     define(flags, "temperature", 1.0, text)
     text = "Also give the calibration error, before and after fitting a temperature."
@@ -121,11 +121,20 @@ def run_eval(model: TextModel, flags: FlagValues) -> None:
 
 
 def define_score(flags: FlagValues) -> None:
+    text = "With --words, write a row for each word, with its surprisal, to this new .csv file."
+    define(flags, "output", str, text)
+    _define_stride(flags)
+
+
+def _define_stride(flags: FlagValues) -> None:
     text = "Tokens that a full window moves on by: fewer give more history. 0 is half the context."
     define(flags, "stride", 0, text, lower_bound=0)
 
 
 def run_score(model: TextModel, flags: FlagValues) -> None:
+    if flags.output:
+        write_words(model, flags)
+        return
     inputs = _inputs(model, flags)
     for texts in arriving_batches(inputs, flags.input, _SCORED_AT_ONCE, lambda t: len(t) + 16):
         results = zip(score(model, texts, flags.stride), texts, strict=True)
@@ -133,7 +142,7 @@ def run_score(model: TextModel, flags: FlagValues) -> None:
 
 
 def define_compare(flags: FlagValues) -> None:
-    define_score(flags)
+    _define_stride(flags)
 
 
 def define_generate(flags: FlagValues) -> None:

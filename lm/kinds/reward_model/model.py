@@ -37,6 +37,7 @@ class RewardModel:
     name: str = "model"
     fields: tuple[str, str] = ("", "")  # `text_field` and `label_field`, as in training.
     too_long: str = "refuse"
+    paired: bool = False  # A cross-encoder reads a prompt and a response as two texts.
 
     def score(
         self, prompts: Sequence[Text], completions: Sequence[Text], too_long: str = ""
@@ -49,10 +50,8 @@ class RewardModel:
         return self.score_responses(list(map(Response.of, prompts, completions)), too_long)
 
     def relevance(self, pairs: Sequence[TwoTexts]) -> np.ndarray:
-        """`[N]`, for reranking. An encoder reads a query and a passage as a cross-encoder does."""
-        if getattr(self.network.body, "causal", False):
-            return self.score([p.first for p in pairs], [p.second for p in pairs], "cut")
-        return self._cross_encoder.logits(pairs)[:, 0]
+        """`[N]`, for reranking: the score of each passage as a response to its query."""
+        return self.score([pair.first for pair in pairs], [pair.second for pair in pairs], "cut")
 
     def predict(self, inputs: str | Sequence[Text], too_long: str = "") -> list[float]:
         """The score of each whole text, or of each list of messages."""
@@ -77,7 +76,10 @@ class RewardModel:
     def score_responses(
         self, responses: Sequence[Response], too_long: str = "", places: Sequence[str] = ()
     ) -> np.ndarray:
-        """Each is read whole, or refused. If `too_long` is "cut", its last `context` tokens are."""
+        """Each is read whole, or refused. If `too_long` is "cut", its last `context` tokens are.
+
+        A cross-encoder then keeps the beginning of each text, as `transformers` does.
+        """
         require_choice("too_long", too_long := too_long or self.too_long, ("refuse", "cut"))
         body = self.network.body
         limit = self.context if too_long == "cut" else body.context
@@ -91,6 +93,8 @@ class RewardModel:
                     "score only its end, set too_long=cut, or train it with problem.too_long=cut."
                 )
             texts.append(cut_scored(ids, limit))
+        if self.paired:
+            return self._cross_encoder.logits(list(map(_as_pair, responses)))[:, 0]
         scores = np.zeros(len(texts))
         for rows, batch in buckets(texts, BATCH_TOKENS, limit):
             found = self._apply(self.params, batch.tokens, batch.positions)
@@ -111,3 +115,9 @@ class RewardModel:
 
         reading = self.tokenizer, self.context, self.parameters, "cut"
         return NeuralClassifier(["relevance"], self.network, self.params, *reading)
+
+
+def _as_pair(response: Response) -> str:
+    """With no prompt, it is one text."""
+    prompt, text = (Response("", part, is_split=True).whole for part in response[:2])
+    return TwoTexts(prompt, text) if prompt else text

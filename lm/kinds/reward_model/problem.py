@@ -22,6 +22,7 @@ from lm.problem.protocol import Measurement, Plan, Problem, Setup, Splits, Start
 from lm.saved.stored import Contents, Stored
 
 FACTS = {"labels": ["reward"]}  # To Hugging Face, it is a classifier with one label.
+PAIRED_FACTS = {"labels": ["LABEL_0"]}  # As published cross-encoders name it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,7 @@ class RewardModelling(Problem):
             name=stored.name,
             too_long="cut" if self.too_long == "cut" else "refuse",
             fields=(data["text_field"], data["label_field"]),
+            paired=stored.facts.get("labels") == PAIRED_FACTS["labels"],
         )
 
     def summary(self, model: RewardModel, data: Splits[Preferences]) -> Summary:
@@ -88,7 +90,8 @@ class RewardModelling(Problem):
 
 def contents(model: RewardModel) -> Contents:
     data = {"context": model.context, "text_field": model.fields[0], "label_field": model.fields[1]}
-    shared = Contents(RewardModelling(model.too_long), model.tokenizer, data, FACTS)
+    facts = PAIRED_FACTS if model.paired else FACTS
+    shared = Contents(RewardModelling(model.too_long), model.tokenizer, data, facts)
     return shared.with_head(model.network, model.params)
 
 

@@ -15,14 +15,14 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
-from lm.layers.device import masked, over_past, over_rows, shard, softmax, to_float32
+from lm.layers.device import masked, over_rows, shard, softmax, to_float32
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions, Rotary
+from lm.layers.tiles import Inputs, Keys, Queries, in_tiles, is_long
 from lm.layers.timeline import Cache, extend_cache
 from lm.layers.weights import accepts_weights, matrix, parameter, rows
 from lm.roles import Role
 
-LONGEST_AT_ONCE, BLOCK = 2048, 256  # More queries than the first are taken in blocks of the second.
 # Values are about this many times as large as embeddings, and both tables learn at one rate.
 VALUE_GAIN = 10.0
 
@@ -88,15 +88,7 @@ class Attention(nn.Module):
         """Queries `[B, T, H, d]` and this chunk's keys -> `[B, T, H, d]` and the next cache."""
         if (kernel := self._kernel(query, new, cache, ctx)) != "plain":
             return fused.attend(kernel, query, new.keys, new.values, ctx), cache
-        documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
-        seen, key_documents, cache = extend_cache(cache, new.swapped(), documents)
-        distance = ctx.positions[:, :, None] - seen.positions[:, None]
-        visible = (documents[:, :, None] == key_documents[:, None]) & (seen.positions[:, None] >= 0)
-        if ctx.causal:
-            visible &= distance >= 0
-        if ctx.visible is not None:
-            visible &= ctx.visible
-        return self._attend_to_all(ctx, query, seen.keys, seen.values, distance, visible), cache
+        return self._through_cache(query, new, cache, ctx)
 
     @nn.nowrap
     def attend(self, query: Array, views: Sequence[View], ctx: Context) -> Array:
@@ -104,13 +96,7 @@ class Attention(nn.Module):
 
         The weights are sown as the intermediate `attention`, beside each key's `distance`.
         """
-        encoding, cap = ctx.encoding, self.score_cap
-
-        def score(view: View) -> Array:
-            raw = view.scores + encoding.score_bias(query, view.distance)
-            return masked(cap * jnp.tanh(raw / cap) if cap else raw, view.visible)
-
-        scores = [score(view) for view in views]
+        scores = [_scores(view, query, ctx.encoding, self.score_cap) for view in views]
         weights = softmax(jnp.concatenate(scores, -1))
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "attention", weights)
@@ -119,8 +105,7 @@ class Attention(nn.Module):
         cuts = np.cumsum([part.shape[-1] for part in scores])[:-1]
         parts = jnp.split(drop(weights, self.dropout, ctx.train), cuts, -1)
         reads = [
-            view.read(part.astype(query.dtype)) + encoding.value_bias(part, view.distance)
-            for view, part in zip(views, parts, strict=True)
+            _read(view, query, ctx.encoding, part) for view, part in zip(views, parts, strict=True)
         ]
         return sum(reads[1:], reads[0]).astype(query.dtype)
 
@@ -137,19 +122,39 @@ class Attention(nn.Module):
         return fused.choose(self.kernel, query, new.keys, ctx, window, obstacle)
 
     @nn.nowrap
-    def _attend_to_all(self, ctx: Context, *arrays: Array) -> Array:
-        """The arguments of `_whole_view`, but with queries `[B, T, H, d]`, as is the result."""
+    def _through_cache(
+        self, query: Array, new: Cache, cache: Cache, ctx: Context
+    ) -> tuple[Array, Cache]:
+        documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
+        seen, key_documents, cache = extend_cache(cache, new.swapped(), documents)
+        queries = Queries(query.swapaxes(1, 2), ctx.positions, documents)
+        return self._attend_to_all(queries, Keys(*seen, key_documents), ctx), cache
 
-        def read(query: Array, *seen: Array) -> Array:
-            query = query.swapaxes(1, 2)
-            return self.attend(query, [_whole_view(query, *seen)], ctx).swapaxes(1, 2)
+    @nn.nowrap
+    def _attend_to_all(self, queries: Queries, keys: Keys, ctx: Context, window: int = 0) -> Array:
+        """`[B, T, H, d]`. With a `window`, `keys` must be a line that ends with the queries'."""
 
-        whole = self.dropout or self.is_mutable_collection("intermediates")  # A mask, a heat map.
-        if arrays[0].shape[1] > LONGEST_AT_ONCE and not (whole or self.is_initializing()):
-            return _in_blocks(read, *arrays)
-        if ctx.train and ctx.causal and not whole and arrays[0].shape[1] == arrays[1].shape[2]:
-            return over_past(read, *arrays)
-        return over_rows(read, *arrays, separable=ctx.train and not whole)
+        causal, cap, rate = ctx.causal, self.score_cap, self.dropout if ctx.train else 0
+
+        def whole(queries: Queries, keys: Keys, visible: Array | None) -> Array:
+            view = _view_by_place(queries, keys, visible, causal, window)
+            return self.attend(queries.heads, [view], ctx).swapaxes(1, 2)
+
+        def score(tile: Inputs) -> tuple[Array, Callable[[Array], Array]]:
+            view = _view_by_place(tile.queries, tile.keys, tile.visible, causal, window)
+            parts = view, tile.queries.heads, tile.encoding
+            kept: Array | float = 1.0
+            if tile.noise is not None:
+                kept = jax.random.bernoulli(tile.noise, 1 - rate, view.scores.shape) / (1 - rate)
+            return _scores(*parts, cap), lambda weights: _read(*parts, weights * kept)
+
+        is_mapped = self.is_mutable_collection("intermediates")  # A heat map needs all weights.
+        if is_long(queries.positions.shape[1]) and not (is_mapped or self.is_initializing()):
+            noise = self.make_rng("dropout") if rate else None
+            inputs = Inputs(queries, keys, ctx.visible, ctx.encoding, noise)
+            return in_tiles(score, inputs, causal, window).swapaxes(1, 2)
+        separable = ctx.train and not (rate or is_mapped)
+        return over_rows(whole, queries, keys, ctx.visible, separable=separable)
 
     @nn.nowrap
     def _project(self, x: Array, part: str, width: int) -> Array:
@@ -230,6 +235,30 @@ class CrossAttention(Attention):
         return self._out(y.swapaxes(1, 2), width).reshape(x.shape), state
 
 
+def _scores(view: View, query: Array, encoding: Positions, cap: float) -> Array:
+    scores = view.scores + encoding.score_bias(query, view.distance)
+    return masked(cap * jnp.tanh(scores / cap) if cap else scores, view.visible)
+
+
+def _read(view: View, query: Array, encoding: Positions, weights: Array) -> Array:
+    return view.read(weights.astype(query.dtype)) + encoding.value_bias(weights, view.distance)
+
+
+def _view_by_place(
+    queries: Queries, keys: Keys, allowed: Array | None, causal: bool, window: int
+) -> View:
+    distance = queries.positions[:, :, None] - keys.positions[:, None]
+    visible = queries.documents[:, :, None] == keys.documents[:, None]
+    visible &= keys.positions[:, None] >= 0
+    if causal:
+        visible &= distance >= 0
+    if window:
+        visible &= abs(distance) < window
+    if allowed is not None:
+        visible &= allowed
+    return _whole_view(queries.heads, keys.keys, keys.values, distance, visible)
+
+
 def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visible: Array) -> View:
     """Queries `[B, H, T, d]` against all of the keys `[B, G, S, d]`. The masks are `[B, T, S]`."""
 
@@ -243,17 +272,3 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
         visible[:, None],
         lambda w: jnp.einsum("bgts,bgsd->bgtd", by_group(w), values).reshape(query.shape),
     )
-
-
-def _in_blocks(read: Callable[..., Array], *arrays: Array) -> Array:
-    """`read(*arrays)`, with only one block's scores in memory, in the backward pass too."""
-    query, keys, values, *masks = arrays
-    batch, length = query.shape[:2]
-
-    def split(x: Array) -> Array:  # [B, T, ...] -> [T / BLOCK, B, BLOCK, ...]
-        x = jnp.pad(x, [(0, 0), (0, -length % BLOCK), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(len(x), -1, BLOCK, *x.shape[2:]).swapaxes(0, 1)
-
-    block = jax.checkpoint(lambda own: read(own[0], keys, values, *own[1:]))
-    out = jax.lax.map(block, [split(x) for x in (query, *masks)])
-    return out.swapaxes(0, 1).reshape(batch, -1, *query.shape[2:])[:, :length]

@@ -4,7 +4,6 @@ Nothing here changes a value by more than rounding.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -23,7 +22,6 @@ Tree = TypeVar("Tree")
 
 _AXES = {"data", "fsdp", "tensor"}
 _MANY_KEYS = 256  # From here on, attention's weights are much of a step's memory.
-_LONG_ROW, _PARTS = 512, 4  # From this length on, causal queries are taken in so many parts.
 
 
 # On a mesh: activations are constrained, so that the compiler moves weights and not them.
@@ -126,31 +124,17 @@ def turn(x: Array, angles: Array) -> Array:
     return pinned(halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape).astype(x.dtype)
 
 
-def over_rows(work: Callable[..., Array], *arrays: Array, separable: bool) -> Array:
+def over_rows(work: Callable[..., Array], *arrays: Any, separable: bool) -> Array:
     """`work(*arrays)`. If the rows are `separable`, one CPU device takes them in halves.
 
     XLA gives a batch of small products to one core, but runs independent operations at once.
     """
-    rows, devices = len(arrays[0]), jax.sharding.get_abstract_mesh().size
+    rows, devices = len(jax.tree.leaves(arrays)[0]), jax.sharding.get_abstract_mesh().size
     if not separable or xla.platform() != "cpu" or devices > 1 or rows < 2:
         return work(*arrays)
-    halves = zip(*(jnp.split(x, [rows // 2]) for x in arrays), strict=True)
-    return jnp.concatenate([work(*half) for half in halves])
-
-
-def over_past(read: Callable[..., Array], query: Array, *seen: Array) -> Array:
-    """`over_rows` for causal attention within a row, where a CPU skips most of the later keys.
-
-    Queries are `[B, T, H, d]`, keys and values `[B, G, T, d]`, and the masks `[B, T, T]`.
-    """
-    keys, values, *masks = seen
-    if xla.platform() != "cpu" or query.shape[1] < _LONG_ROW:
-        return over_rows(read, query, *seen, separable=True)
-    parts = []
-    for start, end in itertools.pairwise(np.linspace(0, query.shape[1], _PARTS + 1, dtype=int)):
-        past = keys[:, :, :end], values[:, :, :end], *(x[:, start:end, :end] for x in masks)
-        parts.append(read(query[:, start:end], *past))
-    return jnp.concatenate(parts, 1)
+    leaves, tree = jax.tree.flatten(arrays)
+    halves = zip(*(jnp.split(x, [rows // 2]) for x in leaves), strict=True)
+    return jnp.concatenate([work(*jax.tree.unflatten(tree, half)) for half in halves])
 
 
 def product(x: Array, kernel: Array) -> Array:

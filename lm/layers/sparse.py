@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -13,8 +14,11 @@ from lm.layers import fused, timeline
 from lm.layers.attention import Attention, View
 from lm.layers.context import Context
 from lm.layers.device import to_float32
-from lm.layers.timeline import Cache
+from lm.layers.tiles import Keys, Queries
+from lm.layers.timeline import Cache, Ring
 from lm.layers.weights import accepts_weights
+
+WIDEST_BAND = 128  # Up to this window, the scores of all queries are few enough to keep.
 
 
 class _SparseAttention(Attention):
@@ -44,17 +48,39 @@ class LocalAttention(_SparseAttention):
 
     def init_state(self, batch: int, width: int, capacity: int, dtype: DTypeLike) -> Cache:
         require(self.window > 0, f"The window must be at least 1, not {self.window}.")
-        return super().init_state(batch, width, min(capacity, self.window - 1), dtype)
+        if capacity in (0, timeline.CARRIED):
+            return super().init_state(batch, width, min(capacity, self.window - 1), dtype)
+        return Ring(*Attention.init_state(self, batch, width, min(capacity, self.window), dtype))
 
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
-        if (kernel := self._kernel(query, new, cache, ctx, self.window)) == "plain":
-            return super().mix(query, new, cache, ctx)
-        (query, new), restore = timeline.close_gaps((query, new), ctx.real)
-        ctx = ctx.replace(positions=new.positions)
-        return restore(fused.attend(kernel, query, new.keys, new.values, ctx, self.window)), cache
+        if not isinstance(cache, Ring):
+            return self._along_line(query, new, cache, ctx)
+        if query.shape[1] == 1:  # It takes the slot of the token that has left the window.
+            y, cache = self._through_cache(query, new, cache, ctx)
+            return y, Ring(*cache)
+        y, _ = self._along_line(query, new, cache.line(), ctx)
+        return y, Ring(*timeline.write(cache, new.swapped(), jnp.cumsum(ctx.starts, 1)))
 
     def views(self, query: Array, line: Cache, causal: bool) -> Sequence[View]:
         return [_band(query, line, self.window, causal)]
+
+    @nn.nowrap
+    def _along_line(
+        self, query: Array, new: Cache, history: Cache, ctx: Context
+    ) -> tuple[Array, Cache]:
+        kernel = self._kernel(query, new, history, ctx, self.window)
+        if kernel == "plain" and self.window <= WIDEST_BAND:
+            return super().mix(query, new, history, ctx)
+        (query, new), restore = timeline.close_gaps((query, new), ctx.real)
+        if kernel != "plain":
+            ctx = ctx.replace(positions=new.positions)
+            y = fused.attend(kernel, query, new.keys, new.values, ctx, self.window)
+            return restore(y), history
+        line, history = timeline.extend(history, new, ctx.real)
+        documents = line.positions - jnp.arange(line.positions.shape[1])
+        queries = Queries(query.swapaxes(1, 2), new.positions, documents[:, -query.shape[1] :])
+        keys, ctx = Keys(*line.swapped(), documents), ctx.replace(visible=None)
+        return restore(self._attend_to_all(queries, keys, ctx, self.window)), history
 
 
 @accepts_weights

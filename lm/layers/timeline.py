@@ -16,6 +16,9 @@ from lm.layers.device import pinned
 
 Tree = TypeVar("Tree")
 
+# The capacity of a state that training carries from batch to batch. Checkpoints hold its layout.
+CARRIED = 2**25
+
 
 class Cache(NamedTuple):
     """A chunk's keys and values are `[B, C, G, d]`, for G groups of heads.
@@ -32,19 +35,27 @@ class Cache(NamedTuple):
         return Cache(self.keys.swapaxes(1, 2), self.values.swapaxes(1, 2), self.positions)
 
 
+class Ring(Cache):
+    """A window's cache in decoding. It is `swapped`, and a token overwrites the oldest in place."""
+
+    def line(self) -> Cache:
+        order = jnp.argsort(self.positions, axis=1)
+        return Cache(*(take(x, order, True) for x in self.swapped()))
+
+
 def extend_cache(cache: Cache, new: Cache, documents: Array) -> tuple[Cache, Array, Cache]:
     """The keys that a chunk may see, the document of each, and the next cache."""
     if cache.positions.shape[1] == 0:
         return new, documents, cache
     if new.positions.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
-        cache = pinned(_write(cache, new, documents))
+        cache = pinned(write(cache, new, documents))
         return cache, documents, cache
     seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.
     key_documents = jnp.concatenate([jnp.zeros_like(cache.positions), documents], 1)
-    return seen, key_documents, _write(cache, new, documents)
+    return seen, key_documents, write(cache, new, documents)
 
 
-def _write(cache: Cache, new: Cache, documents: Array) -> Cache:
+def write(cache: Cache, new: Cache, documents: Array) -> Cache:
     """Keeps the last document's tokens, each in the slot of its position. A full cache wraps."""
     capacity = cache.positions.shape[1]
     current = jnp.where(documents == documents[:, -1:], new.positions, -1)

@@ -13,11 +13,11 @@ from lm.data.batches.parallel import ParallelBatch
 from lm.errors import require
 from lm.layers import State
 from lm.layers.losses import forward, with_layer_losses
+from lm.layers.timeline import CARRIED
 from lm.layers.weights import accepts_weights
 from lm.metrics.mean import Mean
 from lm.models import Decoder, ELMo, EncoderDecoder
 from lm.models.likelihood import Predictions, chunks_for, sum_in_chunks, target_logprobs
-from lm.models.networks import UNLIMITED
 
 SPARSE_CHUNKS = 8
 
@@ -45,7 +45,7 @@ class NextToken:
 
     def init(self, key: Array, batch: TokenBatch) -> tuple[Any, State]:
         params = self.model.init(key, batch.inputs, batch.positions)["params"]
-        return params, self.model.init_state(len(batch.inputs), UNLIMITED) if self.carry else None
+        return params, self.model.init_state(len(batch.inputs), CARRIED) if self.carry else None
 
     @with_layer_losses
     def loss(

@@ -130,7 +130,6 @@ def test_attention_in_blocks_gives_the_same_loss_and_gradients(monkeypatch, posi
         return jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(params))
 
     whole = results()
-    monkeypatch.setattr(attention, "LONGEST_AT_ONCE", 8)
-    monkeypatch.setattr(attention, "BLOCK", 4)
+    monkeypatch.setattr("lm.layers.tiles.ON_A_CPU", (8, 2))
     for ours, expected in zip(results(), whole, strict=True):
         np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)

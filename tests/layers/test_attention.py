@@ -30,6 +30,7 @@ from lm.layers import (
     StridedAttention,
     TopKBlockAttention,
 )
+from lm.layers.timeline import CARRIED
 
 # Longer than two of the groups in which local attention takes its queries.
 POSITIONS = layout(
@@ -89,6 +90,40 @@ def test_attention_equals_the_formula_on_each_document_alone(mixer, encoding, ca
 
     assert_close(y[POSITIONS >= 0], formulas.by_document(formula, x, POSITIONS))
     assert np.isfinite(y).all()  # A NaN on padding would reach the gradients.
+
+
+@pytest.mark.parametrize("case", ["local", "local both ways", "rotary"])
+def test_attention_in_tiles_equals_the_formula(case, monkeypatch):
+    monkeypatch.setattr("lm.layers.tiles.ON_A_CPU", (4, 1))
+    monkeypatch.setattr("lm.layers.sparse.WIDEST_BAND", 0)
+    test_attention_equals_the_formula_on_each_document_alone(*CASES[case])
+
+
+def test_dropout_in_tiles_is_the_same_in_the_backward_pass(monkeypatch):
+    monkeypatch.setattr("lm.layers.tiles.ON_A_CPU", (4, 1))
+    mixer, x, ctx = Attention(dropout=0.5, score_cap=2.0), normal(1, 9, WIDTH), Context(count(1, 9))
+    state = mixer.init_state(1, WIDTH, 0, x.dtype)
+    params, keys = random_params(mixer, x, state, ctx), {"dropout": jax.random.key(0)}
+
+    def total(params, train=True):
+        return mixer.apply({"params": params}, x, state, ctx.replace(train=train), rngs=keys)[
+            0
+        ].sum()
+
+    value, grads = jax.jit(jax.value_and_grad(total))(params)
+    # The output is linear in the values, so the gradient gives it back only under the same mask.
+    assert_close((grads["value"]["kernel"] * params["value"]["kernel"]).sum(), value, 1e-4)
+    assert abs(value - jax.jit(total, static_argnums=1)(params, False)) > 0.01
+
+
+def test_a_carried_window_is_its_latest_tokens_in_order_and_reads_as_one_pass():
+    mixer, x, positions = LocalAttention(window=5), normal(1, 16, WIDTH), count(1, 16)
+    whole, params = run_stack(stack := bare(mixer, Rotary()), x, positions)
+    state, step = stack.init_state(1, WIDTH, CARRIED, x.dtype), jax.jit(stack.apply)
+    for part in (slice(8), slice(8, 16)):
+        layers, state, _ = step({"params": params}, x[:, part], state, Context(positions[:, part]))
+        assert_close(layers[-1], whole[:, part])
+    assert state[0].keys.shape == (1, 4, 4, 4) and state[0].positions.tolist() == [[12, 13, 14, 15]]
 
 
 def test_top_k_skips_a_block_whose_beginning_was_never_read():

@@ -319,6 +319,6 @@ def test_each_choice_lowers_for_its_device(device, case, call, meshed):
 
 def test_a_cpu_skips_later_keys_and_changes_nothing(monkeypatch):
     whole = output_and_gradients("plain", 0, True)
-    monkeypatch.setattr("lm.layers.device._LONG_ROW", 8)
+    monkeypatch.setattr("lm.layers.tiles.ON_A_CPU", (8, 2))
     for ours, plain in zip(output_and_gradients("plain", 0, True), whole, strict=True):
         assert_close(ours, plain, 2e-4)

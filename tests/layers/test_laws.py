@@ -37,6 +37,12 @@ def test_every_causal_mixer_keeps_the_laws(mixer, positions):
     check_mixer(mixer, positions=positions)
 
 
+def test_a_wide_window_keeps_the_laws_in_tiles(monkeypatch):
+    monkeypatch.setattr("lm.layers.tiles.ON_A_CPU", (3, 2))
+    monkeypatch.setattr("lm.layers.sparse.WIDEST_BAND", 0)
+    check_mixer(LocalAttention(window=4, kv_heads=2), positions="rotary")
+
+
 class RunningSum(nn.Module):
     """Keeps the laws, unless it is given a fault. Its zero gain hides every fault at first."""
 

@@ -29,12 +29,21 @@ class _ByRole(NamedTuple):
         return self.given({}).update(updates, state, params)
 
 
+class Cooling(NamedTuple):
+    """A schedule whose rates before the step `cools_from` are the same in a longer run."""
+
+    rate: optax.Schedule
+    cools_from: int
+
+    def __call__(self, step: Any) -> Any:
+        return self.rate(step)
+
+
 class Optimizer(NamedTuple):
     """The step applies `schedule(step)` times the update of `rule`."""
 
     rule: Any  # Any optax optimizer, with a learning rate of 1.
     schedule: optax.Schedule
-    cools_from: int | None = None  # If the rates before this step are the same in a longer run.
 
     def rule_for(self, roles: Roles) -> optax.GradientTransformation:
         return self.rule.given(roles) if isinstance(self.rule, _ByRole) else self.rule
@@ -122,8 +131,11 @@ def make_optimizer(
         lambda step: decays[decay]((step - (falling - rising)) / max(steps - falling, 1)),
     ]
     share = optax.join_schedules(phases, [rising])
-    cools_from = falling if decay == "wsd" else None
-    return Optimizer(_ByRole(rule_for), lambda step: learning_rate * share(step), cools_from)
+
+    def rate(step: Any) -> Any:
+        return learning_rate * share(step)
+
+    return Optimizer(_ByRole(rule_for), Cooling(rate, falling) if decay == "wsd" else rate)
 
 
 def _muon(weight_decay: float, momentum: float, warmup: int) -> optax.GradientTransformation:

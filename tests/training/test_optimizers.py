@@ -78,7 +78,7 @@ def test_warmup_stable_decay_holds_its_rate_until_the_cooldown():
     optimizer = make_optimizer(10, learning_rate=2.0, warmup=0.2, decay="wsd", cooldown=0.4)
     rates = [float(optimizer.schedule(step)) for step in range(10)]
     assert rates == pytest.approx([1, 2, 2, 2, 2, 2, 2, 1.5, 1, 0.5])
-    assert optimizer.cools_from == 6
+    assert optimizer.schedule.cools_from == 6
 
 
 def test_cosine_decay_ends_on_its_final_share():

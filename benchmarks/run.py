@@ -28,6 +28,7 @@ BENCHMARKS = {
     "chat": "chat_tuning:rows",
     "dpo": "preferences:rows",
     "grpo": "grpo:rows",
+    "tokenize": "tokenizing:rows",
     "ngram": "kneser_ney:rows",
     "linear": "fasttext_linear:rows",
     "help": "commands:help_rows",

@@ -1,12 +1,16 @@
-"""GPT-2's smallest shape and GPT-3's optimizer, for ten billion tokens of your own corpus."""
+"""GPT-2's smallest shape and GPT-3's optimizer, for ten billion tokens of yours or of FineWeb."""
 
 from ml_collections import ConfigDict
 
+from lm.errors import require_choice
 from lm.experiment import base_config
 
 
-def get_config() -> ConfigDict:
+def get_config(variant: str = "") -> ConfigDict:
+    require_choice("variant", variant or "fineweb", ["fineweb"])
     config = base_config()
+    if variant:  # Of its 100 billion tokens, a run fetches what its steps need.
+        config.data.update(train="hf:HuggingFaceFW/fineweb:sample-100BT", text_field="text")
     config.data.context = 1024
     config.tokenizer.vocab_size = 50_257
     config.model.update(width=768, layers=12, positions="learned", norm="layer", norm_bias=True)

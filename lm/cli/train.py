@@ -42,7 +42,9 @@ def define_train(flags: FlagValues) -> None:
 def run_train(flags: FlagValues, arguments: list[str]) -> int:
     """Trains a model. The same command again resumes it. With no flags, it runs the demo."""
     overrides = config_overrides(flags, arguments)
-    workdir = flags.workdir or _default_workdir(flags.config, overrides.get("data.train", ""))
+    workdir = flags.workdir or _default_workdir(
+        flags.config, overrides.get("data.train") or "mix" * ("data.mix" in overrides)
+    )
     alone = flags.cluster is None and (flags.num_processes or 1) == 1
     config = set_up_process(flags.config, overrides, workdir, flags.trust_code, alone)
     if flags.dry_run:

@@ -20,7 +20,13 @@ MOVED = {
 # What a stored config means by a key that it lacks, where that is not the key's default. A key is
 # found by its section, such as "data", or by the name of the part that it is an argument of.
 BEFORE_KEY: dict[str, dict[str, Any]] = {
-    "data": {"former_reading": "unknown", "group_copies": False, "markers": "text"},
+    "data": {
+        "former_reading": "unknown",
+        "group_copies": False,
+        "markers": "text",
+        "weights": "",
+        "hub_tokens": 0,
+    },
     "lm.classical.classifiers.fit_linear": {"rivals": 0},
     "lm.kinds.language_model.LanguageModelling": {"join": False, "too_long": "drop"},
     "lm.kinds.sentence_encoder.Contrast": {"too_long": "cut"},

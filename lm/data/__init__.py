@@ -10,6 +10,7 @@ from lm.data.formats.files import encoded_as
 from lm.data.formats.records import read_records
 from lm.data.formats.texts import read_inputs
 from lm.data.labelled import Labelled, read_labelled
+from lm.data.overlap import find_overlap
 from lm.data.parallel import Pairs, read_pairs
 from lm.data.questions import Question, read_label_questions, read_questions
 from lm.data.store import TokenStore
@@ -32,6 +33,7 @@ __all__ = [
     "cut_passages",
     "encoded_as",
     "fetch_data_set",
+    "find_overlap",
     "read_inputs",
     "read_label_questions",
     "read_labelled",

@@ -1,5 +1,6 @@
 """Tokenizes a corpus once, and finds the result again by the hash of what made it."""
 
+import collections
 import contextlib
 import contextvars
 import hashlib
@@ -8,7 +9,9 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +20,17 @@ from etils import epath
 from lm import locks, storage
 from lm.data import store
 from lm.data.chunking import CHUNK_CHARACTERS
-from lm.data.corpus import Corpus
+from lm.data.corpus import Chunks, Corpus
+from lm.data.journal import journal
 from lm.data.store import TokenStore
 from lm.errors import Unavailable, UserError, require
 from lm.storage import PARTIAL_SUFFIX, cache_dir
-from lm.text.tokenizer import Tokenizer, end_to_end
+from lm.text.tokenizer import BulkEncoder, Tokenizer, end_to_end
 
 _log = logging.getLogger(__name__)
 
-_ANNOUNCED_BYTES = 10_000_000
+_LARGE_BYTES = 10_000_000
+_BULK_BYTES = 1 << 19  # At least 64 chunks, for as many cores.
 
 Sources = Sequence[storage.PathLike]  # The files that some tokens were made from.
 
@@ -49,10 +54,17 @@ def tokenize_corpus(
     name, run = key.hexdigest()[:32], _run_tokens.get()
 
     def write(folder: Path) -> None:
-        if corpus.summary.bytes * samples > _ANNOUNCED_BYTES:
-            _log.info("Tokenizing %s (%.0f MB).", corpus, corpus.summary.bytes / 1e6)
-        batches = _encode(corpus, tokenizer, sampling, samples, seed)
-        count = store.write_store(folder, batches, tokenizer.vocab_size)
+        encode = tokenizer.bulk_encoder()
+        with contextlib.ExitStack() as stack:
+            if corpus.summary.bytes * samples > _LARGE_BYTES:
+                _log.info("Tokenizing %s (%.0f MB).", corpus, corpus.summary.bytes / 1e6)
+                kept = journal(_entry(name).with_suffix(".journal"), corpus.files, encode)
+                encode = stack.enter_context(kept)
+            encode = _sampler(tokenizer, sampling, seed) if sampling else encode
+            batches = _encode(corpus, encode, tokenizer.eos_id, samples)
+            count = store.write_store(
+                folder, stack.enter_context(closing(batches)), tokenizer.vocab_size
+            )
         require(count, "The tokenizer finds no token in the corpus. Give another text.")
 
     return (run.find if run else _cached)(name, write, corpus.files)
@@ -208,18 +220,27 @@ def _build(directory: Path, write: Callable[[Path], None], sources: Sources) -> 
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def _sampler(tokenizer: Tokenizer, sampling: float, seed: int) -> BulkEncoder:
+    rng = np.random.default_rng(seed)
+    return lambda texts, _: end_to_end([tokenizer.sample(text, sampling, rng) for text in texts])
+
+
 def _encode(
-    corpus: Corpus, tokenizer: Tokenizer, sampling: float, samples: int, seed: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids, and the offsets in them where documents begin."""
-    rng, encode = np.random.default_rng(seed), tokenizer.bulk_encoder()
-    for _ in range(samples):
-        for texts, first, last in corpus.chunks_in_bulk():
-            if sampling:
-                ids, lengths = end_to_end([tokenizer.sample(text, sampling, rng) for text in texts])
-            else:
-                ids, lengths = encode(texts, first)
-            if corpus.split == "lines":
-                ids = np.insert(ids, lengths.cumsum()[np.array(last)], tokenizer.eos_id)
-                lengths = lengths + last
-            yield ids, (lengths.cumsum() - lengths)[np.array(first)]
+    corpus: Corpus, encode: BulkEncoder, eos_id: int, samples: int
+) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+    """Ids, and the offsets in them where documents begin. It reads on while a bulk is encoded."""
+
+    def encoded(bulk: Chunks) -> tuple[np.ndarray, np.ndarray]:
+        ids, lengths = encode(bulk.texts, bulk.first)
+        if corpus.split == "lines":
+            ids = np.insert(ids, lengths.cumsum()[np.array(bulk.last)], eos_id)
+            lengths = lengths + bulk.last
+        return ids, (lengths.cumsum() - lengths)[np.array(bulk.first)]
+
+    with ThreadPoolExecutor(1) as encoder:
+        ahead = collections.deque[Future[tuple[np.ndarray, np.ndarray]]]()
+        for bulk in (bulk for _ in range(samples) for bulk in corpus.chunks_in_bulk(_BULK_BYTES)):
+            ahead.append(encoder.submit(encoded, bulk))
+            if len(ahead) > 1:
+                yield ahead.popleft().result()
+        yield ahead.popleft().result()

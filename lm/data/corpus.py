@@ -83,6 +83,7 @@ class Corpus:
         are left out. With "only", no line end ends a document in a file that has `<|endoftext|>`;
         "auto" means that too if `split` is "auto". With "text" they are all text.
       encoding: That of a file that is not Unicode.
+      name: What messages call it, if not `source`.
     """
 
     def __init__(
@@ -92,11 +93,12 @@ class Corpus:
         text_field: str = "",
         markers: str = "auto",
         encoding: str = "",
+        name: str = "",
     ):
         require_choice("split", split, SPLITS)
         require_choice("markers", markers, MARKERS)
         self._source, self._split, self._text_field = source_names(source), split, text_field
-        self._name, self._markers = ", ".join(self._source), markers
+        self._name, self._markers = name or ", ".join(self._source), markers
         with encoded_as(encoding) as reading:  # The files are found later.
             self._encoding = reading.encoding
         self._apart_from: Corpus | None = None  # One that is known to have no copy of its text.
@@ -152,11 +154,11 @@ class Corpus:
         """The documents in order. A long one comes in pieces, cut before white space if any."""
         return (Chunk(text, first, last) for text, first, last, _ in self._parts())
 
-    def chunks_in_bulk(self) -> Iterator[Chunks]:
+    def chunks_in_bulk(self, max_bytes: int = _BATCH_BYTES) -> Iterator[Chunks]:
         """The same `chunks`, a bounded number at a time."""
         bulk, size = Chunks([], [], []), 0
         for text, first, last, _ in self._parts():
-            if size > _BATCH_BYTES:
+            if size > max_bytes:
                 yield bulk
                 bulk, size = Chunks([], [], []), 0
             bulk.texts.append(text)
@@ -337,6 +339,30 @@ class Corpus:
         elif marker and self.markers == "only":
             cut = chunking.whole_text
         return cut(chunking.cut_at_markers(blocks))
+
+
+class Joined(Corpus):
+    """Corpora that are read in one way, one after another."""
+
+    def __init__(self, corpora: Sequence[Corpus]):
+        super().__init__(list(map(str, corpora)), corpora[0].split, markers=corpora[0].markers)
+        self._corpora = corpora
+
+    def head(self, max_bytes: int) -> Corpus:
+        """An equal share of `max_bytes` from the beginning of each."""
+        return Joined([each.head(-(-max_bytes // len(self._corpora))) for each in self._corpora])
+
+    @property
+    def files(self) -> list[epath.Path]:
+        return [file for each in self._corpora for file in each.files]
+
+    @property
+    def _has_documents(self) -> bool:
+        return all(each._has_documents for each in self._corpora)
+
+    def _read(self) -> Iterator[Part]:
+        for each in self._corpora:
+            yield from each._parts()
 
 
 def _require_unchanged(file: _File) -> None:

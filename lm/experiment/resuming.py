@@ -28,7 +28,7 @@ _NOT_INHERITED = (
 _SETTLED = (
     *("train.steps", "train.epochs"),
     *("data.split", "data.markers", "data.text_field", "data.label_field"),
-    *("data.encoding", "data.former_reading"),
+    *("data.encoding", "data.former_reading", "data.hub_tokens"),
 )
 # Release 0.1 took a file that is not UTF-8 for one of these, and did not record which.
 _FORMER_ENCODINGS = (

@@ -1,6 +1,5 @@
 """From a config to a trained model: read the data, plan, record the run, and train."""
 
-import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from lm.config.overrides import with_settings
 from lm.config.sections import builtin_of, given_keys
 from lm.config.specs import flatten, plain
 from lm.data.cache import RunTokens
-from lm.data.formats.files import find_files
 from lm.errors import UserError, require
 from lm.experiment.assembly import (
     abstract_stepper,
@@ -28,11 +26,12 @@ from lm.experiment.configs import base_config
 from lm.experiment.dry_run import within_memory
 from lm.experiment.machine import warn_if_idle
 from lm.experiment.resuming import read_as_begun, resumed
+from lm.hub import pinned
 from lm.problem import Fitted, Plan, Setup, Splits, Start
-from lm.problem.corpora import PYTHON_DOCS, located
+from lm.problem.corpora import data_files
 from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
-from lm.saved.loading import load_trained, open_origin, pinned
+from lm.saved.loading import load_trained, open_origin
 from lm.tasks.frozen import fitted_to, forms_in, forms_of, parameter_count
 from lm.training import processes
 from lm.training.logs import Metrics, RunLog, show_progress
@@ -91,6 +90,11 @@ def read_data(
     config: ConfigDict, directory: RunDirectory | None = None
 ) -> tuple[ConfigDict, Splits[Any]]:
     """The problem's data, and a copy of `config` with the keys that the data settles."""
+    if config.data.mix:
+        is_given = config.data.train and "train" in given_keys(config.data)
+        require(not is_given, "data.mix stands in place of data.train. Leave one of them out.")
+        config = with_settings(config, {"data.train": ""})
+    require(config.data.mix or not config.data.weights, "data.weights are those of a data.mix.")
     problem, setup = build(config.problem), Setup.of(config)
     if problem.can_check_early(setup):  # A mistyped setting should not wait for a large corpus.
         abstract_stepper(config, vocab_size=256, steps=1)
@@ -193,13 +197,8 @@ def _begin(
 
 def _sources(config: ConfigDict) -> list[storage.PathLike]:
     """The files that a run learns from, and those models that are not on the Hub."""
-    names = [name for key in DATA_PATHS if (name := config[key]) not in ("", PYTHON_DOCS)]
     models = filter(None, (config.init, config.get("vectors"), config.distil.teacher))
-    files: list[storage.PathLike] = [p for p in map(storage.as_path, models) if p.exists()]
-    for name in names:
-        with contextlib.suppress(UserError):  # To a user's own problem, it may be no path.
-            files += find_files(located(name))
-    return files
+    return [*(p for p in map(storage.as_path, models) if p.exists()), *data_files(config.data)]
 
 
 def _follow(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> Resolved:

@@ -9,16 +9,15 @@ import logging
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 
 from lm.errors import UserError
+from lm.hub import cause_of, explained, failures, status_of
 from lm.pretrained.folder import ADAPTER_FILE, CONFIG_FILE, Folder
 from lm.pretrained.vocabularies import TEMPLATE_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
 from lm.pretrained.weights import INDEX_FILE, WEIGHTS_FILE
 from lm.storage import HUB
 
-# The second is the HTTP library's own, and which library that is depends on the release.
-_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError)
 _BESIDE_A_TOKENIZER = ("special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE)
 
 _log = logging.getLogger(__name__)
@@ -45,8 +44,8 @@ class HubFolder(Folder):
             return known
         try:
             hub.hf_hub_download(self._repository, file, revision=self.commit, dry_run=True)
-        except _FAILURES as error:
-            if _status(error) != 404:
+        except failures() as error:
+            if status_of(error) != 404:
                 raise self._explained(error, file) from error
             self._note_absence(file)
             return False
@@ -57,8 +56,8 @@ class HubFolder(Folder):
             return bool(known)
         try:  # Once, as the model can load without waiting for the Hub to come back.
             hub.get_hf_file_metadata(hub.hf_hub_url(self._repository, file, revision=self.commit))
-        except _FAILURES as error:
-            if _status(error) == 404:
+        except failures() as error:
+            if status_of(error) == 404:
                 self._note_absence(file)
             else:
                 self._answers = False
@@ -71,8 +70,8 @@ class HubFolder(Folder):
             return Path(
                 hub.hf_hub_download(self._repository, self.inside(file), revision=self._revision)
             )
-        except _FAILURES as error:
-            if _status(error) is None and not isinstance(error, errors.HFValidationError):
+        except failures() as error:
+            if status_of(error) is None and not isinstance(error, errors.HFValidationError):
                 # When it is a proxy that refuses, the client does not try its cache.
                 cached = hub.try_to_load_from_cache(self._repository, file, revision=self._revision)
                 if isinstance(cached, str):
@@ -87,7 +86,7 @@ class HubFolder(Folder):
             cached = hub.try_to_load_from_cache
             with contextlib.suppress(UserError, errors.HFValidationError):
                 was_seen = cached(self._repository, ADAPTER_FILE, revision=self._revision)
-                if isinstance(was_seen, str) or _status(error.__cause__ or error) == 404:
+                if isinstance(was_seen, str) or status_of(error.__cause__ or error) == 404:
                     return self.path(ADAPTER_FILE)
             raise
 
@@ -137,42 +136,12 @@ class HubFolder(Folder):
         return isinstance(cached, str)
 
     def _explained(self, error: BaseException, file: str) -> UserError:
-        status, error = _status(error), _cause(error)
-        log_in = "log in with `hf auth login`, or set HF_TOKEN"
-        if isinstance(error, errors.HFValidationError):
-            problem = "is not a model's name. Write hf:ORG/NAME, as in hf:openai-community/gpt2"
-        elif isinstance(error, errors.GatedRepoError):
-            page = f"{constants.ENDPOINT}/{self._repository}"
-            problem = f"is gated. Accept its terms at {page}, and then {log_in}"
-        elif isinstance(error, errors.RevisionNotFoundError):
-            problem = f"has no revision {self._revision}. Name a branch, a tag or a commit"
-        elif isinstance(error, errors.RemoteEntryNotFoundError):
+        if isinstance(cause_of(error), errors.RemoteEntryNotFoundError):
             return self.lacks(file)
-        elif status in (401, 404):  # The Hub does not tell a missing model from a private one.
-            problem = f"was not found on the Hub. Check the name. If it is private, {log_in}"
-        elif status == 403:
-            problem = f"is closed to you (HTTP 403). Check the name, and {log_in}"
-        elif isinstance(error, OSError) and not isinstance(error, ConnectionError) and error.errno:
-            problem = f"cannot be stored ({error}). Set HF_HOME to a writable folder with room"
-        else:
-            cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else error
-            state = (
-                f"is only partly in the cache, which has no {file} and no note that there is none"
-                if self.commit
-                else "is not in the cache"
+        if isinstance(cause_of(error), errors.HFValidationError):
+            return UserError(
+                f"{self} is not a model's name. Write hf:ORG/NAME, as in hf:openai-community/gpt2."
             )
-            problem = (
-                f"{state}, and the Hub at {constants.ENDPOINT} is unreachable "
-                f"({f'HTTP {status}' if status else cause}). Load it once with lm where the Hub "
-                "answers, or give a folder"
-            )
-        return UserError(f"{self} {problem}.")
-
-
-def _cause(error: BaseException) -> BaseException:
-    wrapped = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
-    return (wrapped and error.__cause__) or error
-
-
-def _status(error: BaseException) -> int | None:
-    return getattr(getattr(_cause(error), "response", None), "status_code", None)
+        partly = f"is only partly in the cache, which has no {file} and no note that there is none"
+        state = partly if self.commit else "is not in the cache"
+        return UserError(f"{self} {explained(error, self._repository, self._revision, state)}.")

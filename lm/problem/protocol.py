@@ -61,6 +61,7 @@ class Setup:
     distil: FrozenConfigDict
     context_is_set: bool = True  # By the user or an earlier start, so that data cannot raise it.
     lora_scale: float = 0.0  # What `lm.tasks.lora.attached` takes, or 0 with no adapters.
+    steps: int = 0  # 0 if the run's length follows from its data.
 
     @classmethod
     def of(cls, config: ConfigDict) -> Self:
@@ -76,6 +77,7 @@ class Setup:
             FrozenConfigDict(config.distil),
             "context" in given_keys(config.data),
             config.lora.alpha / config.lora.rank if config.lora.rank else 0.0,
+            config.train.steps,
         )
 
     @property

@@ -30,7 +30,8 @@ from lm.training.manifest import CheckpointFiles
 FORMAT = 1
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece", "numpy")
 DATA_PATHS = tuple(
-    f"data.{key}" for key in ("train", "valid", "train_targets", "valid_targets", "unlabelled")
+    f"data.{key}"
+    for key in ("train", "mix", "valid", "train_targets", "valid_targets", "unlabelled")
 )
 
 # These change how a run is carried out or watched, and not what it computes. The data's content is
@@ -53,7 +54,7 @@ _FREE_KEYS = (
 )
 
 _PARTS = {
-    "train": "training data (data.train)",
+    "train": "training data (data.train, or data.mix and its weights)",
     "valid": "validation data (data.valid)",
     "unlabelled": "unlabelled text (data.unlabelled)",
     "teacher": "teacher (distil.teacher)",

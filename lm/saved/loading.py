@@ -1,11 +1,10 @@
 """Opens any kind of model."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from etils import epath
@@ -18,6 +17,7 @@ from lm.config.specs import called
 from lm.config.trust import StoredName, require_sizes
 from lm.data.formats.vector_files import holds_vectors, read_vectors
 from lm.errors import UserError, require
+from lm.hub import pinned_commits
 from lm.inference import TextModel, WordVectors, mixture_of
 from lm.inference.text_model import common_markers
 from lm.saved.directory import RunDirectory
@@ -27,7 +27,6 @@ from lm.saved.weights import is_quantized, open_quantized, read_arrays, shapes_i
 from lm.storage import HUB
 from lm.training.manifest import CheckpointFiles, Damaged
 
-_commits = contextvars.ContextVar[dict[str, str]]("commits")
 FORMAT = 1
 MIXTURE_FILE = "mixture.json"
 COMPONENTS = "components"
@@ -105,16 +104,6 @@ def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
     return _open_run(directory, trust_code)
 
 
-@contextlib.contextmanager
-def pinned(commits: dict[str, str]) -> Iterator[None]:
-    """Within it, a model on the Hub opens at its commit in `commits`, or else adds it there."""
-    token = _commits.set(commits)
-    try:
-        yield
-    finally:
-        _commits.reset(token)
-
-
 def open_placed(model: storage.PathLike, trust_code: bool, placement: Placement) -> Stored:
     """`open_stored`, for a model that is to be run."""
     return dataclasses.replace(open_stored(model, trust_code), placement=placement)
@@ -138,7 +127,7 @@ def is_stored(model: storage.PathLike) -> bool:
 
 
 def _open_on_hub(name: str, open_model: Callable[[str], Stored]) -> Stored:
-    commits = _commits.get({})
+    commits = pinned_commits()
     stored = open_model(f"{name.partition('@')[0]}@{commits[name]}" if commits.get(name) else name)
     commits[name] = stored.commit
     return dataclasses.replace(stored, name=name)

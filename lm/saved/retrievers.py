@@ -10,9 +10,10 @@ from lm.classical.bm25 import require_language
 from lm.data import encoded_as
 from lm.data.documents import Reading
 from lm.errors import require
+from lm.hub import pinned
 from lm.inference.index import Hit, Index
 from lm.inference.retrieval import RERANK_TOP, Retriever
-from lm.saved.loading import load, pinned
+from lm.saved.loading import load
 from lm.saved.placement import MeshLike
 from lm.saved.vectors import load_embedder
 

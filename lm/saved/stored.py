@@ -25,6 +25,9 @@ Tree = Any
 
 DATA_DEFAULTS = {  # The section `data` of every config.
     **dict.fromkeys(("train", "valid", "train_targets", "valid_targets", "unlabelled"), ""),
+    "mix": "",
+    "weights": "",
+    "hub_tokens": 0,  # To fetch shards for. 0 is as many as `train.steps` take, and -1 is all.
     "split": "auto",
     "markers": "auto",
     "group_copies": True,

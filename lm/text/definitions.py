@@ -59,6 +59,13 @@ class Engine:
         ids: list[int] = self._library.encode(text, add_special_tokens=framed, **self._options).ids
         return ids
 
+    def encode_all(self, texts: list[str]) -> list[Sequence[int]]:
+        """On every core."""
+        # Before 1.0, `encode_batch` also works out each token's place in its text.
+        encode = self._library.encode_batch if self._options else self._library.encode_batch_fast
+        found = encode(texts, add_special_tokens=False, **self._options)
+        return [each.ids for each in found]
+
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         """The framed ids, and their token types."""
         texts = [(first, second)] if self._options else [first, second]  # As 1.x or 0.x takes them.

@@ -10,7 +10,16 @@ import numpy as np
 
 from lm import storage
 from lm.text.definitions import Engine, normalize_first, to_text
-from lm.text.tokenizer import BREAK, SPACE_MARK, PairFrame, Tokenizer, printable
+from lm.text.tokenizer import (
+    BREAK,
+    SPACE_MARK,
+    BulkEncoder,
+    PairFrame,
+    Tokenizer,
+    flattened,
+    prepare,
+    printable,
+)
 
 DEFINITION_FILE, GENERATION_FILE = "definition.json", "generation.json"
 
@@ -84,12 +93,27 @@ class ImportedTokenizer(Tokenizer):
         return self.id_of(self.roles[role]) if role in self.roles else None
 
     def encode_chunk(self, text: str, first: bool) -> np.ndarray:
-        if first:
-            return self.encode(text)
+        return self.bulk_encoder()([text], [first])[0]
+
+    def bulk_encoder(self) -> BulkEncoder:
         # Whatever marks a text's beginning falls on a stand-in for the earlier chunks.
-        earlier = "a" if text[:1].isspace() else "\n"
-        head, ids = self.encode(earlier), self.encode(earlier + text)
-        return ids[len(head) :] if np.array_equal(ids[: len(head)], head) else self.encode(text)
+        heads = {"": []} | {earlier: self._engine.encode(earlier) for earlier in ("a", "\n")}
+        specials = list(self.special_ids - {self.unk_id})
+
+        def encode(texts: Sequence[str], firsts: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
+            each = zip(texts, firsts, strict=True)
+            before = ["" if first else "a" if text[:1].isspace() else "\n" for text, first in each]
+            whole = [prepare(a + b, self.lowercase) for a, b in zip(before, texts, strict=True)]
+            found = self._engine.encode_all(whole)
+            for index, earlier in enumerate(before):
+                if head := heads[earlier]:
+                    ids, size = found[index], len(head)
+                    found[index] = ids[size:] if ids[:size] == head else self.encode(texts[index])
+            flat, lengths = flattened(found)
+            has_specials = np.isin(flat, specials).any()
+            return flattened(list(map(self._spelt, found))) if has_specials else (flat, lengths)
+
+        return encode
 
     def piece(self, id: int) -> str:
         token = self._engine.token_of(int(id))
@@ -142,8 +166,10 @@ class ImportedTokenizer(Tokenizer):
             "settings": {name: getattr(self, name) for name in names} | self._published,
         }
 
-    def _encode(self, text: str) -> list[int]:
-        ids = self._engine.encode(text)
+    def _encode(self, text: str) -> Sequence[int]:
+        return self._spelt(self._engine.encode(text))
+
+    def _spelt(self, ids: Sequence[int]) -> Sequence[int]:
         # A unigram model lists `</s>` among its ordinary pieces, and so finds it all the same.
         found = self.special_ids.intersection(ids) - {self.unk_id}
         if not found:

@@ -13,7 +13,7 @@ from lm.errors import require
 from lm.text.tokenizer import BOS, EOS, SPECIALS, BulkEncoder, Tokenizer, prepare, printable
 
 # Kana and Chinese characters. They have no spaces between words, so each stands alone.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _LONG = 16  # Bytes. Only a shorter word is found in the cache.
 _MAX_BITS = 22
 # For each size up to 8: 0xFF, which UTF-8 never holds, in the bytes that a word does not reach.
@@ -28,11 +28,15 @@ def split_terms(text: str) -> list[str]:
 
 
 @functools.cache
-def _word() -> re.Pattern[str]:
-    # `\w` lacks the combining marks, which are the vowels of Hindi and Thai.
+def letters() -> str:
+    """A pattern for a run of them. `\\w` lacks combining marks, the vowels of Hindi and Thai."""
     marks = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c)[0] == "M")
-    letters = f"(?:[^\\W{_UNSPACED}]|[{marks}])+"
-    return re.compile(f"{letters}(?:'{letters})?|\\S")
+    return f"(?:[^\\W{UNSPACED}]|[{marks}])+"
+
+
+@functools.cache
+def _word() -> re.Pattern[str]:
+    return re.compile(f"{letters()}(?:'{letters()})?|\\S")
 
 
 class WordCache:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import sentencepiece
 from lm import storage
 from lm.errors import require
 from lm.text import regularisation
-from lm.text.tokenizer import SPACE_MARK, Tokenizer, prepare, printable
+from lm.text.tokenizer import SPACE_MARK, BulkEncoder, Tokenizer, flattened, prepare, printable
 
 MODEL_FILE = "tokenizer.model"
 
@@ -38,6 +39,17 @@ class SubwordTokenizer(Tokenizer):
     def piece(self, id: int) -> str:
         id = int(id)
         return printable(self._texts[id]) if id in self._texts else self._processor.id_to_piece(id)
+
+    def bulk_encoder(self) -> BulkEncoder:
+        def encode(texts: Sequence[str], _: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
+            ready = [prepare(text, self.lowercase) for text in texts]
+            found = self._processor.encode(ready, num_threads=-1)  # On every core.
+            for index, text in enumerate(ready):
+                if SPACE_MARK in text:
+                    found[index] = self._encode(text)
+            return flattened(found)
+
+        return encode
 
     def sample(self, text: str, strength: float, rng: np.random.Generator) -> np.ndarray:
         require(0 <= strength <= 1, f"The sampling strength must be from 0 to 1, not {strength}.")

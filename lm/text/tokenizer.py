@@ -4,6 +4,7 @@ import abc
 import copy
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -283,6 +284,12 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 def end_to_end(sequences: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Their ids as one array, and their lengths."""
     return np.concatenate(sequences), np.array(list(map(len, sequences)))
+
+
+def flattened(lists: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """`end_to_end` for lists, without an array for each."""
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    return np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum()), lengths
 
 
 def prepare(text: str, lowercase: bool) -> str:

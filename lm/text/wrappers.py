@@ -9,7 +9,7 @@ import numpy as np
 
 from lm import storage
 from lm.text.imported import ImportedTokenizer
-from lm.text.tokenizer import Tokenizer
+from lm.text.tokenizer import BulkEncoder, Tokenizer
 
 MASK = "<mask>"
 _NAME = "<extra_id_{}>"
@@ -44,6 +44,9 @@ class WithMask(_Extended):
 
     def _description(self) -> dict[str, Any]:
         return self.inner._description() | {"mask": True}
+
+    def bulk_encoder(self) -> BulkEncoder:
+        return self.inner.bulk_encoder()
 
     def _encode(self, text: str) -> np.ndarray:
         return self.inner.encode(text)

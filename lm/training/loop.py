@@ -229,11 +229,17 @@ class _Attempt:
         self.manager.checkpoints.wait(block=False)
 
     def _validate(self, state: TrainState) -> dict[str, float]:
-        if self.valid is None:
-            return {}
-        cursors = range(len(self.valid))[: self.options.eval_batches or None]
+        if not (parts := getattr(self.valid, "parts", None)):
+            return {} if self.valid is None else self._measure(state, self.valid)
+        each = {name: self._measure(state, part) for name, part in parts.items()}
+        keys = next(iter(each.values()))
+        means = {key: float(np.mean([scores[key] for scores in each.values()])) for key in keys}
+        return means | {f"valid_loss/{name}": scores["valid_loss"] for name, scores in each.items()}
+
+    def _measure(self, state: TrainState, valid: FiniteBatches) -> dict[str, float]:
+        cursors = range(len(valid))[: self.options.eval_batches or None]
         carry, totals = self.stepper.first_carry, dict[str, Mean]()
-        for cursor, prompts in zip(cursors, self._feed(self.valid, cursors, 0), strict=True):
+        for cursor, prompts in zip(cursors, self._feed(valid, cursors, 0), strict=True):
             batch, rolled = self._roll_out(state, prompts, cursor)
             metrics, carry = self.stepper.validate(state.params, carry, batch)
             for name, (total, weight) in (rolled | jax.device_get(metrics)).items():
@@ -290,7 +296,9 @@ class _Attempt:
             "share_of_peak": self.flops / self.seconds / total_peak_flops(),
         }
         self.tokens = self.flops = self.seconds = 0.0
-        return self.progress.take_row(report) | speed
+        cursor = self.progress.cursor(self.progress.step)
+        read = self.data.figures(cursor) if hasattr(self.data, "figures") else {}
+        return self.progress.take_row(report) | speed | read
 
     def _log_row(self, row: Metrics) -> None:
         for sink in self.sinks:

@@ -30,6 +30,8 @@ class Task(Protocol):
 
 
 class Batches(Protocol):
+    """It may have a method `figures(cursor)`, whose numbers join each row of the log."""
+
     @property
     def batch_size(self) -> int: ...
 
@@ -44,7 +46,11 @@ class Batches(Protocol):
 
 
 class FiniteBatches(Batches, Sized, Protocol):
-    """`len(self)` batches that hold each example once, and then padding of weight 0."""
+    """`len(self)` batches that hold each example once, and then padding of weight 0.
+
+    It may have `parts`, which are `FiniteBatches` by name. Validation then measures each, and
+    gives the plain mean over them.
+    """
 
 
 class Rollout(Protocol):

@@ -153,6 +153,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, unit, count
     if "\n" in unit:  # Tracing is slow for each line, so shrink the buffers and not the ratio.
         monkeypatch.setattr("lm.data.formats.compression.BLOCK_BYTES", 4096)
         monkeypatch.setattr("lm.data.corpus._BATCH_BYTES", 4096)
+        monkeypatch.setattr("lm.data.cache._BULK_BYTES", 4096)
         monkeypatch.setattr("lm.data.chunking._HEAD_CHARACTERS", 4096)
         monkeypatch.setattr("lm.data.copies._BATCH_DOCUMENTS", 512)
     monkeypatch.setattr("lm.data.corpus._REMEMBERED_BYTES", 0)  # A smaller corpus is held whole.

@@ -20,6 +20,7 @@ from typing import IO
 from etils import epath
 
 from lm.data.formats.compression import broken, decompress, plain_name
+from lm.data.formats.hub import HubSplit, is_on_hub
 from lm.data.formats.own_outputs import is_own_output
 from lm.errors import UserError, require
 from lm.storage import PARTIAL_SUFFIX, PathLike, as_path, children, is_remote
@@ -185,6 +186,8 @@ def _names(source: Source) -> list[str]:
 def _find(name: str) -> list[File]:
     if name == "-":
         return [File(None)]
+    if is_on_hub(name):
+        return [File(epath.Path(shard)) for shard in HubSplit.named(name).fetch()]
     base = path = as_path(name)
     if path.is_dir():
         found = set(_files_under(path))

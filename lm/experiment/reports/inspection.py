@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from lm import storage
 from lm.config.overrides import with_settings
 from lm.config.specs import completed, from_plain, plain
+from lm.data.formats.hub import is_on_hub
 from lm.errors import UserError, require
 from lm.experiment.configs import base_config
 from lm.experiment.reports.studies import Run
 from lm.experiment.resuming import read_as_begun
+from lm.hub import pinned
 from lm.kinds import show_for
 from lm.problem import Setup
+from lm.problem.corpora import data_names
 from lm.problem.panels import Inspected
 from lm.readable import harmless
-from lm.saved.directory import DATA_PATHS, RunDirectory
+from lm.saved.directory import RunDirectory
 from lm.saved.loading import open_stored
 from lm.saved.placement import as_trained
 from lm.saved.stored import Stored
@@ -79,13 +82,14 @@ def open_inspected(directory: RunDirectory, trust_code: bool) -> Inspected:
 
 def with_data(run: Inspected, directory: RunDirectory) -> Inspected:
     """Only what the run was validated on, so that no other file's text can get into a page."""
-    names = [run.setup.data.get(key.removeprefix("data."), "") for key in DATA_PATHS]
     require(
-        storage.is_remote(directory.path) or not any(storage.is_remote(str(n)) for n in names),
-        "It is in a bucket, and the report of a local run does not use the network.",
+        storage.is_remote(directory.path)
+        or not any(storage.is_remote(n) or is_on_hub(n) for n in data_names(run.setup.data)),
+        "It is in a bucket or on the Hub, and the report of a local run does not use the network.",
     )
     try:
-        data, _ = read_as_begun(run.problem, run.setup, directory.read()["data"])
+        with pinned(directory.commits()):
+            data, _ = read_as_begun(run.problem, run.setup, directory.read()["data"])
         digest = data.digests.get("valid")
     except UserError as error:
         raise UserError(f"The data cannot be read from here: {error}") from error

@@ -1,6 +1,5 @@
 """Puts the page together, and writes it."""
 
-import contextlib
 import datetime
 import os
 import re
@@ -11,16 +10,13 @@ import jinja2
 
 import lm
 from lm import storage
-from lm.config.specs import flatten
-from lm.data.formats.files import find_files
-from lm.errors import UserError, require
+from lm.errors import require
 from lm.experiment.reports import overview
 from lm.experiment.reports.curves import AXES, measured_curves, training_curves
 from lm.experiment.reports.inspection import inspect_run
 from lm.experiment.reports.studies import COLOURS, Run, Study, best_first, find_studies
-from lm.problem.corpora import PYTHON_DOCS, located
+from lm.problem.corpora import data_files
 from lm.readable import excerpt, harmless
-from lm.saved.directory import DATA_PATHS
 from lm.ui.panels import Figures, Note, Panel, counted
 
 MODELS = 6
@@ -57,20 +53,12 @@ def report(
         wanted = list(_worth_a_look(study)) if models else []
         looks = [Look(run, inspect_run(run, trust_code)) for run in wanted[:left]]
         left -= len(looks)
-        quoted += [file for look in looks for file in _data_files(look.run)]
+        quoted += [file for look in looks for file in data_files(look.run.record.config["data"])]
         sections.append(_section(study, looks) | {"unseen": wanted[len(looks) :]})
     with storage.output_file(output, ours=_OURS) as file:
         if quoted:
             storage.keep_private(file.name, quoted)
         file.write(_render(sections).encode())
-
-
-def _data_files(run: Run) -> Iterator[storage.PathLike]:
-    """A page that shows a model quotes from these."""
-    settings = flatten(run.record.config)
-    for name in {str(settings.get(key, "")) for key in DATA_PATHS} - {"", PYTHON_DOCS}:
-        with contextlib.suppress(UserError):
-            yield from [name] if storage.is_remote(name) else find_files(located(name))
 
 
 def _worth_a_look(study: Study) -> Iterator[Run]:

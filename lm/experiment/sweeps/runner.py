@@ -32,9 +32,10 @@ from lm.experiment.sweeps.checks import (
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, Entry, Outcome, SweepDirectory
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import Table, tabulate
+from lm.hub import pinned
 from lm.problem.protocol import VALID_LOSS, Measurement, Problem, Setup
 from lm.saved.directory import DATA_PATHS, Record, RunDirectory, read_record
-from lm.saved.loading import load, load_trained, pinned
+from lm.saved.loading import load, load_trained
 from lm.training import Checkpoints
 from lm.training.processes import StopRequest, run_lock
 

@@ -12,7 +12,7 @@ from lm.data.chats import holds_chats, read_chats
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, holds_responses, read_responses
 from lm.errors import UserError
-from lm.problem.corpora import PYTHON_DOCS, located
+from lm.problem.corpora import PYTHON_DOCS, first_of
 from lm.problem.limits import make_room, position_limit
 from lm.problem.protocol import Plan, Setup, Splits, Start
 from lm.saved.loading import open_origin
@@ -26,7 +26,7 @@ def has_chats(setup: Setup) -> bool:
     data = setup.data
     if data.train in ("", PYTHON_DOCS) or data.train_targets or not setup.is_neural:
         return False
-    return holds_chats(located(data.train), data.text_field, data.label_field, bool(setup.init))
+    return holds_chats(first_of(data.train), data.text_field, data.label_field, bool(setup.init))
 
 
 def read(data: Source, targets: Source | None, text_field: str, label_field: str) -> Pairs:
@@ -75,12 +75,12 @@ def example(setup: Setup) -> list[tuple[str, bool]]:
     with contextlib.suppress(UserError):  # A dry run needs no data, which may be elsewhere.
         is_chat = has_chats(setup)
         is_pair = data.train not in ("", PYTHON_DOCS) and bool(data.label_field or not any(fields))
-        is_pair = is_pair and holds_responses(located(data.train), *fields)
+        is_pair = is_pair and holds_responses(first_of(data.train), *fields)
     if not (is_chat or is_pair):
         return []
     tokenizer = open_origin(setup.init, trust_code=False).tokenizer if setup.init else None
     tokenizer = tokenizer or ByteTokenizer()
-    ids, mask = next(encode_responses(tokenizer, read(located(data.train), None, *fields)))
+    ids, mask = next(encode_responses(tokenizer, read(first_of(data.train), None, *fields)))
 
     def spelt(ids: list[int]) -> str:
         runs = itertools.groupby(ids, tokenizer.special_ids.__contains__)

@@ -11,6 +11,7 @@ from lm.classical import NGram, fit_ngram
 from lm.config import build
 from lm.data import Corpus, TokenBatch, TrainingWindows, ValidationWindows
 from lm.data.batches.examples import document_batches
+from lm.data.batches.mixed import MixedValidation, MixedWindows
 from lm.data.batches.responses import cut_exchange, encode_exchange, response_batches
 from lm.data.chats import Chats
 from lm.data.parallel import Pairs, holds_responses, read_responses
@@ -18,12 +19,13 @@ from lm.errors import UserError, require
 from lm.inference import LanguageModel, TextModel, evaluate, generate
 from lm.kinds.language_model import chat
 from lm.kinds.language_model.compare import NEGLIGIBLE, information_lost
+from lm.problem import mixtures
 from lm.problem.corpora import (
     PYTHON_DOCS,
     Corpora,
     Tokens,
+    first_of,
     is_large,
-    located,
     new_tokenizer,
     open_corpora,
     open_parallel,
@@ -81,6 +83,8 @@ class LanguageModelling(Problem):
         else:
             require(not setup.init, "A counted model cannot start from another. Leave out init.")
             require(not setup.tokenizer.sampling, "Sampling distorts counts. Leave it at 0.")
+        if setup.data.mix:
+            return mixtures.read(setup)
         has_chats = chat.has_chats(setup)
         if not (has_chats or _has_pairs(setup.data)):
             return open_corpora(setup)
@@ -98,7 +102,9 @@ class LanguageModelling(Problem):
         if setup.distil.teacher:
             teacher = teachers.language_teacher(setup, self, tokenizer)
             tokenizer = tokenizer or teacher.tokenizer
-        if isinstance(data, Corpora):
+        if isinstance(data, mixtures.Mixed):
+            plan = _on_mixture(setup, data, mixtures.tokenize_sources(setup, data, tokenizer))
+        elif isinstance(data, Corpora):
             plan = _on_text(setup, data, tokenize(setup, data, tokenizer))
         else:
             tokenizer = tokenizer or new_tokenizer(setup, data.train.sources + data.train.targets)
@@ -214,7 +220,7 @@ def _has_pairs(data: FrozenConfigDict) -> bool:
     if data.train_targets or data.label_field:
         return True
     may_tell = data.train not in ("", PYTHON_DOCS) and not data.text_field
-    return may_tell and holds_responses(located(data.train))
+    return may_tell and holds_responses(first_of(data.train))
 
 
 def _responses_summary(model: TextModel, valid: Pairs, limit: int) -> Summary:
@@ -254,6 +260,26 @@ def _on_text(setup: Setup, corpora: Corpora, tokens: Tokens) -> Plan:
     restart_every = RESTART_EVERY if data.split == "file" else 0
     windows = TrainingWindows(*shape, data.carry, setup.seed, restart_every)
     return Plan(task, windows, valid, tokens.per_epoch / (rows * data.context), tokens.tokenizer)
+
+
+def _on_mixture(setup: Setup, mixed: mixtures.Mixed, tokens: list[Tokens]) -> Plan:
+    data, rows, tokenizer = setup.data, setup.batch_size, tokens[0].tokenizer
+    together = tokens[0]._replace(per_epoch=sum(each.per_epoch for each in tokens))
+    require_a_batch(mixed, together, rows, data.context)
+    packed = any(len(each.train.starts) > 1 or len(each.valid.starts) > 1 for each in tokens)
+    shape = tokenizer.bos_id, rows, data.context, data.carry
+    windows = MixedWindows(
+        mixed.mix,
+        [each.train for each in tokens],
+        *shape,
+        setup.seed,
+        restart_every=RESTART_EVERY if data.split == "file" or data.carry else 0,
+        samples=len(tokens[0].train) // tokens[0].per_epoch,
+    )
+    parts = [ValidationWindows(each.valid, *shape) for each in tokens]
+    valid = MixedValidation(dict(zip(mixed.mix.names, parts, strict=True)))
+    task, epoch = _task(setup, tokenizer, data.carry, packed), together.per_epoch / rows
+    return Plan(task, windows, parts[0] if data.valid else valid, epoch / data.context, tokenizer)
 
 
 class TwoWayModelling(LanguageModelling):

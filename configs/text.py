@@ -8,9 +8,9 @@ from lm.classical import fit_ngram
 from lm.config import spec
 from lm.errors import require_choice
 from lm.experiment import base_config, if_pretrained
-from lm.layers import LSTM, MLP, RNN, Attention, Convolution, LocalAttention, Window
+from lm.layers import LSTM, MLP, RNN, Attention, Convolution, Experts, LocalAttention, Window
 
-FAMILIES = ("transformer", "lstm", "rnn", "cnn", "feedforward", "hybrid", "ngram")
+FAMILIES = ("transformer", "lstm", "rnn", "cnn", "feedforward", "hybrid", "moe", "ngram")
 
 # A rate that suits new weights would wreck trained ones. The work is what two cores do in minutes.
 FINE_TUNING = {
@@ -67,6 +67,12 @@ def get_config(family: str = "transformer") -> ConfigDict:
         model.dropout = 0.05
         config.optimizer.update(learning_rate=0.012, weight_decay=0.5)
         config.train.update(batch_size=8, eval_every=200, eval_batches=40)
+    elif family == "moe":
+        # As many active parameters as the Transformer, in a form that `lm export` can write.
+        model.mixer = spec(Attention, **attention)
+        model.mlp = spec(Experts, ratio=1.0, activation="silu", gated=True, zero_init=True)
+        model.output_bias = False
+        config.optimizer.update(learning_rate=0.012, weight_decay=0.5)
     elif family == "hybrid":
         model.mixer = {"lstm": spec(LSTM), "local": spec(LocalAttention, **attention)}
         model.update(pattern="lstm,local", layers=2)

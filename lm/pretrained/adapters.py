@@ -13,13 +13,20 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
-from flax import traverse_util
 
 from lm import storage
 from lm.errors import UserError, require, require_finite
 from lm.pretrained.family import Architecture, Config, Family, Malformed, Task, Unsupported, expect
 from lm.pretrained.folder import ADAPTER_FILE, Folder
-from lm.pretrained.weights import Slice, Tree, is_float, open_files, places_of, plain_name
+from lm.pretrained.weights import (
+    Slice,
+    Tree,
+    is_float,
+    open_files,
+    places_of,
+    plain_name,
+    unstacked,
+)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -185,7 +192,7 @@ def adapter_of(
 
     A head is saved whole, as `params` has it. Of the rest of `params`, only the shapes are read.
     """
-    task, own = architecture.task, traverse_util.flatten_dict(factors, sep="/")
+    task, own = architecture.task, unstacked(factors)
     if task not in _TASKS.values():
         raise UserError("peft has no task for a masked language model. Leave out --format.")
     tensors, ranks, heads = {}, {}, set()

@@ -87,9 +87,10 @@ class Family:
     network: A config -> the `spec` of our network.
     config: Our network -> the nearest config. It fits if `network` gives that network back.
     mixers, mlps: The classes of those that `config` can be given.
-    weights: Our name -> theirs, of a layer or of one array. `{}` stands for a block's number.
-      Several of ours with one name of theirs lie side by side, in this order. `gated_up` is
-      `up` in an MLP that has a gate.
+    weights: Our name -> theirs, of a layer or of one array. `{}` stands for a block's number,
+      and then an expert's. Several of ours with one name of theirs lie side by side, in this
+      order. `gated_up` is `up` in an MLP that has a gate.
+    respelled: A file's tensors by name -> the same weights, as `weights` names them.
     by_head: A pattern for their tensors in which ours take turns, head by head, instead.
     heads: One model's number of heads, which `sized` fills in.
     prefix: What their names start with under a head, and not without one.
@@ -109,6 +110,7 @@ class Family:
     mixers: tuple[type, ...] = (Attention,)
     mlps: tuple[type, ...] = (MLP,)
     weights: Mapping[str, str]
+    respelled: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
     by_head: str = "(?!)"
     heads: int = 1
     prefix: str = ""

@@ -20,6 +20,7 @@ from lm.models import Headed
 from lm.pretrained.adapters import Adapter
 from lm.pretrained.bart import BART
 from lm.pretrained.bert import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
+from lm.pretrained.experts import MIXTRAL, QWEN3_MOE
 from lm.pretrained.family import (
     Architecture,
     Config,
@@ -44,6 +45,7 @@ from lm.pretrained.weights import Tree, has_weights, open_tensors, read_weights,
 
 WRITTEN = (  # A network is written as the first that fits it.
     *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, OLMO2, GEMMA2, GEMMA3_TEXT, GPT_NEOX),
+    *(MIXTRAL, QWEN3_MOE),
     *(BERT, ROBERTA, DISTILBERT, MODERNBERT, T5, BART),
 )
 # Each of these computes what one of the others does, and is written as that.
@@ -95,7 +97,7 @@ def read_pretrained(model: storage.PathLike, may_be_bare: bool = False) -> Pretr
         lowercase = sentences is not None and sentences.lowercase
         reading = holder(TOKENIZER_FILE), family, config, generation, lowercase
         tokenizer: Any = None if is_bare else read_tokenizer(*reading)
-    tensors = {} if is_bare else open_tensors(folder)
+    tensors = {} if is_bare else family.respelled(open_tensors(folder))
     if adapter:
         with _naming(named):
             tensors = adapter.applied(tensors, family, architecture.task)

@@ -4,6 +4,7 @@ Only the part of a file that is asked for is read. NumPy reads bfloat16 because 
 taught it that type.
 """
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,7 +29,7 @@ Slice = Any  # What `safe_open(...).get_slice` gives. The library does not expor
 Tree = dict[str, Any]
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
-_NUMBER = re.compile(r"(?<=layer_)\d+")
+_NUMBER = re.compile(r"(?<=layer_)\d+|(?<=expert_)\d+")
 _MOST_LISTED = 6
 
 
@@ -76,6 +77,59 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[()], dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Stack(Tensor):
+    """A layer's experts, which they store one by one. `stored` is the first of them."""
+
+    matrices: tuple[Tensor, ...] = ()
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
+        first, *rest = (index if isinstance(index, tuple) else (index,)) or (slice(None),)
+        return np.stack([matrix[tuple(rest)] for matrix in self.matrices[first]])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Expert:
+    """One matrix of a stack, which may be on disk, or only a shape."""
+
+    stack: Any
+    number: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stack.shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.stack[self.number : self.number + 1, :, :][0], dtype)
+
+
+def unstacked(tree: Tree) -> dict[str, Any]:
+    """Each leaf by its path. The matrices of a stack `mlp/up` are `mlp/expert_0/up` and so on."""
+    leaves = {}
+    for path, x in traverse_util.flatten_dict(tree, sep="/").items():
+        if "/mlp/" in path and len(x.shape) == 3:
+            for number in range(x.shape[0]):
+                leaves[path.replace("/mlp/", f"/mlp/expert_{number}/")] = _Expert(x, number)
+        else:
+            leaves[path] = x
+    return leaves
+
+
+def _stacked(leaves: Mapping[str, Any]) -> Tree:
+    """Undoes `unstacked`, for `Tensor`s."""
+    groups = collections.defaultdict(list)
+    for path in sorted(leaves, key=lambda path: list(map(int, _NUMBER.findall(path)))):
+        groups[re.sub(r"expert_\d+/", "", path)].append(leaves[path])
+    whole = {
+        path: x
+        if path in leaves
+        else _Stack(x.name, x.stored, (len(others) + 1, *x.shape), matrices=(x, *others))
+        for path, (x, *others) in groups.items()
+    }
+    tree: Tree = traverse_util.unflatten_dict(whole, sep="/")
+    return tree
 
 
 def open_tensors(folder: Folder) -> dict[str, Slice]:
@@ -220,8 +274,7 @@ def read_weights(
     faults = {"Missing": missing, "Extra": extra, "Misshapen": misshapen}
     if any(faults.values()):
         raise UserError(" ".join(f"{kind}: {_listed(n)}." for kind, n in faults.items() if n))
-    tree: Tree = traverse_util.unflatten_dict(leaves, sep="/")
-    return tree
+    return _stacked(leaves)
 
 
 def named_weights(
@@ -237,7 +290,7 @@ def places_of(tree: Tree, family: Family, architecture: Architecture) -> dict[st
     table = {**family.weights, **{f"head/{our}": n for our, n in architecture.weights.items()}}
     order = {ours: index for index, ours in enumerate(table)}
     found = []
-    leaves = traverse_util.flatten_dict(tree, sep="/")
+    leaves = unstacked(tree)
     if any("/gate/" in path for path in leaves):
         table |= {
             ours.replace("gated_", ""): name for ours, name in table.items() if "gated_" in ours

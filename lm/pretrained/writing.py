@@ -39,7 +39,7 @@ from lm.text.imported import ImportedTokenizer
 SHARD_BYTES = 2 * 10**9  # About this much is in memory, twice, while a file is written.
 # These change how a model is trained or run, and not the function that it computes.
 _INCIDENTAL = {"parent", "name", "dropout", "locked_dropout", "word_dropout", "embedding_std"}
-_INCIDENTAL |= {"zero_init", "remat", "scan", "dtype", "kernel", "chunk", "outputs"}
+_INCIDENTAL |= {"zero_init", "remat", "scan", "dtype", "kernel", "chunk", "outputs", "balance"}
 _AS_IT_IS = "To move or share it as it is, copy its directory, which is self-contained."
 
 _log = logging.getLogger(__name__)
@@ -294,6 +294,10 @@ def _network_settings(network: Any) -> dict[str, Any]:
     settings |= _settings(network.clone(**parts), "model")
     if "model.mlp.ratio" in settings:
         settings["model.mlp.ratio"] = inner_width(network) / network.width
+    if "model.mlp.gates" in settings:
+        settings["model.mlp.gates"] = (
+            "renormalized" if network.mlp.renormalizes else "probabilities"
+        )
     settings["model.norm_bias"] &= network.norm == "layer"
     return settings
 

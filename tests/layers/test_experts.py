@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from lm.errors import UserError
-from lm.layers import Context
-from lm.layers.experts import Experts
+from lm.layers import Context, Experts
 from lm.layers.weights import LowRank, unpacked
 from lm.models.quantization import quantized
 from lm.models.running import for_few_rows

@@ -4,6 +4,7 @@ from lm.layers.attention import Attention, CrossAttention
 from lm.layers.context import Context, Mixer, State
 from lm.layers.convolution import Convolution, Window
 from lm.layers.experts import Experts
+from lm.layers.linear import GatedDeltaNet, Mamba2
 from lm.layers.pointwise import MLP
 from lm.layers.positions import Buckets, Learned, Positions, Rotary, Shaw, Sinusoidal, YaRN
 from lm.layers.recurrent import LSTM, RNN, AttentiveLSTM, Bidirectional
@@ -26,8 +27,10 @@ __all__ = [
     "CrossAttention",
     "Downsample",
     "Experts",
+    "GatedDeltaNet",
     "Learned",
     "LocalAttention",
+    "Mamba2",
     "Mixer",
     "Positions",
     "Role",

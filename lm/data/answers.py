@@ -87,7 +87,8 @@ def read_qa(
     roles = QUESTION.given(question_field), CONTEXT.given(text_field), ANSWERS.given(label_field)
     rows, moved = list(stream_qa(source, *roles)), []
     for row in rows:
-        require(row.question.strip(), f"{row.place}: the question is empty. Mend or remove it.")
+        for name, text in ("question", row.question), ("context", row.context):
+            require(text.strip(), f"{row.place}: the {name} is empty. Mend or remove the record.")
         require(
             row.answers is not None,
             f"{row.place} has no field for its answers. If it has none, give an empty list.",

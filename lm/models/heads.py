@@ -105,6 +105,14 @@ class TokenHead(nn.Module):
 
 
 @accepts_weights
+class SpanHead(TokenHead):
+    """For each token, the logits that an answer starts and that it ends there."""
+
+    outputs: int = 2
+    marks_matches: bool = False  # The body's third segment marks the question's tokens in a text.
+
+
+@accepts_weights
 class VocabularyHead(nn.Module):
     """`[B, T, D]` -> float32 `[B, T, V]`, through the body's own table (Devlin et al., 2019)."""
 

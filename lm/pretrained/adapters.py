@@ -37,6 +37,7 @@ _TASKS: dict[str, Task] = {
     "SEQ_2_SEQ_LM": "translate",
     "SEQ_CLS": "classify",
     "TOKEN_CLS": "tag",
+    "QUESTION_ANS": "answer",
     "FEATURE_EXTRACTION": "embed",
 }
 # Any setting but these is refused if it is on. The tensors show the ranks and what was adapted.

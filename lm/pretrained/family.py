@@ -16,7 +16,7 @@ from lm.layers import MLP, Attention
 from lm.text import Tokenizer
 
 Config = dict[str, Any]  # What `config.json` holds.
-Task = Literal["next_token", "masked_lm", "classify", "tag", "embed", "translate"]
+Task = Literal["next_token", "masked_lm", "classify", "tag", "embed", "translate", "answer"]
 BLOCK = "stack/layer_{}/"
 
 _KINDS = {
@@ -237,3 +237,4 @@ class Pretrained:
     commit: str = ""  # The Hub commit that was read. A folder has none.
     prompts: Prompts = Prompts()  # noqa: RUF009
     numbered: bool = True  # Whether the order of `labels` is that of a data set, and not ours.
+    uses: Mapping[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)  # See uses.py.

@@ -78,13 +78,10 @@ def print_answers(reader: Reader, flags: FlagValues) -> None:
         role.given(*names)
         for role, *names in zip((QUESTION, CONTEXT, ANSWERS), asked, usual, strict=True)
     )
-    rows = stream_qa(
-        flags.input,
-        question,
-        context.optional() if reader.retriever else context,
-        answers.optional(),
-    )
-    scored = []
+    if reader.retriever:  # A file of queries may call them texts.
+        question = question._replace(names=(*question.names, "text"))
+        context = context.optional()._replace(names=())
+    rows, scored = stream_qa(flags.input, question, context, answers.optional()), []
     for batch in arriving_batches(rows, flags.input, _QUESTIONS_AT_ONCE):
         for row, found in zip(batch, reader.answers(batch), strict=True):
             scored += [] if row.answers is None else [(found.answer, row.answers)]
@@ -93,7 +90,7 @@ def print_answers(reader: Reader, flags: FlagValues) -> None:
             else:
                 names = dict.fromkeys(s["source"] for s in found.sources if reader.retriever)
                 print_text("\t".join(" ".join(text.split()) for text in (found.answer, *names)))
-    if scored:
+    if any(references for _, references in scored):
         scores = score_answers(*zip(*scored, strict=True))
         _log.info(
             "Against the file's %d answers: exact_match %.4f, f1 %.4f.",

@@ -8,9 +8,31 @@ from lm.classical import fit_ngram
 from lm.config import spec
 from lm.errors import require_choice
 from lm.experiment import base_config, if_pretrained
-from lm.layers import LSTM, MLP, RNN, Attention, Convolution, Experts, LocalAttention, Window
+from lm.layers import (
+    LSTM,
+    MLP,
+    RNN,
+    Attention,
+    Convolution,
+    Experts,
+    GatedDeltaNet,
+    LocalAttention,
+    Mamba2,
+    Window,
+)
 
-FAMILIES = ("transformer", "lstm", "rnn", "cnn", "feedforward", "hybrid", "moe", "ngram")
+FAMILIES = (
+    "transformer",
+    "lstm",
+    "rnn",
+    "cnn",
+    "feedforward",
+    "hybrid",
+    "mamba",
+    "deltanet",
+    "moe",
+    "ngram",
+)
 
 # A rate that suits new weights would wreck trained ones. The work is what two cores do in minutes.
 FINE_TUNING = {
@@ -76,6 +98,14 @@ def get_config(family: str = "transformer") -> ConfigDict:
     elif family == "hybrid":
         model.mixer = {"lstm": spec(LSTM), "local": spec(LocalAttention, **attention)}
         model.update(pattern="lstm,local", layers=2)
+        config.data.carry = True
+    elif family == "mamba":
+        # As in the paper, the mixer is the whole block. `lm export` can write this form.
+        model.mixer = spec(Mamba2, state_size=32, zero_init=True)
+        model.mlp, model.layers, model.positions, model.output_bias = None, 4, "none", False
+        config.data.carry = True
+    elif family == "deltanet":
+        model.mixer, model.positions = spec(GatedDeltaNet, zero_init=True), "none"
         config.data.carry = True
     elif family == "cnn":
         model.mixer = spec(Convolution)

@@ -35,6 +35,7 @@ from lm.pretrained.family import (
 from lm.pretrained.folder import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, BucketFolder, Folder
 from lm.pretrained.gemma import GEMMA2, GEMMA3, GEMMA3_TEXT
 from lm.pretrained.gpt2 import GPT2
+from lm.pretrained.linear import MAMBA2, QWEN3_5, QWEN3_5_TEXT
 from lm.pretrained.llama import LLAMA, MISTRAL, OLMO2, QWEN2, QWEN3
 from lm.pretrained.modernbert import MODERNBERT
 from lm.pretrained.neox import GPT_NEOX
@@ -46,10 +47,11 @@ from lm.pretrained.weights import Tree, has_weights, open_tensors, read_weights,
 WRITTEN = (  # A network is written as the first that fits it.
     *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, OLMO2, GEMMA2, GEMMA3_TEXT, GPT_NEOX),
     *(MIXTRAL, QWEN3_MOE),
+    *(MAMBA2, QWEN3_5_TEXT),
     *(BERT, ROBERTA, DISTILBERT, MODERNBERT, T5, BART),
 )
 # Each of these computes what one of the others does, and is written as that.
-FAMILIES = {family.model_type: family for family in (*WRITTEN, GEMMA3, XLM_ROBERTA)}
+FAMILIES = {family.model_type: family for family in (*WRITTEN, GEMMA3, QWEN3_5, XLM_ROBERTA)}
 SORTED_LABELS = "lm_sorted_labels"  # In a config: id2label says nothing of any data's numbers.
 REWARD = "reward"  # The one label of a reward model.
 _MOST_LABELS = 10**6

@@ -18,7 +18,7 @@ from lm import storage
 from lm.config import build
 from lm.config.specs import foreign_calls
 from lm.errors import UserError, require
-from lm.layers import Attention, Block, Positions
+from lm.layers import Attention, Block, GatedDeltaNet, Positions
 from lm.layers.positions import position_encoding
 from lm.layers.weights import full, unpacked
 from lm.models import Encoder, EncoderDecoder
@@ -303,7 +303,9 @@ def _network_settings(network: Any) -> dict[str, Any]:
 
 
 def _spelled_out(mixer: Any, width: int, positions: Positions) -> Any:
-    """Attention with its sizes filled in, and the default for each setting that it never reads."""
+    """With its sizes filled in, and the default for each setting that it never reads."""
+    if isinstance(mixer, GatedDeltaNet):
+        return mixer.spelled_out(width)
     if not isinstance(mixer, Attention):
         return mixer
     head_width = mixer.head_width or width // mixer.heads

@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from lm import training
 from lm.config import build
+from lm.config.names import name_of
 from lm.config.specs import defaults, flatten
 from lm.errors import UserError, require
 from lm.layers.losses import with_layer_losses
@@ -28,6 +29,7 @@ from lm.tasks.frozen import Compact
 from lm.tasks.lora import ADAPTERS, LoRA
 from lm.training import Task
 from lm.training.loop import check_best_by
+from lm.training.optimizers import widened
 from lm.training.protocols import better_of
 from lm.training.sharding import make_mesh
 from lm.training.step import Stepper
@@ -75,6 +77,18 @@ def options_for(config: ConfigDict, steps: int) -> training.Options:
     )
 
 
+def optimizer_for(config: ConfigDict, steps: int) -> training.Optimizer:
+    optimizer: training.Optimizer = build(config.optimizer, steps=steps)
+    if (base_width := config.model.get("base_width", 0)) <= 0:
+        return optimizer
+    require(
+        config.optimizer.call == name_of(training.make_optimizer),
+        "muP cannot tell how to scale an optimizer of your own. Set model.base_width=0.",
+    )
+    ratio = config.model.width / base_width
+    return widened(optimizer, ratio, config.optimizer.name, config.optimizer.weight_decay)
+
+
 def stepper_for(
     config: ConfigDict,
     task: training.Task,
@@ -91,7 +105,7 @@ def stepper_for(
     that has checkpoints gives the roles that it `recorded`. A frozen matrix is held in its form
     among `forms`, if it has one there.
     """
-    options, optimizer = options_for(config, steps), build(config.optimizer, steps=steps)
+    options, optimizer = options_for(config, steps), optimizer_for(config, steps)
     used: Any = mesh or make_mesh(options.mesh, config.train.batch_size, options.microbatches)
     with jax.sharding.use_abstract_mesh(mesh) if mesh else jax.set_mesh(used):
         task = _TracedOnce(task)

@@ -25,6 +25,7 @@ from lm.roles import Role
 
 # Values are about this many times as large as embeddings, and both tables learn at one rate.
 VALUE_GAIN = 10.0
+MUP_HEAD_WIDTH = 32  # That at which muP's scale of the scores is the usual one.
 
 
 class View(NamedTuple):
@@ -72,7 +73,7 @@ class Attention(nn.Module):
         query, keys, values = (self._project(x, part, width) for part in ("query", "key", "value"))
         values = self._with_shortcuts(values, ctx)
         encoding = (self.positions or ctx.encoding).in_layer(self, query.shape[-1])
-        query = self._scale(encoding.rotate(query, ctx.positions))
+        query = self._scale(encoding.rotate(query, ctx.positions), ctx)
         new = Cache(encoding.rotate(keys, ctx.positions), values, ctx.positions)
         y, state = self.mix(query, new, state, ctx.replace(encoding=encoding))
         if self.gated:
@@ -186,7 +187,9 @@ class Attention(nn.Module):
         return values
 
     @nn.nowrap
-    def _scale(self, query: Array) -> Array:
+    def _scale(self, query: Array, ctx: Context) -> Array:
+        if ctx.mup:  # Trained queries and keys align, so their product grows as a head's width.
+            query *= (MUP_HEAD_WIDTH / query.shape[-1]) ** 0.5
         return query * (self.scale_width or query.shape[-1]) ** -0.5 if self.scaled else query
 
     @nn.nowrap
@@ -229,7 +232,7 @@ class CrossAttention(Attention):
             state = Shared((*heads, ctx.memory_mask))
         keys, values, mask = state.value
         beams = x.reshape(len(keys), -1, width)  # All the beams of a source read its keys at once.
-        query = self._scale(self._project(beams, "query", width)).swapaxes(1, 2)
+        query = self._scale(self._project(beams, "query", width), ctx).swapaxes(1, 2)
         view = _whole_view(query, keys, values, jnp.zeros((1, 1, 1), int), mask[:, None])
         y = self.attend(query, [view], ctx.replace(encoding=Positions()))
         return self._out(y.swapaxes(1, 2), width).reshape(x.shape), state

@@ -208,6 +208,7 @@ class Decoder(_Network):
     tied: bool = True  # Whether the embedding table is also the output layer.
     output_bias: bool = False
     logit_scale: float = 1.0
+    base_width: int = 0  # Turns on muP: the width at which the optimizer's settings were tuned.
     logit_cap: float = 0.0  # Logits become `cap * tanh(logits / cap)`, as in Gemma 2. 0: no cap.
     value_residual: bool = False  # Blend the first attention's values into each later one's.
     value_embeddings: bool = False  # Add to each attention's values a row of a table of its own.
@@ -244,7 +245,8 @@ class Decoder(_Network):
         ctx = Context(positions, memory, memory_mask, visible, packed=packed, train=train)
         if self.value_embeddings:
             ctx = ctx.replace(tokens=tokens, vocab_size=self.vocab_size)
-        return self._read(tokens, state, ctx, table, extra)
+        require(self.base_width >= 0, f"base_width must be 0 or more, not {self.base_width}.")
+        return self._read(tokens, state, ctx.replace(mup=self.base_width > 0), table, extra)
 
     @nn.nowrap
     def _stack(self) -> Stack:
@@ -255,7 +257,8 @@ class Decoder(_Network):
     def logits(self, x: Array, table: Matrix | None = None) -> Array:
         """Final vectors `[..., D]` -> float32 `[..., V]`. `table` is the one given to `read`."""
         flat = x.reshape(-1, self.width)
-        flat = flat if self.logit_scale == 1 else flat * self.logit_scale
+        scale = self.logit_scale * (self.base_width or self.width) / self.width
+        flat = flat if scale == 1 else flat * scale
         if self.tied:
             table = self.get_variable("params", "embedding") if table is None else table
             logits = times_transposed(flat, table)

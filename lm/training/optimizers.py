@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
+from jax.tree_util import Partial
 
 from lm import xla
 from lm.errors import require, require_choice
@@ -131,11 +133,34 @@ def make_optimizer(
         lambda step: decays[decay]((step - (falling - rising)) / max(steps - falling, 1)),
     ]
     share = optax.join_schedules(phases, [rising])
-
-    def rate(step: Any) -> Any:
-        return learning_rate * share(step)
-
+    # The peak is a leaf and not a constant, so that one compiled step serves every rate.
+    rate = Partial(lambda peak, step: peak * share(step), np.float32(learning_rate))
     return Optimizer(_ByRole(rule_for), Cooling(rate, falling) if decay == "wsd" else rate)
+
+
+def widened(optimizer: Optimizer, ratio: float, name: str, weight_decay: float) -> Optimizer:
+    """muP (Yang et al., 2022): `make_optimizer`'s, for a network `ratio` times its base width.
+
+    A projection's update must keep its spectral norm. That of Adam's grows with the width, and that
+    of Muon's with its root. Weights decay by the same share at every width.
+    """
+    require_choice("optimizer for model.base_width", name, ("adam", "adamw", "muon"))
+    factor, decay = ratio ** (-0.5 if name == "muon" else -1), weight_decay * (name != "adam")
+
+    def rule_for(roles: Roles) -> optax.GradientTransformation:
+        rule = optimizer.rule_for(roles)
+
+        def rescaled(path: Any, change: jax.Array, x: jax.Array) -> jax.Array:
+            is_hidden = role_of(name_of(path), x.shape, roles).is_projection
+            return factor * change - (1 - factor) * decay * x if is_hidden else change
+
+        def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+            changes, state = rule.update(updates, state, params)
+            return jax.tree.map_with_path(rescaled, changes, params), state
+
+        return optax.GradientTransformation(rule.init, update)
+
+    return optimizer._replace(rule=_ByRole(rule_for))
 
 
 def _muon(weight_decay: float, momentum: float, warmup: int) -> optax.GradientTransformation:

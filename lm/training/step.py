@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial
 
 from lm import xla
 from lm.metrics.mean import Mean
@@ -112,7 +113,7 @@ class Stepper:
         self, state: TrainState, batch: Tree, controls: Controls, signals: Array
     ) -> tuple[TrainState, Report]:
         """One step. It consumes the old state."""
-        return self.program(batch).run(state, batch, controls, signals, self._seed)
+        return self.program(batch).run(state, batch, controls, signals, self._varied)
 
     def program(self, batch: Tree) -> Program:
         shapes = tuple(x.shape for x in jax.tree.leaves(batch))
@@ -136,7 +137,7 @@ class Stepper:
             out_shardings=(self._shardings, self._whole),
             donate_argnums=0,
         )
-        return step.trace(self.abstract_state, batch, Controls(), signals, self._seed)
+        return step.trace(self.abstract_state, batch, Controls(), signals, self._varied)
 
     @functools.cached_property
     def validate(self) -> Callable[[Tree, Tree, Tree], tuple[dict[str, Mean], Tree]]:
@@ -189,8 +190,9 @@ class Stepper:
         )
 
     def _train(
-        self, state: TrainState, batch: Tree, controls: Controls, signals: Array, seed: Array
+        self, state: TrainState, batch: Tree, controls: Controls, signals: Array, varied: Tree
     ) -> tuple[TrainState, Report]:
+        seed, schedule = varied
         scale = None if state.loss_scale is None else state.loss_scale.scale
         # The loss is a sum, so a scale of 1 should first bring it near a mean.
         factor = 1.0 if scale is None else scale / jax.tree.leaves(batch)[0].size
@@ -220,7 +222,7 @@ class Stepper:
         grad_norm = optax.tree.norm(grads) / divisor
         finite = jnp.isfinite(grad_norm) & jnp.isfinite(loss.total)
 
-        rate = self.optimizer.schedule(controls.step) * controls.rate_factor
+        rate = schedule(controls.step) * controls.rate_factor
 
         def update(params: Tree, moments: Tree) -> tuple[Tree, Tree]:
             means = optax.tree.scale(1 / divisor, grads)
@@ -258,8 +260,13 @@ class Stepper:
 
     @property
     def _seed(self) -> np.uint32:
-        """An argument and not a constant, so that one cached program serves every seed."""
         return np.uint32(self.options.seed)
+
+    @functools.cached_property
+    def _varied(self) -> tuple[np.uint32, Partial]:
+        """Arguments and not constants, so that one cached program serves every seed and rate."""
+        schedule = self.optimizer.schedule
+        return self._seed, schedule if isinstance(schedule, Partial) else Partial(schedule)
 
     def _learns(self, params: Tree) -> Tree:
         learns = self.trainable or (lambda name: True)

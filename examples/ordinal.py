@@ -22,7 +22,7 @@ from lm.errors import require
 from lm.inference.passages import NeuralClassifier
 from lm.metrics import Averages, Mean
 from lm.models import Headed
-from lm.problem import Plan, Problem, Setup, Splits, Start
+from lm.problem import Plan, Problem, Setup, Splits, Start, split
 from lm.problem.bodies import start_body
 from lm.saved.stored import Stored
 from lm.tasks import Classify, forward
@@ -69,9 +69,8 @@ class Ordinal(Problem):
         keys = setup.data
         train = read_labelled(keys.train, keys.text_field, keys.label_field)
         train.require_classes()
-        if keys.valid:
-            return Splits(train, read_labelled(keys.valid, keys.text_field, keys.label_field))
-        return Splits(*train.hold_out(keys.group_copies))
+        valid = read_labelled(keys.valid, keys.text_field, keys.label_field) if keys.valid else None
+        return split(setup, train, valid)
 
     def plan(self, setup: Setup, data: Splits[Labelled], start: Start) -> Plan:
         levels, context = np.unique(ratings(data.train)), setup.data.context

@@ -30,6 +30,7 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 NOT_RUN = {
     r"hf:|runs/(tuned|summaries)": "It needs a model from the Hub.",
     r"classic_|--config=(shakespeare|ptb|sst3|multi30k|ewt|wnut17)": "It needs a real data set.",
+    r"--config=(scaling|mup)": "It takes minutes. tests/experiment/test_scaling.py has its parts.",
     r"--launcher|Jobs\(": "It starts processes, or submits jobs. tests/launch has stand-ins.",
     r"^lm data get": "It downloads a data set.",
     r"--dry_run": "Its virtual devices need a new process, which tests/cli/test_train.py starts.",

@@ -38,8 +38,11 @@ def define_sweep(flags: FlagValues) -> None:
     define(flags, "workdir", str, text, required=True)
     define(flags, "vary", (), "KEY=V1,V2: the values to try, with the baseline's first.")
     define(flags, "tune", (), "KEY=V1,V2: each variant uses its own best of these.")
-    define(flags, "seeds", int, "Runs of each variant. Default: the config's sweep's, or 3.")
+    define(flags, "seeds", int, "Runs of each variant. Default: the config's, 3, or 1 a fold.")
     define(flags, "samples", 0, "Try so many random points. A value may then be LOW..HIGH.")
+    define(flags, "folds", 0, "Cross-validate, on so many folds of data.train.")
+    define(flags, "halving", int, "Train in rounds, and let only the best one in so many go on.")
+    define(flags, "flops", (), "For --config=scaling: a budget to give advice for, such as 1e15.")
     define(flags, "metric", str, "The figure that decides. Default: by the kind of model.")
     define(flags, "valid_bytes", int, "The most validation text to score. Default: 500,000.")
     define(flags, "plot", str, "Also draw the sweep in this .png, .svg or .pdf file.")
@@ -77,19 +80,29 @@ def run_sweep(flags: FlagValues, arguments: list[str]) -> int:
         overrides=overrides,
         samples=flags.samples,
         tune=tune,
+        folds=flags.folds,
+        halving=flags.halving,
+        flops=_numbers(flags.flops),
         metric=flags.metric,
         valid_bytes=flags.valid_bytes,
         launcher=options and Jobs(options),
         trust_code=flags.trust_code,
         dry_run=flags.dry_run,
     )
-    _print(table, "json" if flags.json else flags.format)
+    print_sweep(table, "json" if flags.json else flags.format)
     if flags.plot:
         plot_sweep(table, flags.plot)
     statuses = {run.status for variant in table.variants for run in variant.runs}
     if statuses == {"diverged"}:
         return errors.EXIT_DIVERGED
     return 0 if statuses & {"finished", "waiting"} else 1
+
+
+def _numbers(texts: list[str]) -> list[float]:
+    try:
+        return [float(number) for text in texts for number in text.split(",")]
+    except ValueError:
+        raise errors.UserError(f"--flops takes numbers, such as 1e15, not {texts[-1]}.") from None
 
 
 def _grid(flag: str, texts: list[str]) -> dict[str, list[str]]:
@@ -123,16 +136,17 @@ def _split(text: str) -> list[str]:
     return [value[1:-1] if value[:1] == value[-1:] == '"' else value for value in stripped]
 
 
-def _print(table: "Table", format: str) -> None:
-    from lm.experiment.sweeps.formats import to_csv, to_json, to_latex
+def print_sweep(table: "Table", format: str) -> None:
+    from lm.experiment.sweeps.formats import to_csv, to_json, to_latex, to_text
 
     if format == "json":
         output.print_json(to_json(table))
     elif format == "text":
-        header, rows = table.cells()
-        better = "higher" if table.higher_is_better else "lower"
-        output.print_text(f"{table.metric} in validation, where {better} is better:")
-        output.print_table(rows, header)
+        for part in to_text(table):
+            if isinstance(part, str):
+                output.print_text(output.visible(part))
+            else:
+                output.print_table(part[1], part[0])
     else:
         print(to_csv(table) if format == "csv" else to_latex(table), end="")
     for warning in table.warnings:

@@ -1,12 +1,15 @@
 """The commands that apply a model. Each hands over to the `show.py` of the model's kind."""
 
 import dataclasses
+import functools
 from types import ModuleType
 from typing import Any
 
 from absl.flags import FlagValues
 
-from lm.errors import require
+from lm.errors import UserError, require
+from lm.experiment.sweeps import is_sweep
+from lm.experiment.sweeps.scoring import score_sweep
 from lm.experiment.use import compare, load_rivals
 from lm.kinds import KINDS, show_for
 from lm.metrics import Interval
@@ -40,8 +43,25 @@ def run_eval(flags: FlagValues) -> None:
     """Measure a model on held-out data, by the metrics of its task.
 
     usage: lm eval --model=M --data=FILE [--targets=FILE] [--split=file|lines]
+
+    M may be a sweep. Its table is then made anew, from each run's figures on the data.
     """
-    _run_by_kind("eval", flags)
+    if not is_sweep(flags.model):
+        _run_by_kind("eval", flags)
+        return
+    from lm.cli.sweep import print_sweep
+
+    def scores(model: Any) -> Any:
+        shared = {"split", *_own_flags(show_for(model.kind), "compare")}
+        own = given(flags, _settle_flags("eval", model, flags))
+        for name in own.keys() - shared:
+            raise UserError(f"--{name} is for one model, and not for a sweep. Leave it out.")
+        return model.evaluate(flags.data, **own, **given(flags, ["text_field"]))
+
+    loader = functools.partial(load, trust_code=flags.trust_code, **placement(flags))
+    print_sweep(
+        score_sweep(flags.model, flags.data, loader, scores), "json" if flags.json else "text"
+    )
 
 
 def define_predict(flags: FlagValues) -> None:

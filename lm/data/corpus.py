@@ -5,8 +5,10 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from lm.data.formats import texts
 from lm.data.formats.decoding import read_text
 from lm.data.formats.fields import clean
 from lm.data.formats.files import File, Source, encoded_as, find_regular, source_names, stamp
-from lm.errors import require, require_choice, warn_once
+from lm.errors import UserError, require, require_choice, warn_once
 from lm.storage import atomic_writer, cache_dir
 
 SPLITS = ("auto", "file", "lines")
@@ -201,6 +203,36 @@ class Corpus:
             valid._apart_from = rest
         return rest or train, valid
 
+    def without_fold(self, index: int, count: int, group_copies: bool) -> tuple["Corpus", "Corpus"]:
+        """All but one of `count` folds, and that one: documents, or else a stretch of text."""
+        names = f"all but fold {index} of {self}", f"fold {index} of {self}"
+        if self._has_documents:
+            hashes = np.fromiter(copies.document_hashes(self._parts()), np.uint64)
+            ids = np.unique(hashes, return_inverse=True)[1] if group_copies else hashes.argsort()
+            require(ids.max() >= count - 1, f"{self} has too few documents for {count} folds.")
+            held = ids % count == index
+            return self._keeping(names[0], ~held), self._keeping(names[1], held)
+        span = [self.summary.characters * place // count for place in (index, index + 1)]
+        rest = self._select(names[0], lambda p: chunking.bounded(chunking.without(p, [span])))
+        fold = self._stretch(names[1], *span)
+        fresh = fold._without(fold._repeats(rest), share=0.1) if group_copies else fold
+        if fresh is None:
+            raise UserError(f"The rest repeats nearly all of {fold}. Take the copies out.")
+        return rest, fresh
+
+    def count_rows(self) -> int:
+        """Its documents or, in running text, its lines."""
+        return self.summary.documents if self._has_documents else sum(1 for _ in self._line_ends())
+
+    def sample(self, rows: int, seed: int) -> "Corpus":
+        """So many documents at random or, of running text, the first so many lines."""
+        name = f"{rows:,} rows of {self}"
+        if not self._has_documents:
+            return self._stretch(name, 0, max(itertools.islice(self._line_ends(), rows)))
+        return self._keeping(
+            name, np.random.default_rng(seed).permutation(self.count_rows()) < rows
+        )
+
     def overlap(self, train: "Corpus") -> float:
         """The share of this corpus that is in `train` too.
 
@@ -229,6 +261,19 @@ class Corpus:
 
     def _stretch(self, name: str, start: int, stop: int) -> "Corpus":
         return self._select(name, lambda p: chunking.bounded(chunking.characters(p, start, stop)))
+
+    def _keeping(self, name: str, kept: np.ndarray) -> "Corpus":
+        bits = np.packbits(kept).tobytes()
+        return self._select(name, lambda parts: chunking.documents(parts, bits, 1))
+
+    def _line_ends(self) -> Iterator[int]:
+        """In characters of the joined documents."""
+        offset = 0
+        for text, _, last, _ in self._parts():
+            yield from (
+                offset + found.end() for found in re.finditer(r"\n|.\Z" if last else r"\n", text)
+            )
+            offset += len(text)
 
     def _distinct_tenth(self) -> bytes:
         """A bit for each document. None is set if they are too few to deal out, or all alike."""

@@ -72,6 +72,11 @@ class Pairs:
         sizes = (len((row.source + row.target).encode()) for row in self.rows)
         return self.select(start < max_bytes for start in itertools.accumulate(sizes, initial=0))
 
+    @property
+    def groups(self) -> list[str]:
+        """For each pair, the text whose copies stay on one side of a split."""
+        return self.sources
+
     def hold_out(self, group_copies: bool = True) -> tuple["Pairs", "Pairs"]:
         """Nine tenths to train on, and every tenth source, with all its copies, to validate on."""
         held = every_tenth(self.sources, group_copies, self.name, "pairs")

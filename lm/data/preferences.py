@@ -128,13 +128,14 @@ class Preferences:
 
     def hold_out(self, group_copies: bool = True) -> tuple["Preferences", "Preferences"]:
         """Nine tenths to train on, and every tenth opening, with all its pairs, to validate on."""
-        held = every_tenth(self._openings(), group_copies, self.name, "prompts")
+        held = every_tenth(self.groups, group_copies, self.name, "prompts")
         return self.select(~held), self.select(held)
 
     def overlap(self, train: "Preferences") -> float:
-        return share_of_copies(train._openings(), self._openings())
+        return share_of_copies(train.groups, self.groups)
 
-    def _openings(self) -> list[str]:
+    @property
+    def groups(self) -> list[str]:
         """The user's first turn, since data sets hold a pair for each turn of one dialogue."""
 
         def opening(response: Response) -> str:

@@ -63,6 +63,11 @@ class Prompts:
     def select(self, keep: Iterable[bool]) -> "Prompts":
         return Prompts(list(itertools.compress(self.rows, keep)), self.name)
 
+    @property
+    def groups(self) -> list[str]:
+        """For each row, the text whose copies stay on one side of a split."""
+        return self.texts
+
     def hold_out(self, group_copies: bool = True) -> tuple["Prompts", "Prompts"]:
         """Nine tenths to train on, and every tenth prompt, with all its copies, to validate on."""
         held = every_tenth(self.texts, group_copies, self.name, "prompts")

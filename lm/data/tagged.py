@@ -79,9 +79,14 @@ class Tagged:
         words, tags = ([part[row] for row in rows] for part in (self.words, self.tags))
         return dataclasses.replace(self, words=words, tags=tags)
 
+    @property
+    def groups(self) -> list[str]:
+        """For each sentence, the text whose copies stay on one side of a split."""
+        return ["\n".join(words) for words in self.words]
+
     def hold_out(self, group_copies: bool = True) -> tuple[Self, Self]:
         """Nine tenths and a tenth, whatever the order. Copies of a sentence stay together."""
-        texts = one_spelling(["\n".join(words) for words in self.words], group_copies)
+        texts = one_spelling(self.groups, group_copies)
         distinct = sorted(set(texts), key=lambda text: (zlib.crc32(text.encode()), text))
         require(
             len(distinct) > 1,

@@ -18,6 +18,7 @@ from lm.experiment.assembly import (
     abstract_stepper,
     check_adaptation,
     check_sizes,
+    optimizer_for,
     options_for,
     planned_steps,
     stepper_for,
@@ -101,6 +102,8 @@ def read_data(
     is_begun = directory and directory.has_begun and not directory.is_foreign
     digests = directory.read()["data"] if directory and is_begun else {}
     data, settings = read_as_begun(problem, setup, digests)
+    if not data.is_split:
+        setup.refuse("This kind of data", "data.folds", "data.limit")
     return with_settings(config, {**settings, **data.settings}), data
 
 
@@ -226,7 +229,7 @@ def _optimize(
         return training.train(
             plan.task,
             plan.batches,
-            build(config.optimizer, steps=steps),
+            optimizer_for(config, steps),
             options_for(config, steps),
             workdir=directory.path,
             valid=plan.valid,

@@ -1,11 +1,14 @@
 """Measuring, applying and comparing models of any kind. A model's own methods list the settings."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from lm.data import encoded_as
 from lm.errors import require
+from lm.experiment.sweeps import is_sweep
+from lm.experiment.sweeps.scoring import score_sweep
 from lm.kinds import show_for
 from lm.metrics.intervals import Comparison
 from lm.saved.loading import load
@@ -13,8 +16,16 @@ from lm.saved.placement import MeshLike
 
 
 def evaluate(model: Any, data: Any, *arguments: Any, encoding: str = "", **settings: Any) -> Any:
-    """The metrics of the model's task. `encoding` is that of a file that is not Unicode."""
+    """The metrics of the model's task. `encoding` is that of a file that is not Unicode.
+
+    Given a sweep's directory, it gives the sweep's table with each run scored on `data`.
+    """
     with encoded_as(encoding):
+        if isinstance(model, str | os.PathLike) and is_sweep(model):
+            loader = functools.partial(load, trust_code=settings.pop("trust_code", False))
+            return score_sweep(
+                model, str(data), loader, lambda m: m.evaluate(data, *arguments, **settings)
+            )
         return model.evaluate(data, *arguments, **settings)
 
 

@@ -18,6 +18,7 @@ from lm.data.mix import sources_of
 from lm.data.parallel import Pairs, read_pairs
 from lm.errors import UserError, require
 from lm.problem.protocol import Setup, Splits
+from lm.problem.splits import split
 from lm.saved.directory import DATA_PATHS
 from lm.text import Tokenizer, fit_tokenizer
 
@@ -82,12 +83,10 @@ def open_sources(setup: Setup, names: Sequence[str]) -> list[Corpora]:
     trains = [_open(name, data.split, data.text_field, data.markers, tokens) for name in names]
     if len({train.split for train in trains}) > 1:  # As in a folder of both text and records.
         trains = [_open(name, "file", data.text_field, data.markers, tokens) for name in names]
-    split, markers = trains[0].split, trains[0].markers
-    settings |= {"data.split": split, "data.markers": markers}
-    if not data.valid:
-        return [Corpora(*train.hold_out(data.group_copies), settings=settings) for train in trains]
-    valid = _open(data.valid, split, data.text_field, markers)
-    return [Corpora(train, valid, settings=settings) for train in trains]
+    documents, markers = trains[0].split, trains[0].markers
+    settings |= {"data.split": documents, "data.markers": markers}
+    valid = _open(data.valid, documents, data.text_field, markers) if data.valid else None
+    return [split(setup, train, valid, Corpora, settings=settings) for train in trains]
 
 
 def tokenize(setup: Setup, corpora: Corpora, tokenizer: Tokenizer | None = None) -> Tokens:
@@ -163,10 +162,10 @@ def open_parallel(setup: Setup, reader: Callable[..., Pairs] = read_pairs) -> Sp
     train = reader(located(data.train), located(data.train_targets), *fields)
     fields = train.fields if any(train.fields) else fields
     settings = {"data.text_field": fields[0], "data.label_field": fields[1]}
-    if not data.valid:
-        return Splits(*train.hold_out(data.group_copies), settings=settings)
-    valid = reader(located(data.valid), located(data.valid_targets), *fields)
-    return Splits(train, valid, settings=settings)
+    valid = (
+        reader(located(data.valid), located(data.valid_targets), *fields) if data.valid else None
+    )
+    return split(setup, train, valid, settings=settings)
 
 
 def require_data(data: FrozenConfigDict, examples: str) -> None:

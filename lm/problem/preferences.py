@@ -9,6 +9,7 @@ from lm.data.preferences import Preferences, read_preferences
 from lm.problem.corpora import RUNNING_TEXT, located, require_data
 from lm.problem.limits import Room, make_room, position_limit
 from lm.problem.protocol import Setup, Splits, Start, Summary
+from lm.problem.splits import split
 
 VALID_WORK = 5e12  # The most bytes times parameters that a run's closing figures read.
 
@@ -18,10 +19,11 @@ def open_preferences(setup: Setup) -> Splits[Preferences]:
     require_data(data, "preferences")
     unused = "data.train_targets", "data.valid_targets", "tokenizer.sampling"
     setup.refuse("Learning from preferences", *RUNNING_TEXT, *unused)
-    train = read_preferences(located(data.train), data.text_field, data.label_field)
-    if not data.valid:
-        return Splits(*train.hold_out(data.group_copies))
-    return Splits(train, read_preferences(located(data.valid), data.text_field, data.label_field))
+    fields = data.text_field, data.label_field
+    train = read_preferences(located(data.train), *fields)
+    return split(
+        setup, train, read_preferences(located(data.valid), *fields) if data.valid else None
+    )
 
 
 def room_for(

@@ -113,6 +113,10 @@ class Splits(Generic[Part]):
     valid: Part
     # By dotted key, what the config left open and the data has settled, such as a field's name.
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
+    # `lm.problem.split` fills these in. The fold is no part of `train` or of `valid`.
+    fold: Part | None = dataclasses.field(default=None, kw_only=True)
+    whole: Part | None = dataclasses.field(default=None, kw_only=True)  # If one file gave both.
+    is_split: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def digests(self) -> dict[str, str]:

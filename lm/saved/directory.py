@@ -46,6 +46,7 @@ _FREE_KEYS = (
     "model.remat",
     "model.mixer.kernel",
     "train.deterministic",
+    "train.stop_at",
     *(
         f"train.{key}"
         for key in ("steps", "epochs", "max_flops", "microbatches", "keep", "average")

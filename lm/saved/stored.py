@@ -31,6 +31,8 @@ DATA_DEFAULTS = {  # The section `data` of every config.
     "split": "auto",
     "markers": "auto",
     "group_copies": True,
+    "limit": 0,
+    "folds": 0,
     "text_field": "",
     "label_field": "",
     "encoding": "",

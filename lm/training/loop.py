@@ -156,9 +156,9 @@ class _Attempt:
         batches = self._feed(self.data, cursors, progress.recovery.shuffle)
         if progress.unvalidated:
             self._validate_and_save(state, progress.unvalidated)
-        while progress.step < options.steps and not self.signal:
+        while progress.step < options.last_step and not self.signal:
             intervals = (options.eval_every, options.checkpoint_every)
-            pause = min(options.steps, *((progress.step // n + 1) * n for n in intervals))
+            pause = min(options.last_step, *((progress.step // n + 1) * n for n in intervals))
             state, report = self._advance(state, batches, pause)
             if self._diverged:
                 return None
@@ -305,7 +305,7 @@ class _Attempt:
             sink(row)
 
     def _due(self, interval: int) -> bool:
-        return self.progress.step % interval == 0 or self.progress.step == self.options.steps
+        return self.progress.step % interval == 0 or self.progress.step == self.options.last_step
 
     @property
     def _diverged(self) -> bool:

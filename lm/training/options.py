@@ -1,6 +1,7 @@
 """The trainer's settings."""
 
 import dataclasses
+import math
 
 from lm.errors import require
 from lm.training.sharding import MeshShape
@@ -28,6 +29,7 @@ class RecoveryPolicy:
 @dataclasses.dataclass(frozen=True)
 class Options:
     steps: int = 1000
+    stop_at: float = 1.0  # Validate, save and stop after this share of the steps.
     microbatches: int = 1  # Parts of a batch whose gradients are summed, to save memory.
     log_every: int = 10
     eval_every: int = 250
@@ -49,5 +51,10 @@ class Options:
         for name in (*positive, "keep", "average"):
             value = getattr(self, name)
             require(value >= 1, f"train.{name} must be at least 1, not {value}.")
+        require(0 < self.stop_at <= 1, "train.stop_at is a share, above 0 and at most 1.")
         require(self.eval_batches >= 0, "train.eval_batches must be 0 (all of them) or more.")
         require(0 <= self.seed < 2**32, f"The seed must be from 0 to 2**32 - 1, not {self.seed}.")
+
+    @property
+    def last_step(self) -> int:
+        return math.ceil(self.stop_at * self.steps)

@@ -160,6 +160,9 @@ def _by_key(title: str, names: Sequence[str], values: dict[str, list[str]]) -> L
 
 
 def _sweep_headline(table: Table) -> str:
+    if table.scaling:
+        growth = table.scaling.growth.value
+        return f"The best size grows as the FLOPs to the power {growth:.2f}."
     ranked = [table.variants[place] for place in best_first(table)]
     better, worse, unclear = (
         [excerpt(variant.name, 60) for variant in ranked if variant.verdict == verdict]

@@ -79,9 +79,7 @@ def find_studies(directories: Sequence[storage.PathLike]) -> list[Study]:
 
 def best_first(table: Table) -> list[int]:
     """The places of the variants that have a mean."""
-    sign = -1 if table.higher_is_better else 1
-    means = {i: sign * v.mean for i, v in enumerate(table.variants) if v.mean is not None}
-    return sorted(means, key=means.__getitem__)
+    return [place for place in table.ranked if table.variants[place].mean is not None]
 
 
 def _expanded(given: storage.PathLike) -> list[epath.Path]:

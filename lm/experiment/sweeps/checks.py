@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -21,6 +22,7 @@ from lm.experiment.resuming import with_stored
 from lm.experiment.run import read_data, resolve
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, Entry, SweepDirectory
 from lm.experiment.sweeps.plan import CONFIG, Settings, Sweep, Variant, describe
+from lm.problem.protocol import VALID_LOSS, Setup, Splits
 from lm.saved.directory import RunDirectory
 from lm.saved.loading import open_stored
 
@@ -88,13 +90,52 @@ def design_sweep(
                 metrics.append(
                     dict(build(config.problem).sweep_metrics(data) if plan.trains else {})
                 )
-                entry = Entry(variant, config.seed, _fixed(config, variant), data.digests)
+                require(
+                    not config.data.folds or (metrics[-1] and metrics[-1] != VALID_LOSS),
+                    "Only its own training can measure this kind of model. Leave out --folds.",
+                )
+                require(
+                    not plan.halving or (Setup.of(config).is_neural and not variant.candidates),
+                    "--halving stops networks early. Leave it out for a model that is counted or "
+                    "fitted in one go, and give it values by --vary, not --tune.",
+                )
+                entry = Entry(variant, config.seed, _fixed(config, variant), _digests(data))
                 _require_rivals(entries[0] if entries else entry, entry, metrics[0], metrics[-1])
         entries.append(entry)
     better = metrics[0] | dict(plan.better)
     metric = plan.metric or next(iter(better))
     require_choice("--metric", metric, better)
-    return Design(metric, better, plan.seeds, plan.valid_bytes, entries)
+    return Design(metric, better, plan.seeds, plan.valid_bytes, entries, halving=plan.halving)
+
+
+def on_fold(data: Splits[Any]) -> Splits[Any]:
+    """With the fold that was held out, if one was, in place of the validation data."""
+    return data if data.fold is None else dataclasses.replace(data, valid=data.fold)
+
+
+def prepare(
+    config: ConfigDict, directory: SweepDirectory, launched: bool, workdir: str = ""
+) -> Any:
+    """The plan of a run, which finds any bad value. It writes nothing."""
+    config, data = read_data(config)
+    run = RunDirectory(workdir or directory.path / "runs" / "unwritten")
+    return resolve(_with_mesh_here(config) if launched else config, data, run).plan
+
+
+def draw_checker(
+    recipe: Recipe, plan: Sweep, directory: SweepDirectory, launched: bool, passed: list[Settings]
+) -> Callable[[Variant], None]:
+    """For `list_variants`. It adds what it has checked to `passed`."""
+    known = [entry.variant.settings for entry in recipe.earlier]
+
+    def check(variant: Variant) -> None:
+        if variant.settings not in known and variant.choices[0] not in passed:
+            config = _loaded(recipe, plan, variant)[0]
+            with _naming_variant(variant.choices[0]), _unless_flags_are_at_fault():
+                prepare(config, directory, launched) if plan.trains else None
+            passed.append(variant.choices[0])
+
+    return check
 
 
 def require_same_sources(
@@ -102,14 +143,20 @@ def require_same_sources(
 ) -> None:
     """The runs of one row must share the user's code, and any model that they start from."""
     first = next(entry.seed for entry in design.entries if settings in entry.variant.choices)
-    for seed in (first + TUNING_SEED, *range(first, first + design.seeds)):
+    for seed in (first + TUNING_SEED, *range(first, first + design.runs)):
         run = RunDirectory(directory.outcome(settings, seed).workdir)
         if run.has_weights:
             run.require_same_sources(recipe.load(settings), is_in_sweep=True)
             break
 
 
-def check_runs(recipe: Recipe, design: Design, directory: SweepDirectory, launched: bool) -> None:
+def check_runs(
+    recipe: Recipe,
+    design: Design,
+    directory: SweepDirectory,
+    launched: bool,
+    passed: list[Settings],
+) -> None:
     """Prepares one run of each setting that has none yet, which finds any other bad value."""
     for entry in design.entries:
         seed = entry.seed + (TUNING_SEED if entry.variant.candidates else 0)
@@ -117,16 +164,26 @@ def check_runs(recipe: Recipe, design: Design, directory: SweepDirectory, launch
             first = directory.outcome(settings, seed)
             if first.status != "waiting" or first.job:
                 require_same_sources(recipe, design, directory, settings)
-                continue
-            try:
-                with _naming_variant(settings):
-                    config, data = read_data(recipe.load(settings | {"seed": str(seed)}))
-                    config = _with_mesh_here(config) if launched else config
-                    resolve(config, data, RunDirectory(first.workdir))
-            except UserError:
-                raise
-            except Exception:  # Not the flags' fault. The run will be listed as failed.
-                continue
+            elif settings not in passed:
+                with _unless_flags_are_at_fault(), _naming_variant(settings):
+                    config = recipe.load(settings | {"seed": str(seed)})
+                    prepare(config, directory, launched, first.workdir)
+
+
+@contextlib.contextmanager
+def _unless_flags_are_at_fault() -> Iterator[None]:
+    """Lets any other error pass. The run will meet it again, and be listed as failed."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception:
+        return
+
+
+def _digests(data: Splits[Any]) -> dict[str, str]:
+    fold = {} if data.fold is None else {"fold": on_fold(data).digests["valid"]}
+    return data.digests | fold
 
 
 def _with_mesh_here(config: ConfigDict) -> ConfigDict:
@@ -176,7 +233,7 @@ def _require_rivals(
         f"It is another kind of model than {baseline.variant.name}, so no figure serves for both.",
     )
     require(
-        entry.data.get("valid") == baseline.data.get("valid"),
+        all(entry.data.get(part) == baseline.data.get(part) for part in ("valid", "fold")),
         f"Its validation data is not that of {baseline.variant.name}, so their figures could not "
         "be compared. Give all variants one --config.data.valid=FILE, read in one way.",
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -12,11 +13,13 @@ from lm.config.specs import completed, plain
 from lm.config.trust import stored_config
 from lm.errors import UserError, require
 from lm.experiment.configs import base_config
+from lm.experiment.sweeps.law import Rungs
 from lm.experiment.sweeps.plan import Settings, Variant
 from lm.saved.directory import DATA_PATHS, differences, stray_files
 
 FORMAT = 1
 TUNING_SEED = 1000  # Above the first. A candidate that won by luck takes none of it into the table.
+SHORTEST_ROUND = 1 / 16  # Of a run's steps. Any earlier, it is still warming up.
 
 # With these a run that ran out of memory can be tried again. Data is compared by its content.
 _FREE_KEYS = (
@@ -31,7 +34,7 @@ class Outcome:
 
     seed: int
     workdir: str
-    status: Literal["waiting", "finished", "failed", "diverged"] = "waiting"
+    status: Literal["waiting", "finished", "failed", "diverged", "stopped"] = "waiting"
     error: str = ""
     figures: dict[str, float] = dataclasses.field(default_factory=dict)
     curves: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
@@ -60,6 +63,37 @@ class Design(NamedTuple):
     valid_bytes: int
     entries: list[Entry]
     commits: Mapping[str, str] = {}  # Of the models on the Hub, so that all runs have the same.
+    halving: int = 0
+    rungs: Rungs | None = None  # Of a ladder.
+
+    @property
+    def folds(self) -> int:
+        return int(self.entries[0].config.get("data", {}).get("folds", 0))
+
+    @property
+    def runs(self) -> int:
+        """Of each variant. Their seeds count up, and a run's seed chooses its fold."""
+        return self.seeds * (self.folds or 1)
+
+    @property
+    def rounds(self) -> list[float]:
+        """The shares of the steps after which halving stops some of the baseline's rivals."""
+        if not self.halving:
+            return []
+        most = min(len(self.entries) - 1, max(1 / SHORTEST_ROUND, self.halving))
+        powers = (self.halving**power for power in range(int(most).bit_length(), 0, -1))
+        return [1 / power for power in powers if power <= most]
+
+    def loss(self, outcome: "Outcome") -> float:
+        """Its metric, with the sign that makes less better. Infinite if it has none."""
+        sign = -1 if self.better[self.metric] == "higher" else 1
+        return sign * outcome.figures.get(self.metric, sign * math.inf)
+
+
+class Halving(NamedTuple):
+    going: list[Entry]  # The rivals of the baseline that have not been stopped.
+    share: float  # Of the steps, which they train to next. 1 once all rounds are over.
+    stopped: dict[str, tuple[float, Outcome]]  # By name: the share, and the outcome there.
 
 
 class SweepDirectory:
@@ -80,7 +114,9 @@ class SweepDirectory:
             if not entries or metric not in better:
                 raise KeyError(metric if entries else "variants")
             sizes = int(saved["seeds"]), saved["valid_bytes"]
-            return Design(metric, better, *sizes, entries, dict(saved.get("commits", {})))
+            commits, halving = dict(saved.get("commits", {})), int(saved.get("halving", 0))
+            rungs = Rungs(**saved["rungs"]) if saved.get("rungs") else None
+            return Design(metric, better, *sizes, entries, commits, halving, rungs)
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{self._file} is damaged ({error!r}). Restore it from a copy."
@@ -88,6 +124,7 @@ class SweepDirectory:
 
     def write(self, design: Design) -> None:
         record = design._replace(commits=dict(design.commits))._asdict()
+        record["rungs"] = design.rungs and design.rungs._asdict()
         variants = [
             {
                 **entry.variant._asdict(),
@@ -114,9 +151,10 @@ class SweepDirectory:
             "Choose another --workdir, or mend these:\n  " + "\n  ".join(dict.fromkeys(changes)),
         )
 
-    def outcome(self, settings: Settings, seed: int) -> Outcome:
-        name = f"{_folder(settings)}/seed-{seed}"
-        file, workdir = self.path / "results" / f"{name}.json", str(self.path / "runs" / name)
+    def outcome(self, settings: Settings, seed: int, share: float = 1) -> Outcome:
+        """After that `share` of its steps."""
+        file = self._result(settings, seed, share)
+        workdir = str(self.path / "runs" / _folder(settings) / f"seed-{seed}")
         if not file.exists():
             return Outcome(seed, workdir)
         saved = storage.read_versioned(file, FORMAT)
@@ -127,11 +165,14 @@ class SweepDirectory:
         )
         return Outcome(seed, workdir, **{name: saved[name] for name in names})
 
-    def record(self, settings: Settings, outcome: Outcome) -> None:
+    def record(self, settings: Settings, outcome: Outcome, share: float = 1) -> None:
         saved = dataclasses.asdict(outcome)
         del saved["workdir"]  # So that the sweep can be moved.
-        file = self.path / "results" / _folder(settings) / f"seed-{outcome.seed}.json"
-        storage.write_json(file, {"format": FORMAT, **saved})
+        storage.write_json(self._result(settings, outcome.seed, share), {"format": FORMAT, **saved})
+
+    def _result(self, settings: Settings, seed: int, share: float) -> Any:
+        part = f"-at-1-in-{1 / share:.0f}" if share < 1 else ""
+        return self.path / "results" / _folder(settings) / f"seed-{seed}{part}.json"
 
     def trials(self, entry: Entry) -> list[Outcome]:
         """The run of each candidate."""
@@ -140,17 +181,26 @@ class SweepDirectory:
 
     def chosen(self, entry: Entry, design: Design) -> Settings | None:
         """A variant's settings with its best candidate. None while there is no telling which."""
-        trials, sign = self.trials(entry), -1 if design.better[design.metric] == "higher" else 1
-        if not trials:
+        if not (trials := self.trials(entry)):
             return entry.variant.settings
-        losses = {
-            index: sign * trial.figures[design.metric]
-            for index, trial in enumerate(trials)
-            if design.metric in trial.figures
-        }
-        if not losses or any(trial.status == "waiting" for trial in trials):
+        losses = list(map(design.loss, trials))
+        if min(losses) == math.inf or any(trial.status == "waiting" for trial in trials):
             return None
-        return entry.variant.choices[min(losses, key=losses.__getitem__)]
+        return entry.variant.choices[losses.index(min(losses))]
+
+    def halving(self, design: Design, rounds: int | None = None) -> Halving:
+        """Successive halving (Jamieson and Talwalkar, 2016), as far as outcomes or `rounds` go."""
+        going, stopped = design.entries[1:], dict[str, tuple[float, Outcome]]()
+        for index, share in enumerate(design.rounds):
+            runs = {e.variant.name: self.outcome(e.variant.settings, e.seed, share) for e in going}
+            if index == rounds or any(run.status == "waiting" for run in runs.values()):
+                return Halving(going, share, stopped)
+            sound = [name for name, run in runs.items() if not run.error]
+            sound.sort(key=lambda name: design.loss(runs[name]))
+            kept = sound[: math.ceil(len(runs) / design.halving)]
+            stopped |= {name: (share, run) for name, run in runs.items() if name not in kept}
+            going = [entry for entry in going if entry.variant.name in kept]
+        return Halving(going, 1, stopped)
 
 
 def is_sweep(path: storage.PathLike) -> bool:
@@ -174,6 +224,15 @@ def _changes(old: Design, new: Design) -> list[str]:
         changes.append(f"--seeds: {old.seeds} there, {new.seeds} here")
     if new.valid_bytes != old.valid_bytes:
         changes.append(f"--valid_bytes: {old.valid_bytes} there, {new.valid_bytes} here")
+    if old.halving and new.halving:  # Without it, a sweep finishes those that were stopped.
+        for flag, then, now in [
+            ("--halving", old.halving, new.halving),
+            ("--metric, with --halving", old.metric, new.metric),
+            ("variants, with --halving", len(old.entries), len(new.entries)),
+        ]:
+            changes += [f"{flag}: {then} there, {now} here"] * (then != now)
+    elif new.halving:
+        changes.append("--halving: here, and not there")
     for there in old.entries:
         here = next(
             (entry for entry in new.entries if _extends(entry.variant, there.variant)), None

@@ -1,14 +1,16 @@
-"""A sweep's table as JSON, CSV and LaTeX. Whatever a variant is called, its name stays text."""
+"""A sweep's table as text, JSON, CSV and LaTeX. A variant's name, whatever it is, stays text."""
 
 import csv
 import dataclasses
 import io
 import re
+from collections.abc import Callable
 from typing import Any
 
 from lm.data.formats.spreadsheet import inert
+from lm.experiment.sweeps.law import Estimate, Scaling
 from lm.experiment.sweeps.table import BUDGETS, Table
-from lm.readable import one_line
+from lm.readable import one_line, short
 
 # OT1, which is LaTeX's default encoding, would print the last three as other characters.
 _LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
@@ -30,7 +32,7 @@ def to_json(table: Table) -> dict[str, Any]:
     for variant in record["variants"]:
         for run in (*variant["runs"], *variant["trials"].values()):
             run["workdir"] = run["workdir"].removeprefix(f"{root}/")
-    return record
+    return record | {"best_run": table.best_run.removeprefix(f"{root}/")}
 
 
 def to_csv(table: Table) -> str:
@@ -57,6 +59,45 @@ def to_latex(table: Table) -> str:
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", first, r"\hline", *rest, r"\hline"]
     comments = [f"% {_latex(warning)}" for warning in table.warnings]
     return "\n".join([*lines, r"\end{tabular}", *comments]) + "\n"
+
+
+def to_text(table: Table) -> list[str | tuple[list[str], list[list[str]]]]:
+    """For a terminal: sentences, and tables as a header and rows. Verdicts come best first."""
+    header, rows = table.cells()
+    better = "higher" if table.higher_is_better else "lower"
+    title = f"{table.metric} {table.measured_on}, where {better} is better:"
+    if table.scaling:
+        return [title, (header, rows), *_law(table.scaling, table.metric)]
+    best = [f"Best{' in validation' * bool(table.data)}: {table.best}, in {table.best_run}"]
+    return [title, (header, [rows[place] for place in table.ranked]), *best * bool(table.best)]
+
+
+def _law(scaling: Scaling, metric: str) -> list[Any]:
+    def shown(estimate: Estimate, form: Callable[[float], str] = "{:.4f}".format) -> str:
+        return "{} ({} to {})".format(*map(form, estimate))
+
+    held_out = f"For the held-out run it predicts {shown(scaling.predicted)}"
+    if scaling.measured is not None:
+        held_out += f", which is {scaling.error:+.2%} off the measured {scaling.measured:.4f}"
+    advice = [
+        [
+            f"{a.flops:.3g}",
+            shown(a.parameters, short),
+            shown(a.tokens, short),
+            shown(a.loss),
+            a.width,
+        ]
+        for a in scaling.advice
+    ]
+    return [
+        "",
+        f"{metric} = E + A / parameters^alpha + B / tokens^beta, with 95% intervals:",
+        ([], [[name, shown(each, short)] for name, each in scaling.law.items()]),
+        f"{held_out}.",
+        "",
+        f"The best size grows as FLOPs to the power {shown(scaling.growth, '{:.2f}'.format)}:",
+        (["FLOPs", "parameters", "tokens", metric, "model.width"], advice),
+    ]
 
 
 def _inert(cell: Any) -> Any:

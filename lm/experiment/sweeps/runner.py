@@ -9,7 +9,7 @@ import numbers
 import signal
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from ml_collections import ConfigDict
@@ -27,13 +27,18 @@ from lm.experiment.sweeps.checks import (
     Target,
     check_runs,
     design_sweep,
+    draw_checker,
+    on_fold,
+    prepare,
     require_same_sources,
 )
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, Entry, Outcome, SweepDirectory
+from lm.experiment.sweeps.ladder import climb
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
-from lm.experiment.sweeps.table import Table, tabulate
+from lm.experiment.sweeps.table import COUNTED, Table, tabulate
 from lm.hub import pinned
 from lm.problem.protocol import VALID_LOSS, Measurement, Problem, Setup
+from lm.problem.splits import count_rows
 from lm.saved.directory import DATA_PATHS, Record, RunDirectory, read_record
 from lm.saved.loading import load, load_trained
 from lm.training import Checkpoints
@@ -41,7 +46,6 @@ from lm.training.processes import StopRequest, run_lock
 
 # With the data and the problem, these define a validation loss.
 _LOSS_KEYS = ("model.method", "model.negatives", "train.batch_size", "train.eval_batches")
-_COUNTED = ("accuracy", "f1", "recall_at_1")
 _SIGNALS = {errors.EXIT_RESTART: signal.SIGTERM, errors.EXIT_INTERRUPTED: signal.SIGINT}
 
 _log = logging.getLogger(__name__)
@@ -66,6 +70,9 @@ def sweep(
     overrides: Mapping[str, Any] | None = None,
     samples: int = 0,
     tune: Mapping[str, Sequence[Any]] | None = None,
+    folds: int = 0,
+    halving: int | None = None,
+    flops: Sequence[float] = (),
     metric: str | None = None,
     valid_bytes: int | None = None,
     launcher: Launcher | None = None,
@@ -82,6 +89,9 @@ def sweep(
       overrides: Keys that all variants share.
       samples: If not 0, so many random points of `vary` are tried, in place of all.
       tune: A key and its candidates, of which each variant uses its own best.
+      folds: If not 0, cross-validation: each seed becomes a run for each fold of `data.train`.
+      halving: If not 0, the variants train in rounds, and only one in so many goes on from each.
+      flops: For a ladder, the budgets to give advice for.
       metric: The figure that decides.
       valid_bytes: The most validation text that is scored.
       launcher: Trains the runs elsewhere. If it only queues them, call again to collect them.
@@ -93,21 +103,45 @@ def sweep(
     if launcher:  # Not through the environment, which the runs inherit.
         jax.config.update("jax_platforms", "cpu")
     directory, shared = SweepDirectory(workdir), {k: str(v) for k, v in (overrides or {}).items()}
+    shared |= {"data.folds": str(folds)} if folds else {}
     earlier = directory.read().entries if directory.has_begun else ()
+    has_folds = shared.get("data.folds", "0") != "0" or (earlier and directory.read().folds)
+    seeds = 1 if seeds is None and has_folds else seeds  # Each fold has a seed of its own.
     recipe = Recipe(config, shared, trust_code, earlier)
     recipe = recipe._replace(earlier=[_with_reading(recipe, entry) for entry in earlier])
     given: dict[str, Any] = {"seeds": seeds, "metric": metric, "valid_bytes": valid_bytes}
+    given["halving"] = halving
     plan = dataclasses.replace(
         _carried(recipe), **{k: v for k, v in given.items() if v is not None}
     )
     require(plan.trains or not launcher, f"{config} trains nothing. Leave out --launcher.")
-    variants = list_variants(plan.variants, vary or {}, tune or {}, samples)
+    require(
+        plan.ladder or not flops, "--flops asks a scaling law for advice. Add --config=scaling."
+    )
+    require(all(1 <= n <= 1e30 for n in flops), "--flops must be from 1 to 1e30, such as 1e15.")
+    named, rungs, launched, passed = plan.variants, None, bool(launcher), list[Settings]()
     with pinned(commits := dict(directory.read().commits) if directory.has_begun else {}):
-        design = design_sweep(recipe, plan, variants, launcher)._replace(commits=commits)
+        if plan.ladder:
+            require(
+                not (named or vary or plan.halving or folds or "model.width" in shared),
+                "A ladder chooses its own widths and trains them all. Leave out model.width, "
+                "--vary, --halving and --folds. For a second recipe, run a second sweep.",
+            )
+            base = recipe._replace(earlier=()).load({})
+            with errors.logging_from(logging.WARNING):  # Each run will say all this again.
+                named, rungs = climb(plan.ladder, base, lambda c: prepare(c, directory, launched))
+            passed += [{key: str(x) for key, x in own.items()} for own in named.values()]
+        check = draw_checker(recipe, plan, directory, launched, passed)
+        variants = list_variants(named, vary or {}, tune or {}, samples, check)
+        design = design_sweep(recipe, plan, variants, launcher)
+        design = design._replace(commits=commits, rungs=rungs)
+        require(
+            not rungs or design.better[design.metric] == "lower", "A law's --metric must be a loss."
+        )
         directory.check(design)
-        _log.info("Checking %d variant(s), for %d seed(s) each.", len(variants), design.seeds)
+        _log.info("Checking %d variant(s), for %d run(s) each.", len(variants), design.runs)
         if plan.trains:
-            check_runs(recipe, design, directory, launched=bool(launcher))
+            check_runs(recipe, design, directory, launched, passed)
         if not dry_run:
             try:
                 _carry_out(Attempts(recipe, plan, launcher), design, directory)
@@ -116,7 +150,7 @@ def sweep(
                 if stop.number == signal.SIGINT:  # A shell's background job would ignore it.
                     raise KeyboardInterrupt from None
                 signal.raise_signal(stop.number)  # Now it may do what it would have done.
-    return tabulate(design, directory)
+    return tabulate(design, directory, flops)
 
 
 def _with_reading(recipe: Recipe, entry: Entry) -> Entry:
@@ -140,33 +174,46 @@ def _carry_out(attempts: "Attempts", design: Design, directory: SweepDirectory) 
         directory.check(design)  # Again, now that no other sweep can change it.
         directory.write(design)
         tried = set()
-        for name, settings, seed in _runs(design, directory):
-            before = directory.outcome(settings, seed)
+        for name, settings, seed, share, chooses in _runs(design, directory):
+            before = directory.outcome(settings, seed, share)
             # A failure may have been the machine's, and is tried again. A divergence would recur.
             measured = before.status == "finished" and design.metric in before.figures
-            if measured or before.status == "diverged" or before.workdir in tried:
+            if measured or before.status == "diverged" or (before.workdir, share) in tried:
                 continue
-            tried.add(before.workdir)
+            tried.add((before.workdir, share))
             require_same_sources(attempts.recipe, design, directory, settings)  # After an edit.
             _log.info("%s, seed %d:", name, seed)
-            outcome = attempts.attempt(settings, before)
-            directory.record(settings, outcome)
+            outcome = attempts.attempt(settings, before, share, chooses)
+            directory.record(settings, outcome, share)
             if outcome.status == "finished":
                 _log.info("%s %.4f", design.metric, outcome.figures[design.metric])
             else:
                 _log.info("%s. %s", outcome.status.capitalize(), outcome.error)
 
 
-def _runs(design: Design, directory: SweepDirectory) -> Iterator[tuple[str, Settings, int]]:
-    """First the candidates. Then seed by seed, so that an unfinished table has whole pairs."""
+class _Run(NamedTuple):
+    name: str
+    settings: Settings
+    seed: int
+    share: float = 1  # Of its steps.
+    chooses: bool = False  # Among candidates or variants, so that it must not see its fold.
+
+
+def _runs(design: Design, directory: SweepDirectory) -> Iterator[_Run]:
+    """First those that choose. Then seed by seed, so that an unfinished table has whole pairs."""
     for variant, first, _, _ in design.entries:
         for candidate in variant.candidates:
             name = f"{variant.name}, trying {describe(candidate)}"
-            yield name, variant.settings | candidate, first + TUNING_SEED
-    for index in range(design.seeds):
-        for entry in design.entries:
+            yield _Run(name, variant.settings | candidate, first + TUNING_SEED, chooses=True)
+    for index, share in enumerate(design.rounds):
+        halving = directory.halving(design, index)
+        for variant, first, _, _ in halving.going if halving.share == share else ():
+            yield _Run(f"{variant.name}, to {share:.0%}", variant.settings, first, share, True)
+    halving = directory.halving(design)
+    for index in range(design.runs):
+        for entry in design.entries[:1] + (halving.going if halving.share == 1 else []):
             if (settings := directory.chosen(entry, design)) is not None:
-                yield entry.variant.name, settings, entry.seed + index
+                yield _Run(entry.variant.name, settings, entry.seed + index)
 
 
 class Stopped(BaseException):
@@ -182,18 +229,22 @@ class Attempts:
     plan: Sweep
     launcher: Launcher | None
 
-    def attempt(self, settings: Settings, before: Outcome) -> Outcome:
-        """Takes a run as far as it will go now."""
+    def attempt(self, settings: Settings, before: Outcome, share: float, chooses: bool) -> Outcome:
+        """Takes a run as far as it will go now, or to that `share` of its steps."""
         outcome = Outcome(before.seed, before.workdir, job=before.job)
+        settings = settings | ({"train.stop_at": str(share)} if share < 1 else {})
         if self.launcher:  # If the launcher itself fails, so would every run: that does end them.
-            outcome = self._launch(self.launcher, settings, before)
+            outcome = self._launch(self.launcher, settings, before, share)
             if outcome.status != "finished":
                 return outcome
         try:
             config = self.recipe.load(settings | {"seed": str(before.seed)})
-            if self.launcher or not self.plan.trains:
-                return self._measure(config, read_data(config)[1], outcome)
-            return self._measure(config, _train(config, before.workdir), outcome)
+            is_here = self.plan.trains and not self.launcher
+            data = _train(config, before.workdir) if is_here else read_data(config)[1]
+            outcome = self._measure(config, data if chooses else on_fold(data), outcome)
+            if "data.limit" in settings:
+                outcome.figures["examples"] = count_rows(data.train)
+            return outcome
         except errors.Diverged as error:
             return _ended(outcome, "diverged", str(error))
         except errors.UserError as error:
@@ -203,22 +254,25 @@ class Attempts:
             cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
             return _ended(outcome, "failed", cause)
 
-    def _launch(self, launcher: Launcher, settings: Settings, before: Outcome) -> Outcome:
+    def _launch(
+        self, launcher: Launcher, settings: Settings, before: Outcome, share: float
+    ) -> Outcome:
         """Here, "finished" means that the run is trained."""
         outcome, status = Outcome(before.seed, before.workdir, job=before.job), None
         if before.job and launcher.is_queued(before.job):
             return outcome
         handed_over = before.job and before.status == "waiting"
-        if not handed_over and not _is_trained(before.workdir):
+        if not handed_over and not _is_trained(before.workdir, share):
             # A name that a kill does not change, and that each new attempt does.
-            job = hashlib.sha256(f"{before.workdir} {before.job}".encode()).hexdigest()[:8]
+            known_by = f"{before.workdir} {before.job}{settings.get('train.stop_at', '')}"
+            job = hashlib.sha256(known_by.encode()).hexdigest()[:8]
             outcome = dataclasses.replace(outcome, job=job)
             flags = self.recipe.flags(settings, before.seed, before.workdir)
             if launcher.is_queued(job) or (status := launcher.start(job, flags)) is None:
                 return outcome
             if status in _SIGNALS:
                 raise Stopped(_SIGNALS[status])
-        if _is_trained(before.workdir):
+        if _is_trained(before.workdir, share):
             return dataclasses.replace(outcome, status="finished")
         begun = RunDirectory(before.workdir).has_begun
         if begun and read_record(before.workdir).status == "diverged":
@@ -242,7 +296,7 @@ class Attempts:
             outcome = dataclasses.replace(
                 outcome,
                 yardsticks=dict.fromkeys(figures, f"{valid} {read.conditions}".strip()),
-                grains={name: 1 / max(read.answers, 1) for name in figures if name in _COUNTED},
+                grains={name: 1 / max(read.answers, 1) for name in figures if name in COUNTED},
             )
             figures |= record.spent._asdict() if record.spent else {}
             figures["rollbacks"] = len(record.events_of("rollback"))
@@ -288,6 +342,7 @@ def _best_loss(record: Record) -> Measurement:
     row = record.best_row
     sections = ("data", "problem") if "valid_nll" in row else ("data", "problem", "task")
     read_by = {*DATA_PATHS, *(f"data.{key}" for key in BEFORE_KEY["data"])}  # The hash tells.
+    read_by |= {"data.limit", "data.folds", "data.weights", "data.hub_tokens"}  # Only training's.
     keys = {
         key: first_name(value)
         for key, value in flatten(record.config).items()
@@ -303,12 +358,13 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
 
 
-def _is_trained(workdir: str) -> bool:
+def _is_trained(workdir: str, share: float) -> bool:
     if not RunDirectory(workdir).has_begun:
         return False
     record = read_record(workdir)
     saved = record.fitted or record.step in Checkpoints(workdir).steps()
-    return record.status == "finished" and saved
+    has_paused = record.status == "unfinished" and record.step >= share * record.steps
+    return (record.status == "finished" or has_paused) and saved
 
 
 def _ended(outcome: Outcome, status: Any, error: str) -> Outcome:

@@ -1,6 +1,7 @@
 """A sweep's table, its verdicts and their caveats, from its directory alone, and without jax."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lm import storage
-from lm.experiment.sweeps.directory import Design, Entry, Outcome, SweepDirectory
+from lm.experiment.sweeps.directory import Design, Entry, Halving, Outcome, SweepDirectory
+from lm.experiment.sweeps.law import FEWEST_POINTS, Law, Scaling, cautions, fit_law, scaling_of
 from lm.experiment.sweeps.plan import Settings, describe
 from lm.metrics import Interval, paired_interval
 from lm.readable import short
 from lm.saved.directory import overlap_caution
 
 BUDGETS = ("parameters", "tokens", "flops", "seconds")
+COUNTED = ("accuracy", "f1", "recall_at_1")  # Figures that move in steps of one right answer.
 ERROR_RATE = 0.05  # The chance of any false verdict in a whole table.
 ROUNDING = 1e-6  # Relative. A difference this small comes from the order of a float32 sum.
 BUDGET_RATIO = 1.1  # Budgets that are further apart than this are not alike.
@@ -26,20 +29,20 @@ class VariantResult:
 
     name: str
     settings: Settings  # With the candidate that was chosen, if a key is tuned.
-    verdict: str  # "baseline", "better", "worse", "cannot tell" or "failed".
-    mean: float | None
-    interval: Interval | None
-    difference: float | None  # From the baseline, paired by seed.
-    difference_interval: Interval | None  # Corrected for the number of comparisons.
-    comparable: bool  # Whether it was measured by the baseline's yardstick.
-    parameters: float | None
-    tokens: float | None
-    flops: float | None
-    seconds: float | None
-    figures: dict[str, float]  # All that could have been the metric.
-    runs: list[Outcome]
-    tuned: str  # The key that is tuned, if one is.
-    trials: dict[str, Outcome]  # By each candidate's value.
+    verdict: str = ""  # "baseline", "better", "worse", "cannot tell", "failed" or "stopped".
+    mean: float | None = None
+    interval: Interval | None = None
+    difference: float | None = None  # From the baseline, paired by seed.
+    difference_interval: Interval | None = None  # Corrected for the number of comparisons.
+    comparable: bool = True  # Whether it was measured by the baseline's yardstick.
+    parameters: float | None = None
+    tokens: float | None = None
+    flops: float | None = None
+    seconds: float | None = None
+    figures: dict[str, float] = dataclasses.field(default_factory=dict)  # All possible metrics.
+    runs: list[Outcome] = dataclasses.field(default_factory=list)
+    tuned: str = ""  # The key that is tuned, if one is.
+    trials: dict[str, Outcome] = dataclasses.field(default_factory=dict)  # By each one's value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +55,41 @@ class Table:
     finished: bool
     warnings: list[str]
     variants: list[VariantResult]  # The first is the baseline.
+    folds: int = 0
+    data: str = ""  # The file that the runs were scored on, if not their validation data or folds.
+    best: str = ""  # The name of the variant that leads in validation, if any is sound.
+    scaling: Scaling | None = None  # A ladder's, once enough of it has finished.
+
+    @property
+    def ranked(self) -> list[int]:
+        """The places of the variants, best first. Those that failed or were stopped come last."""
+        sign = -1 if self.higher_is_better else 1
+
+        def order(place: int) -> tuple[bool, bool, float, float]:
+            v = self.variants[place]
+            last = v.runs[0].figures if v.verdict == "stopped" else {}
+            mean = last.get("so_far", sign * math.inf) if v.mean is None else v.mean
+            return v.verdict == "failed", not v.comparable, -last.get("share", 1), sign * mean
+
+        return sorted(range(len(self.variants)), key=order)
+
+    @property
+    def best_run(self) -> str:
+        """The directory of the best variant's first run. The best seed would only be lucky."""
+        runs = (run for v in self.variants if v.name == self.best for run in v.runs)
+        return next((run.workdir for run in runs if run.status == "finished"), "")
+
+    @property
+    def measured_on(self) -> str:
+        if self.data:
+            return f"on {self.data}"
+        return f"in {self.folds}-fold cross-validation" if self.folds else "in validation"
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
         """A header and rows of text for people to read. Nothing in them is escaped."""
+        if self.scaling:
+            header = ["variant", "runs", "parameters", "tokens", self.metric, "by the law"]
+            return header, [_rung(variant, self.scaling.fitted) for variant in self.variants]
         others = [name for v in self.variants for name in v.figures if name != self.metric]
         others = list(dict.fromkeys(others))
         header = ["variant", "runs", self.metric, "95% interval", "difference"]
@@ -71,76 +106,134 @@ class Table:
         return [*header, "parameters", "tokens", "FLOPs", "seconds"], rows
 
 
-def read_sweep(workdir: storage.PathLike) -> Table:
+def read_sweep(workdir: storage.PathLike, flops: Sequence[float] = ()) -> Table:
+    """For a ladder, `flops` are the budgets to give advice for."""
     directory = SweepDirectory(workdir)
-    return tabulate(directory.read(), directory)
+    return tabulate(directory.read(), directory, flops)
 
 
-def tabulate(design: Design, directory: SweepDirectory) -> Table:
-    variants: list[VariantResult] = []
-    for entry in design.entries:
-        result = _result(entry, design, directory)
-        variants.append(_against(variants[0], result, design) if variants else result)
+def tabulate(design: Design, directory: SweepDirectory, flops: Sequence[float] = ()) -> Table:
+    halving = directory.halving(design)
+    variants = [_gathered(entry, design, directory, halving) for entry in design.entries]
+    return summarise(variants, design, str(directory.path), flops)
+
+
+def summarise(
+    gathered: Sequence[VariantResult], design: Design, workdir: str, flops: Sequence[float] = ()
+) -> Table:
+    """The table of these variants' runs, whatever they say of their means and verdicts."""
+    baseline, *others = (_with_means(variant, design) for variant in gathered)
+    variants = [baseline, *(_against(baseline, other, design) for other in others)]
     runs = [run for v in variants for run in (*v.runs, *v.trials.values())]
-    return Table(
-        str(directory.path),
+    scaling, warnings = None, list(caveats(variants, design))
+    if design.rungs:
+        scaling = _scaling(variants, design, flops)
+        warnings += cautions(scaling, design.rungs, [variant.mean for variant in variants])
+    table = Table(
+        workdir,
         design.metric,
         design.better[design.metric] == "higher",
         design.seeds,
         confidence(len(variants) - 1),
         all(run.status != "waiting" for run in runs),
-        list(caveats(variants, design)),
+        warnings,
         variants,
+        design.folds,
+        scaling=scaling,
     )
+    leader = variants[table.ranked[0]]
+    is_sound = leader.mean is not None and leader.verdict != "failed" and leader.comparable
+    return dataclasses.replace(table, best=leader.name if is_sound else "")
 
 
-def _result(entry: Entry, design: Design, directory: SweepDirectory) -> VariantResult:
+def _gathered(
+    entry: Entry, design: Design, directory: SweepDirectory, halving: Halving
+) -> VariantResult:
     variant, trials = entry.variant, directory.trials(entry)
     chosen = directory.chosen(entry, design)
     settings = variant.settings if chosen is None else chosen
-    runs = [directory.outcome(settings, entry.seed + index) for index in range(design.seeds)]
+    runs = [directory.outcome(settings, entry.seed + index) for index in range(design.runs)]
     if chosen is None:
         hopeless = all(trial.status in ("failed", "diverged") for trial in trials)
         state = ("failed", "No candidate finished.") if hopeless else ("waiting", "")
         runs = [Outcome(run.seed, run.workdir, *state) for run in runs]  # type: ignore[arg-type]
-    means = {name: _mean(runs, name) for name in (*design.better, *BUDGETS)}
+    if variant.name in halving.stopped:
+        share, last = halving.stopped[variant.name]
+        figures = {"share": share, "so_far": last.figures.get(design.metric, math.nan)}
+        runs = [last if last.error else Outcome(last.seed, last.workdir, "stopped", "", figures)]
     return VariantResult(
-        name=variant.name,
-        settings=settings,
-        # The runs that survive are the lucky ones, so they do not speak for a variant.
-        verdict="failed" if any(run.error for run in runs) else "baseline",
-        mean=means[design.metric],
-        interval=mean_interval(_values(runs, design.metric)),
-        difference=None,
-        difference_interval=None,
-        comparable=True,
-        **{name: means[name] for name in BUDGETS},
-        figures={name: x for name in design.better if (x := means[name]) is not None},
+        variant.name,
+        settings,
         runs=runs,
         tuned=next((key for candidate in variant.candidates for key in candidate), ""),
         trials={v: t for c, t in zip(variant.candidates, trials, strict=True) for v in c.values()},
     )
 
 
+def _with_means(variant: VariantResult, design: Design) -> VariantResult:
+    runs = variant.runs
+    means = {name: _mean(runs, name) for name in (*design.better, *BUDGETS)}
+    values = _by_fold([run for run in runs if design.metric in run.figures], design)
+    verdict = "stopped" if runs[0].status == "stopped" else "baseline"
+    return dataclasses.replace(
+        variant,
+        # The runs that survive are the lucky ones, so they do not speak for a variant.
+        verdict="failed" if any(run.error for run in runs) else verdict,
+        mean=means[design.metric],
+        interval=mean_interval(values, design.folds),
+        **{name: means[name] for name in BUDGETS},
+        figures={name: x for name in design.better if (x := means[name]) is not None},
+    )
+
+
+def _by_fold(runs: Sequence[Outcome], design: Design) -> list[float]:
+    """The runs' metric or, with folds, its mean in each: a further seed is no further data."""
+    if not design.folds:
+        return _values(runs, design.metric)
+    folds = ([r for r in runs if r.seed % design.folds == fold] for fold in range(design.folds))
+    return [statistics.mean(_values(own, design.metric)) for own in folds if own]
+
+
+def _scaling(
+    variants: Sequence[VariantResult], design: Design, flops: Sequence[float]
+) -> Scaling | None:
+    assert design.rungs
+    *points, held_out = ((v.parameters, v.tokens, v.mean) for v in variants)
+    if len(finished := [point for point in points if all(point)]) < FEWEST_POINTS:
+        return None
+    fit = fit_law(*np.array(finished).T)
+    if not all(held_out):  # It is predicted all the same.
+        size = np.polyval(design.rungs.counts, int(variants[-1].settings["model.width"]))
+        held_out = size, design.rungs.budgets[-1] / 6 / size, None
+    return scaling_of(fit, design.rungs, *held_out, flops)  # type: ignore[arg-type]
+
+
+def _rung(v: VariantResult, law: Law) -> list[str]:
+    sizes = [short(size) if size else "-" for size in (v.parameters, v.tokens)]
+    fitted = float(law.loss(v.parameters, v.tokens)) if v.parameters and v.tokens else None
+    return [_title(v), _tally(v.runs), *sizes, _figure(v.mean), _figure(fitted)]
+
+
 def _against(baseline: VariantResult, other: VariantResult, design: Design) -> VariantResult:
     metric = design.metric
     pairs = [
         pair
-        for pair in zip(baseline.runs, other.runs, strict=True)
+        for pair in zip(baseline.runs, other.runs, strict=False)  # One that was stopped has one.
         if all(metric in run.figures for run in pair)
     ]
     comparable = all(a.yardsticks.get(metric) == b.yardsticks.get(metric) for a, b in pairs)
     pairs = pairs if comparable else []
     verdict, difference, interval = judge(
-        [first.figures[metric] for first, _ in pairs],
-        [second.figures[metric] for _, second in pairs],
+        _by_fold([first for first, _ in pairs], design),
+        _by_fold([second for _, second in pairs], design),
         len(design.entries) - 1,
         design.better[metric] == "higher",
         max((first.grains.get(metric, 0.0) for first, _ in pairs), default=0.0),
+        design.folds,
     )
     return dataclasses.replace(
         other,
-        verdict="failed" if other.verdict == "failed" else verdict,
+        verdict=verdict if other.verdict == "baseline" else other.verdict,
         difference=difference,
         difference_interval=interval,
         comparable=comparable,
@@ -162,6 +255,8 @@ def _title(variant: VariantResult) -> str:
 
 def _tally(runs: Sequence[Outcome]) -> str:
     statuses = [run.status for run in runs]
+    if statuses == ["stopped"]:
+        return "{so_far:.4f} at {share:.0%}".format(**runs[0].figures)
     ended = [f"{n} {status}" for status in ("diverged", "failed") if (n := statuses.count(status))]
     return ", ".join([f"{statuses.count('finished')} of {len(runs)}", *ended])
 
@@ -191,8 +286,9 @@ def judge(
     comparisons: int = 1,
     higher_is_better: bool = False,
     grain: float = 0.0,
+    folds: int = 0,
 ) -> Judgement:
-    """Student's paired test, of figures that are paired by seed.
+    """Student's paired test, of figures that are paired by seed, or else by one of `folds`.
 
     A figure that moves in steps of `grain`, as an accuracy does, can differ by the same amount at
     every seed by mere chance. So the differences are never taken to vary by less than one step.
@@ -203,16 +299,32 @@ def judge(
     if len(baseline) < 2:
         return Judgement("cannot tell", difference)
     least = max(grain, ROUNDING * float(np.abs(baseline).mean()))
-    interval = paired_interval(baseline, other, confidence(comparisons), least)
+    interval = _widened(
+        paired_interval(baseline, other, confidence(comparisons), least), len(baseline), folds
+    )
     if interval.low <= 0 <= interval.high:
         return Judgement("cannot tell", difference, interval)
     verdict = "better" if (difference > 0) == higher_is_better else "worse"
     return Judgement(verdict, difference, interval)
 
 
-def mean_interval(values: Sequence[float]) -> Interval | None:
+def mean_interval(values: Sequence[float], folds: int = 0) -> Interval | None:
     """Student's 95% interval of one variant's mean. Verdicts do not use it."""
-    return paired_interval([0.0] * len(values), values) if len(values) > 1 else None
+    if len(values) < 2:
+        return None
+    return _widened(paired_interval([0.0] * len(values), values), len(values), folds)
+
+
+def _widened(interval: Interval, count: int, folds: int) -> Interval:
+    """Nadeau and Bengio's (2003) correction for folds, which share training data.
+
+    Their mean has `1 / count + 1 / (folds - 1)` of the variance among them.
+    """
+    if not folds:
+        return interval
+    centre, reach = sum(interval) / 2, (interval.high - interval.low) / 2
+    reach *= math.sqrt(1 + count / (folds - 1))
+    return Interval(centre - reach, centre + reach)
 
 
 def caveats(variants: Sequence[VariantResult], design: Design) -> Iterator[str]:
@@ -228,23 +340,27 @@ def caveats(variants: Sequence[VariantResult], design: Design) -> Iterator[str]:
     for share in filter(None, dict.fromkeys(shares.values())):
         names = ", ".join(name for name in shares if shares[name] == share)
         yield f"{names}: {overlap_caution(share)}"
-    if others and design.seeds == 1:
+    for variant in variants:
+        yield from _tuning(variant, design.metric)
+    if design.rungs:  # Its variants are no rivals.
+        return
+    if others and design.runs == 1:
         yield "One seed cannot tell a difference from luck. Add more, as with --seeds=3."
     if strangers := [variant.name for variant in others if not variant.comparable]:
         yield (
             f"The baseline's {design.metric} cannot be compared with that of {', '.join(strangers)}"
             ": a tokenizer leaves out part of the text, or the data or the loss is not the same."
         )
-    if fixed := [variant.name for variant in variants if _ignores_seed(variant, design.metric)]:
+    fixed = [variant.name for variant in variants if _ignores_seed(variant, design.metric)]
+    if fixed and not design.folds:
         yield (
             f"Every seed gave the same figure for {', '.join(fixed)}. That is exact for this "
             "validation data; lm compare tells how much it owes to the choice of data."
         )
     if twins := [variant.name for variant in others if variant.settings == baseline.settings]:
         yield f"{', '.join(twins)}: the baseline's own runs. For others, use --vary=seed=0,100."
-    yield from _budgets(baseline, others)
-    for variant in variants:
-        yield from _tuning(variant, design.metric)
+    if "data.limit" not in baseline.settings:  # A learning curve's are meant to differ.
+        yield from _budgets(baseline, others)
 
 
 def _failures(variants: Sequence[VariantResult]) -> Iterator[str]:

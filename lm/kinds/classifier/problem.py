@@ -25,6 +25,7 @@ from lm.metrics.classification import ClassificationScores
 from lm.problem.bodies import head_for
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
 from lm.problem.protocol import Fitted, Measurement, Plan, Problem, Setup, Splits, Start, Summary
+from lm.problem.splits import split
 from lm.saved.directory import RunDirectory
 from lm.saved.loading import open_stored
 from lm.saved.stored import Contents, Stored
@@ -37,7 +38,6 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Examples(Splits[Labelled]):
-    whole: Labelled | None  # Both, if `valid` was held out here.
     unlabelled: Sequence[str] = ()  # For a teacher to label.
     teacher: str = ""  # Its digest. It makes labels, so it is part of the data.
 
@@ -83,8 +83,7 @@ class Classification(Problem):
         more: dict[str, Any] = {"settings": {"model.segments": 2} if marks else {}}
         more["teacher"] = _teacher(setup)
         if not data.valid:
-            parts = train.hold_out(data.group_copies)
-            return Examples(*parts, train, _unlabelled(data, train), **more)
+            return split(setup, train, None, Examples, unlabelled=_unlabelled(data, train), **more)
         targets = located(data.valid_targets)
         usual = Fields(train.text_field, train.label_field)
         valid = read(
@@ -94,7 +93,8 @@ class Classification(Problem):
             set(valid.classes) & set(train.classes),
             f"{valid.name} has none of the labels of {train.name}. Check data.valid.",
         )
-        return Examples(train, valid, None, _unlabelled(data, train, valid), **more)
+        more["unlabelled"] = _unlabelled(data, train, valid)
+        return split(setup, train, valid, Examples, **more)
 
     def plan(self, setup: Setup, data: Examples, start: Start) -> Plan | Fitted:
         plan: Plan | Fitted
@@ -138,7 +138,9 @@ class Classification(Problem):
 
     def measure(self, model: Classifier, data: Examples, valid_bytes: int) -> Measurement:
         # A model that was fitted to the validation rows too has kept its figures from before that.
-        scores = model.held_out or vars(model.evaluate(data.valid))
+        scores = (data.valid is not data.fold and model.held_out) or vars(
+            model.evaluate(data.valid)
+        )
         return Measurement(scores, answers=int(scores["examples"]))
 
     def before_refit(self, setup: Setup, data: Examples, name: str = "model") -> Classifier:

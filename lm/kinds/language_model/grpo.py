@@ -30,6 +30,7 @@ from lm.models import NeuralLM
 from lm.models.groups import group_logprobs, sample_groups
 from lm.problem.corpora import TARGETS, located, require_data
 from lm.problem.protocol import Measurement, Plan, Setup, Splits, Start, Summary
+from lm.problem.splits import split
 from lm.saved.directory import read_record
 from lm.saved.stored import Stored, Tree
 from lm.tasks.distil import TEACHER, without_teacher
@@ -72,9 +73,8 @@ class Reinforcement(LanguageModelling):
         if not isinstance(reward, StoredName):  # A report reads the data, and runs no reward.
             functions_of(reward)
         train = read_prompts(located(data.train), data.text_field)
-        if not data.valid:
-            return Splits(*train.hold_out(data.group_copies))
-        return Splits(train, read_prompts(located(data.valid), data.text_field))
+        valid = read_prompts(located(data.valid), data.text_field) if data.valid else None
+        return split(setup, train, valid)
 
     def plan(self, setup: Setup, data: Splits[Prompts], start: Start) -> Plan:  # type: ignore[override]
         assert start.tokenizer is not None, "it starts from a language model"

@@ -17,6 +17,7 @@ from lm.kinds.parser.model import Parser
 from lm.models import BiaffineHead, Headed
 from lm.problem.corpora import RUNNING_TEXT, TARGETS, located, require_data
 from lm.problem.protocol import Plan, Problem, Setup, Splits, Start, Summary
+from lm.problem.splits import split
 from lm.problem.words import SHORTEST_EPOCH, affordable, start_word_body, word_batches
 from lm.saved.stored import Contents, Stored, Tree
 from lm.tasks.parsing import TreeBatch
@@ -43,9 +44,12 @@ class Parsing(Problem):
         require_data(data, "trees")
         require(self.layers >= 0, f"problem.layers must be 0 (all) or more, not {self.layers}.")
         train = read_treebank(located(data.train), data.text_field, data.label_field)
-        if not data.valid:
-            return Splits(*train.hold_out(data.group_copies))
-        return Splits(train, read_treebank(located(data.valid), data.text_field, data.label_field))
+        valid = (
+            read_treebank(located(data.valid), data.text_field, data.label_field)
+            if data.valid
+            else None
+        )
+        return split(setup, train, valid)
 
     def plan(self, setup: Setup, data: Splits[Treebank], start: Start) -> Plan:
         facts = _facts(data.train)

@@ -19,6 +19,7 @@ from lm.inference.vectors import unit_length
 from lm.models import Headed
 from lm.problem.corpora import RUNNING_TEXT, located, new_tokenizer, require_data
 from lm.problem.protocol import Measurement, Plan, Problem, Setup, Splits, Start, Summary
+from lm.problem.splits import split
 from lm.saved.stored import Contents, Stored
 from lm.saved.vectors import sentence_encoder, text_reader
 
@@ -53,9 +54,8 @@ class Contrast(Problem):
         require(0 <= data.min_score <= 1, "data.min_score is a share of the scale, from 0 to 1.")
         require(not data.label_field, "Name the fields in data.text_field=FIRST,SECOND[,SCORE].")
         train = _read(data.train, data.train_targets, data)
-        if data.valid:
-            return Splits(train, _read(data.valid, data.valid_targets, data))
-        return Splits(*train.hold_out(data.group_copies))
+        valid = _read(data.valid, data.valid_targets, data) if data.valid else None
+        return split(setup, train, valid)
 
     def plan(self, setup: Setup, data: Splits[Pairs], start: Start) -> Plan:
         texts = [*data.train.sources, *data.train.targets]

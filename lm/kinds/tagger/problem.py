@@ -17,6 +17,7 @@ from lm.metrics.entities import OUTSIDE, find_scheme
 from lm.models import CRFHead, Headed, TokenHead
 from lm.problem.corpora import RUNNING_TEXT, TARGETS, located, require_data
 from lm.problem.protocol import Measurement, Plan, Problem, Setup, Splits, Start, Summary
+from lm.problem.splits import split
 from lm.problem.words import SHORTEST_EPOCH, affordable, start_word_body, word_batches
 from lm.saved.stored import Contents, Stored
 from lm.tasks.labels import Tag, TagBatch
@@ -36,9 +37,8 @@ class Tagging(Problem):
         fields = data.text_field, data.label_field
         train = read_tagged(located(data.train), *fields)
         train.require_classes()
-        if not data.valid:
-            return Splits(*train.hold_out(data.group_copies))
-        return Splits(train, read_tagged(located(data.valid), *fields, train.labels))
+        valid = read_tagged(located(data.valid), *fields, train.labels) if data.valid else None
+        return split(setup, train, valid)
 
     def plan(self, setup: Setup, data: Splits[Tagged], start: Start) -> Plan:
         for part in (data.train, data.valid):

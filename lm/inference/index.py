@@ -301,7 +301,7 @@ class Index:
 
     @functools.cached_property
     def _unfindable(self) -> np.ndarray:
-        return np.flatnonzero(~np.any(self.vectors, 1))  # type: ignore[arg-type]
+        return np.flatnonzero(~np.any(self.vectors, 1))
 
     def _best(self, rows: np.ndarray, scores: np.ndarray, top: int, each: bool) -> list[int]:
         """Of the passages `rows`, with those `scores`. A tie goes to the earlier."""

@@ -32,7 +32,8 @@ def score_run(
 def _score_query(found: Mapping[str, float], judged: Mapping[str, int]) -> tuple[float, ...]:
     ideal = sorted((grade for grade in judged.values() if grade > 0), reverse=True)
     # trec_eval holds scores in single precision, and breaks a tie in favour of the later id.
-    ranked = sorted(zip(np.float32(list(found.values())).tolist(), found, strict=True))[::-1]
+    scores = np.array(list(found.values()), np.float32).tolist()
+    ranked = sorted(zip(scores, found, strict=True), reverse=True)
     gains = np.array([max(judged.get(document, 0), 0) for _, document in ranked[:DEPTH]])
     if not gains.any():
         return 0.0, 0.0, 0.0

@@ -93,7 +93,7 @@ def read_pretrained(model: storage.PathLike, may_be_bare: bool = False) -> Pretr
         architecture = _architecture(family, config, sentences is not None)
         usual_head = architecture.head and architecture.head(config)
         head = plain(sentences.head if sentences else usual_head)
-        labels = _labels(config) if architecture.task in ("classify", "tag") else ()
+        labels = _labels(config, network) if architecture.task in ("classify", "tag") else ()
         prompt = _decoder_prompt(config, generation) if architecture.task == "translate" else ()
         prefix = expect("prefix", given.get("prefix") or "", str) if prompt else ""
         lowercase = sentences is not None and sentences.lowercase
@@ -216,7 +216,7 @@ def _architecture_name(family: Family, config: Config) -> str:
     return str(names[0])
 
 
-def _labels(config: Config) -> tuple[str, ...]:
+def _labels(config: Config, network: Mapping[str, Any]) -> tuple[str, ...]:
     count = expect("num_labels", config.get("num_labels", 2), int)
     if count > _MOST_LABELS:
         raise Malformed(f"num_labels is {count:,}")
@@ -225,8 +225,11 @@ def _labels(config: Config) -> tuple[str, ...]:
     if names.keys() != set(map(str, range(len(names)))):
         raise Malformed(f"id2label does not number its labels from 0 to {len(names) - 1}")
     labels = tuple(str(names[str(index)]) for index in range(len(names)))
-    # A lone output is a score, which may be of a pair of texts unless it is named as lm names it.
-    if len(set(labels)) < max(len(labels), 2) and labels != (REWARD,):
+    # A lone output is a score: a reward, as lm names it, or an encoder's for a pair of texts.
+    is_score = labels == (REWARD,) or (
+        labels == ("LABEL_0",) and network["call"].endswith("Encoder")
+    )
+    if len(set(labels)) < max(len(labels), 2) and not is_score:
         raise Unsupported("id2label", names, "two or more different labels")
     return labels
 

@@ -86,7 +86,7 @@ def load_retriever(
             stored = Index.add(index, embedder, os.fspath(corpus), **reading)
         elif not stored:
             words = 0 if too_long == "cut" and passage_words is None else passage_words
-            settings = {"language": language, "passage_words": words, "bm25_weight": weight}
+            settings: Any = {"language": language, "passage_words": words, "bm25_weight": weight}
             stored = Index.of_corpus(embedder, corpus, *Reading(**reading), **settings)
             if index:
                 stored.save(index)

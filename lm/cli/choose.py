@@ -1,12 +1,14 @@
 """The commands that pick among texts by their likelihood."""
 
+import contextlib
 import dataclasses
 import logging
+import sys
 
 from absl.flags import FlagValues
 
 from lm.data import Question, read_inputs, read_label_questions, read_questions
-from lm.data.questions import READINGS
+from lm.data.questions import READINGS, SCORED
 from lm.errors import require
 from lm.inference import (
     Correcting,
@@ -14,10 +16,14 @@ from lm.inference import (
     choice_accuracy,
     choose,
     choose_by_vote,
+    group_accuracy,
+    label_scores,
     with_examples,
 )
-from lm.inference.choosing import MEASURES, Choice
+from lm.inference.choosing import HYPOTHESIS, MEASURES, Choice
 from lm.inference.correction import LINES_AT_ONCE, Correction, correct_batches
+from lm.metrics.groups import Groups
+from lm.metrics.intervals import CONFIDENCE
 from lm.readable import visible
 from lm.saved.loading import load
 from lm.text.spelling import WORD
@@ -41,12 +47,15 @@ _TEXTS = {
     "targets": "A file with the right answer to each question on a line.",
     "examples": "Answered questions, laid out as --input is, to put before each question.",
     "example_targets": "As --targets, for --examples.",
+    "group_by": "A field. Each of its values gets an accuracy, with intervals and gaps.",
+    "hypothesis": f"For a model of entailment. With --labels, the default is {HYPOTHESIS!r}",
 }
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p")
 _NEEDS = {
     "context": "choice",
     "text_field": "labels",
     **dict.fromkeys(["template", "labels", "choice_fields", "answer_field", "targets"], "input"),
+    **dict.fromkeys(["group_by", "scored", "limit"], "input"),
     **dict.fromkeys(["shots", "example_targets"], "examples"),
     **dict.fromkeys([*_SAMPLING, "samples", "opening", "closing"], "reason"),
 }
@@ -67,6 +76,9 @@ def define_choose(flags: FlagValues) -> None:
     define(flags, "labels", [], text)
     text = "The score that decides: the raw one, or that divided by the choice's length."
     define(flags, "by", "logprob", text, choices=MEASURES)
+    text = "What counts: the whole sentence, the ending after its blank, or a pair's shared tokens."
+    define(flags, "scored", "auto", text, choices=SCORED)
+    define(flags, "limit", int, "Answer only the first so many questions.", lower_bound=1)
     text = "Goes between a context and a choice, unless white space is there already."
     define(flags, "separator", " ", text)
     define(flags, "shots", 4, "How many of --examples to show.", lower_bound=0)
@@ -84,36 +96,39 @@ def run_choose(flags: FlagValues) -> None:
     """Pick among candidates by their likelihood: one line out for each question that goes in.
 
     usage: lm choose --model=M [--context=TEXT] --choice=A --choice=B ...
-           lm choose --model=M --input=FILE [--targets=FILE] [--template=T] [--summary]
+           lm choose --model=M --input=FILE [--template=T] [--group_by=FIELD] [--summary]
            lm choose --model=M --input=FILE --labels=A,B [--template=T] [--examples=FILE --shots=K]
            lm choose ... --reason [--samples=N]
     """
     _check(flags)
     reasoning, labels, separator = _reasoning(flags), _labels(flags), unescaped(flags.separator)
     if flags.input:
-        questions = _read(flags, labels, flags.input, flags.targets)
+        questions = _read(flags, labels, flags.input, flags.targets, flags.group_by or "")
+        questions = questions[: flags.limit]
     else:
         questions = [Question(flags.context or "", flags.choice)]
     if flags.examples:
-        examples = _read(flags, labels, flags.examples, flags.example_targets)
+        examples = _read(flags, labels, flags.examples, flags.example_targets, "")
         questions = with_examples(
             questions, examples, flags.shots, flags.seed, separator, reasoning
         )
     answered = any(question.answer is not None for question in questions)
-    require(
-        answered or not flags.summary, "--summary needs answers. Set --answer_field or --targets."
-    )
+    for name in ("summary", "group_by"):
+        message = f"--{name} needs answers. Set --answer_field or --targets."
+        require(answered or not flags[name].value, message)
 
-    model = load(flags.model, flags.trust_code, kinds=["language_model"], **placement(flags))
+    model = load(flags.model, flags.trust_code, **placement(flags))
     if reasoning:
         choices = choose_by_vote(model, questions, reasoning, flags.by, separator)
     else:
-        choices = choose(model, questions, flags.by, separator, flags.long_prompt)
+        choices = choose(
+            model, questions, flags.by, separator, flags.long_prompt, flags.hypothesis or ""
+        )
     if not flags.summary:
         for question, choice in zip(questions, choices, strict=True):
             _print_choice(flags, question, choice, list(labels))
     if answered:
-        _print_accuracy(flags, choices)
+        _print_accuracy(flags, questions, choices)
 
 
 def _check(flags: FlagValues) -> None:
@@ -124,9 +139,12 @@ def _check(flags: FlagValues) -> None:
     )
     require_needed(flags, _NEEDS)
     require(
-        not (flags.labels and (flags.choice_fields or flags.answers_are)),
-        "--labels gives the choices, so leave out --choice_fields and --answers_are.",
+        not (
+            flags.labels and (flags.choice_fields or flags.answers_are or flags["scored"].present)
+        ),
+        "--labels gives the choices, so leave out --choice_fields, --answers_are and --scored.",
     )
+    require(not (flags.reason and flags.hypothesis), "Give --reason or --hypothesis, but not both.")
 
 
 def _labels(flags: FlagValues) -> dict[str, str]:
@@ -143,21 +161,30 @@ def _reasoning(flags: FlagValues) -> Reasoning | None:
     return Reasoning(decoding, unescaped(flags.opening), unescaped(flags.closing))
 
 
-def _read(flags: FlagValues, labels: dict[str, str], source: str, targets: str) -> list[Question]:
+def _read(
+    flags: FlagValues, labels: dict[str, str], source: str, targets: str, group_by: str
+) -> list[Question]:
     template, answer = flags.template and unescaped(flags.template), flags.answer_field or ""
     if labels:
         return read_label_questions(
-            source, labels, template, flags.text_field or "", answer, targets
+            source, labels, template, flags.text_field or "", answer, targets, group_by
         )
     how = flags.answers_are or ""
-    return read_questions(source, template, flags.choice_fields, answer, targets, how)
+    return read_questions(
+        source, template, flags.choice_fields, answer, targets, how, group_by, flags.scored
+    )
 
 
 def _print_choice(flags: FlagValues, question: Question, choice: Choice, labels: list[str]) -> None:
     index, scores = choice.index, choice.scores
     if flags.json:
         row = {"choice": index, "text": question.choices[index], "answer": choice.answer}
-        extras = {"label": labels and labels[index], "reasonings": choice.reasonings}
+        extras = {
+            "label": labels and labels[index],
+            "probabilities": labels and dict(zip(labels, choice.probabilities, strict=True)),
+            "group": question.group,
+            "reasonings": choice.reasonings,
+        }
         print_json(
             row | {"tokens": choice.tokens} | scores | {k: v for k, v in extras.items() if v}
         )
@@ -172,16 +199,54 @@ def _print_choice(flags: FlagValues, question: Question, choice: Choice, labels:
         print_table(rows, ["", "choice", "tokens", *scores])
 
 
-def _print_accuracy(flags: FlagValues, choices: list[Choice]) -> None:
+def _print_accuracy(flags: FlagValues, questions: list[Question], choices: list[Choice]) -> None:
+    """On stdout with --summary, and otherwise on stderr, after the answers."""
     result = choice_accuracy(choices)
     figures = {k: v for k, v in result._asdict().items() if k != "by_measure"}
     figures |= {f"accuracy_{measure}": value for measure, value in result.by_measure.items()}
-    if not flags.summary:
-        _log.info("  ".join(f"{name} {round(value, 4)}" for name, value in figures.items()))
-    elif flags.json:
+    labelled = label_scores(questions, choices) if flags.labels else None
+    if labelled:  # Its own accuracy would give a tie to the first label.
+        figures = dataclasses.asdict(labelled) | figures
+    grouped = group_accuracy(questions, choices) if flags.group_by else None
+    if flags.summary and flags.json:
+        if grouped:
+            figures["groups"] = {name: group._asdict() for name, group in grouped.groups.items()}
+            figures["gaps"] = [gap._asdict() for gap in grouped.gaps]
         print_json(figures)
+        return
+    single = [(name, x) for name, x in figures.items() if not isinstance(x, dict | list)]
+    if flags.summary:
+        print_table(single)
     else:
-        print_table(figures.items())
+        _log.info("  ".join(f"{name} {round(value, 4)}" for name, value in single))
+    with contextlib.redirect_stdout(sys.stdout if flags.summary else sys.stderr):
+        if labelled and flags.summary:
+            print()
+            rows = ((label, *dataclasses.astuple(own)) for label, own in labelled.classes.items())
+            print_table(rows, ("label", "precision", "recall", "f1", "support"))
+        if grouped:
+            _print_groups(flags.group_by, grouped)
+
+
+def _print_groups(field: str, grouped: Groups) -> None:
+    interval = f"{CONFIDENCE:.0%} interval"
+    print()
+    print_table(
+        (
+            (name, size, accuracy, f"[{low:.4f}, {high:.4f}]")
+            for name, (size, accuracy, (low, high)) in grouped.groups.items()
+        ),
+        (field, "examples", "accuracy", interval),
+    )
+    if grouped.gaps:
+        print()
+        print_table(
+            (
+                (first, second, difference, f"[{low:+.4f}, {high:+.4f}]")
+                for first, second, difference, (low, high) in grouped.gaps
+            ),
+            (field, "less", "gap", interval),
+        )
 
 
 def define_correct(flags: FlagValues) -> None:

@@ -9,15 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lm.data.formats.decoding import open_inputs
-from lm.data.formats.fields import Record, Role, Table, as_text, clean
+from lm.data.formats.fields import Record, Role, Table, as_text, clean, field_key
 from lm.data.formats.files import Source, shown
-from lm.data.formats.records import open_records
 from lm.data.formats.texts import Fields, empty, read_examples, read_targets
 from lm.data.labels import clean_label, unify
+from lm.data.schemas import open_questions
 from lm.errors import UserError, require, require_choice
 
 _LISTS = ("choices", "options", "endings", "candidates")
-_PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"), ("grammatical", "ungrammatical"))
+_STEREOTYPES = "sent_more", "sent_less"  # As in CrowS-Pairs.
+_PAIRS = (
+    ("sentence_good", "sentence_bad"),
+    ("good", "bad"),
+    ("grammatical", "ungrammatical"),
+    _STEREOTYPES,
+)
 _SERIES = re.compile(
     r"(?i)((sol|solution|choice|option|ending|answer|candidate)[ _-]?(\d+|[a-j])|[a-j])"
 )
@@ -28,6 +34,7 @@ _REASONS = ("reasoning", "rationale", "explanation")
 _BLANK = re.compile(r"(?<!\w)_(?!\w)")  # As in WinoGrande.
 _SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 TEMPLATE = "Text: {text}\nLabel:"
+SCORED = ("auto", "whole", "ending", "shared")
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +48,12 @@ class Question:
     answer: int | None = None  # The index of the right choice.
     reasoning: str = ""  # Shown if this is an example for a chain of thought.
     place: str = "The question"  # For messages.
+    ending: str = ""  # If there is one, it follows each choice, and it alone is scored.
+    shared: bool = False  # Whether a masked model scores only the tokens that a pair has in common.
+    group: str = ""
+    schema: str = ""  # Questions with the same one are versions of each other.
+    labels: Sequence[str] = ()  # If a text is to be classified, what its choices stand for,
+    text: str = ""  # and with no template, that text, which a model may ask about in its own way.
 
     def __post_init__(self) -> None:
         count = len(self.choices)
@@ -68,6 +81,8 @@ def read_questions(
     answer_field: str = "",
     targets: Source | None = None,
     answers_are: str = "",
+    group_by: str = "",
+    scored: str = "auto",
 ) -> list[Question]:
     """A question for each record. What is not given is found by the fields' names.
 
@@ -78,26 +93,46 @@ def read_questions(
       answer_field: The field that names the right choice, or that is always it.
       targets: A file with the answer to each question on a line, if the records have none.
       answers_are: One of `READINGS`.
+      group_by: The field that names each question's group.
+      scored: Of a sentence with a blank, the "whole" or the "ending" after it. Of a pair, the
+        "whole" or the "shared" tokens. "auto" goes by the names of the fields.
     """
-    asked = [*choice_fields, *filter(None, [answer_field, *slots(template or "")])]
+    require_choice("part to score", scored, SCORED)
+    asked = [*choice_fields, *filter(None, [answer_field, group_by, *slots(template or "")])]
     usual = [*_LISTS, *sum(_PAIRS, ()), *_PASSAGES, *_QUERIES, *_ANSWERS]
     questions, keys = [], []
     roles = [Role("field", "choice_fields", usual).given(f) for f in ["", *asked] if f != "choices"]
     for opened in open_inputs(source):
-        table = open_records(opened, *roles)
+        table, own_template = open_questions(opened, *roles)
         if not (rows := table.ahead()):
             raise empty(opened.name)
-        layout = _find_layout(table, template, choice_fields, answer_field)
+        layout = _find_layout(
+            table, own_template if template is None else template, choice_fields, answer_field
+        )
+        names_read = sorted(map(field_key, layout.choices))
+        shared = scored == "shared" or (scored == "auto" and names_read == sorted(_STEREOTYPES))
+        partial = scored == "ending" or (scored == "auto" and names_read == ["option1", "option2"])
         for row in rows:
             place = f"{table.name}, line {row.line}"
             names, choices = _choices(row, layout.choices, place)
             context = fill(layout.template, row.fields, choices, place)
             answer = _text(row.fields.get(layout.answer), place)
             keys.append(AnswerKey(place, answer, choices, names))
-            if layout.template == "{sentence}" and len(_BLANK.findall(context)) == 1:
-                context, choices = "", [choice.join(_BLANK.split(context)) for choice in choices]
+            ending, parts = "", _BLANK.split(context)
+            if layout.template == "{sentence}" and len(parts) == 2:
+                if partial and parts[1].strip():
+                    context, ending = parts
+                else:
+                    context, choices = "", [choice.join(parts) for choice in choices]
+            require(
+                ending or scored != "ending",
+                f"{place} has no `sentence` that goes on after one blank, `_`. Leave out --scored.",
+            )
             right = None if targets else layout.right
-            questions.append(Question(context, choices, right, reasoning_of(row.fields), place))
+            group = _group(row.fields, group_by, place)
+            schema = str(row.fields["schema"]) if own_template else ""
+            more = reasoning_of(row.fields), place, ending, shared, group, schema
+            questions.append(Question(context, choices, right, *more))
     if targets:
         answers = read_answers(targets, len(keys))
         keys = [k._replace(place=p, answer=a) for k, (p, a) in zip(keys, answers, strict=True)]
@@ -138,6 +173,11 @@ def fill(template: str, fields: Mapping[str, Any], choices: Sequence[str], place
 def reasoning_of(fields: Mapping[str, Any]) -> str:
     values = (fields[field] for field in Table([Record(0, fields)], "").present(_REASONS))
     return next((clean(value) for value in values if isinstance(value, str)), "")
+
+
+def _group(fields: Mapping[str, Any], group_by: str, place: str) -> str:
+    field = Table([Record(0, fields)], place).asked(group_by, "group_by")
+    return (_text(fields[field], place).strip() or "(blank)") if field else ""
 
 
 def _find_layout(
@@ -263,6 +303,7 @@ def read_label_questions(
     text_field: str = "",
     label_field: str = "",
     targets: Source | None = None,
+    group_by: str = "",
 ) -> list[Question]:
     """A question for each row of any file that a classifier reads. Its label is the answer.
 
@@ -273,13 +314,16 @@ def read_label_questions(
       text_field: The field that holds the text. Unset, it is found if it is plain.
       label_field: Likewise for the label. The rows need not have one.
       targets: A file with the label of each text on a line.
+      group_by: The field that names each text's group.
     """
-    template = TEMPLATE if template is None else template
+    is_open, template = template is None, TEMPLATE if template is None else template
     require(slots(template), f"The template has no slot for the text. Write it as {TEMPLATE!r}.")
     known = list(map(clean_label, labels))
     choices = list(labels.values() if isinstance(labels, Mapping) else labels)
-    asked = Fields(text_field, label_field)
-    examples = read_examples(source, asked, labels="unread" if targets else "optional", known=known)
+    wanted = Fields(text_field, label_field)
+    examples = read_examples(
+        source, wanted, labels="unread" if targets else "optional", known=known
+    )
     rows = [(f"{row.file or shown(source)}, line {row.line}", row) for row in examples]
     given = read_answers(targets, len(rows)) if targets else [(p, row.label) for p, row in rows]
     found = unify([clean_label(text) for _, text in given], known, shown(source), True)
@@ -295,5 +339,7 @@ def read_label_questions(
             fill(template, fields, choices, place),
             known.index(label) if label else None,
         )
-        questions.append(Question(context, choices, answer, reasoning_of(fields), place))
+        asked = Question(context, choices, answer, reasoning_of(fields), place, labels=known)
+        group, text = _group(fields, group_by, place), row.text if is_open else ""
+        questions.append(dataclasses.replace(asked, group=group, text=text))
     return questions

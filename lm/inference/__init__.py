@@ -2,7 +2,15 @@
 
 from lm.inference.ablation import ablate_context
 from lm.inference.calibration import calibrate, tempered
-from lm.inference.choosing import Reasoning, choice_accuracy, choose, choose_by_vote, with_examples
+from lm.inference.choosing import (
+    Reasoning,
+    choice_accuracy,
+    choose,
+    choose_by_vote,
+    group_accuracy,
+    label_scores,
+    with_examples,
+)
 from lm.inference.continuations import score_continuations
 from lm.inference.correction import Correcting, correct
 from lm.inference.decoding.beams import beam_search
@@ -40,6 +48,8 @@ __all__ = [
     "evaluate",
     "fit_mixture_weights",
     "generate",
+    "group_accuracy",
+    "label_scores",
     "mixture_of",
     "put_rows",
     "sample",

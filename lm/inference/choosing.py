@@ -4,19 +4,25 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from lm.data import Question
 from lm.errors import require, require_choice
-from lm.inference.continuations import fit_context, score_endings
+from lm.inference.continuations import Likelihood, fit_context, score_endings
 from lm.inference.decoding.generation import complete
-from lm.inference.decoding.search import Decoding
+from lm.inference.decoding.search import LONG_PROMPT, Decoding
 from lm.inference.text_model import TextModel
-from lm.text.tokenizer import Continuation, separated
+from lm.metrics import score_labels
+from lm.metrics.calibration import temper
+from lm.metrics.classification import ClassificationScores
+from lm.metrics.groups import Groups, score_groups
+from lm.text.tokenizer import Continuation, Tokenizer, separated
 
 MEASURES = ("logprob", "per_token", "per_character")
+HYPOTHESIS = "This example is {}."
+_NO_ANSWERS = "No question has an answer, so there is no accuracy. Set answer_field or targets."
 _BETWEEN = "\n\n"  # Separates worked examples, and so ends a chain of thought.
 
 
@@ -39,6 +45,13 @@ class Choice:
         scores = self.scores[measure]
         return [index for index, score in enumerate(scores) if score == max(scores)]
 
+    @property
+    def probabilities(self) -> list[float]:
+        """Of the candidates among themselves: their shares of the votes, or a softmax."""
+        scores = np.array(self.scores[self.by])
+        shares = scores if self.by == "votes" else np.exp(temper(np.nan_to_num(scores)[None], 1)[0])
+        return list((shares / shares.sum()).tolist())
+
     def credit(self, measure: str) -> float:
         """A tie earns what a random pick would. Otherwise the order of a file would count."""
         best = self.best(measure)
@@ -53,28 +66,60 @@ class Accuracy(NamedTuple):
     by_measure: dict[str, float]
 
 
+class Asking(NamedTuple):
+    """Settings of `choose`."""
+
+    separator: str
+    long_prompt: str
+    hypothesis: str
+
+
+@runtime_checkable
+class Chooser(Protocol):
+    """A model that scores choices in a way of its own, and not as a language model does.
+
+    If its scores are not sums over tokens, it says so by `entails = True`.
+    """
+
+    def score_choices(self, questions: Sequence[Question], asking: Asking) -> list[Likelihood]:
+        """Of each choice of each question, in order."""
+
+
 def choose(
-    model: TextModel,
+    model: Any,
     questions: Sequence[Question],
     by: str = "logprob",
     separator: str = " ",
     long_prompt: str = Decoding.long_prompt,
+    hypothesis: str = "",
 ) -> list[Choice]:
     """Scores every choice of each question.
 
     Args:
-      model: Any language model.
+      model: A language model, a masked one, an encoder-decoder, or a classifier of entailment.
       questions: If one has no context, its choices are whole texts, and are scored as by `score`.
       by: The one of `MEASURES` that decides. The last two divide by the choice's length.
       separator: What goes between a context and a choice, unless white space is there already.
       long_prompt: Whether to "cut" the start off a context that is too long, or "refuse" it. "auto"
         cuts only if there are answers, as lm-eval does, so that accuracies compare.
+      hypothesis: For a model of entailment, a sentence with `{}` for the choice.
     """
-    require_choice("measure", by, MEASURES)
-    endings = [ending for question in questions for ending in _encode(model, question, separator)]
-    places = [question.place for question in questions for _ in question.choices]
-    long_prompt = _long_prompt(long_prompt, questions)
-    results = iter(score_endings(model.model, fit_context(model, endings, places, long_prompt)))
+    require(
+        isinstance(model, TextModel | Chooser),
+        f"{model.name} is a {model.kind.replace('_', ' ')}. To choose, give a language model, a "
+        "masked one, an encoder-decoder or a model of entailment.",
+    )
+    entails = getattr(model, "entails", False)
+    measures = MEASURES[:1] if entails else MEASURES
+    require_choice("measure", by, measures)
+    require_choice("long_prompt", long_prompt, LONG_PROMPT)
+    require(entails or not hypothesis, "Only a model of entailment takes --hypothesis.")
+    require("{}" in (hypothesis or "{}"), f"The hypothesis needs a slot, as in {HYPOTHESIS!r}.")
+    asking = Asking(separator, _long_prompt(long_prompt, questions), hypothesis)
+    if isinstance(model, Chooser):
+        results = iter(model.score_choices(questions, asking))
+    else:
+        results = iter(_score_choices(model, questions, asking))
     choices = []
     for question in questions:
         own = [next(results) for _ in question.choices]
@@ -87,8 +132,8 @@ def choose(
             not np.isnan(logprobs).any(),
             f"{question.place}: {model.name} gives NaN. Its weights are damaged; use another.",
         )
-        lengths = 1, tokens, list(map(len, question.choices))
-        scores = {m: (logprobs / n).tolist() for m, n in zip(MEASURES, lengths, strict=True)}
+        lengths = 1, tokens, [len(question.ending or choice) for choice in question.choices]
+        scores = {m: (logprobs / n).tolist() for m, n in zip(measures, lengths, strict=False)}
         choices.append(Choice(scores, by, question.answer, tokens))
     return choices
 
@@ -96,9 +141,7 @@ def choose(
 def choice_accuracy(choices: Sequence[Choice]) -> Accuracy:
     """Over those of `choices` that have an answer."""
     known = [choice for choice in choices if choice.answer is not None]
-    require(
-        known, "No question has an answer, so there is no accuracy. Set answer_field or targets."
-    )
+    require(known, _NO_ANSWERS)
     credits = [choice.credit(choice.by) for choice in known]
     error = np.std(credits, ddof=1) / math.sqrt(len(known)) if len(known) > 1 else math.nan
     ties = sum(len(choice.best(choice.by)) > 1 for choice in known)
@@ -108,18 +151,61 @@ def choice_accuracy(choices: Sequence[Choice]) -> Accuracy:
     return Accuracy(len(known), float(np.mean(credits)), float(error), ties, by_measure)
 
 
+def group_accuracy(questions: Sequence[Question], choices: Sequence[Choice]) -> Groups:
+    """For each `group` of the questions that have an answer, with the gaps between them."""
+    known = _answered(questions, choices)
+    return score_groups(
+        [choice.credit(choice.by) for _, choice in known],
+        [question.group for question, _ in known],
+        [question.schema or index for index, (question, _) in enumerate(known)],
+    )
+
+
+def label_scores(questions: Sequence[Question], choices: Sequence[Choice]) -> ClassificationScores:
+    """A classifier's figures, for the questions of `read_label_questions` that have an answer."""
+    known = _answered(questions, choices)
+    labels = known[0][0].labels
+    require(labels, "These questions have no labels. Read them with read_label_questions.")
+    true, predicted = zip(
+        *((labels[c.answer or 0], labels[c.index]) for _, c in known), strict=True
+    )
+    return score_labels(true, predicted, np.array([max(c.probabilities) for _, c in known]), labels)
+
+
+def _answered(
+    questions: Sequence[Question], choices: Sequence[Choice]
+) -> list[tuple[Question, Choice]]:
+    known = [(q, c) for q, c in zip(questions, choices, strict=True) if c.answer is not None]
+    require(known, _NO_ANSWERS)
+    return known
+
+
 def _long_prompt(asked: str, questions: Sequence[Question]) -> str:
     is_benchmark = any(question.answer is not None for question in questions)
     return "cut" if asked == "auto" and is_benchmark else asked
 
 
-def _encode(model: TextModel, question: Question, separator: str) -> list[Continuation]:
+def encode_choices(tokenizer: Tokenizer, question: Question, separator: str) -> list[Continuation]:
+    """Each choice after the context. If the question has an ending, all before that is given."""
     context = question.context
-    if not context:
+    choices = [separated(context, choice, separator) for choice in question.choices]
+    if question.ending:
+        return [tokenizer.continuations(context + c, [question.ending])[0] for c in choices]
+    return tokenizer.continuations(context, choices)
+
+
+def _score_choices(
+    model: TextModel, questions: Sequence[Question], asking: Asking
+) -> list[Likelihood]:
+    def encoded(question: Question) -> list[Continuation]:
+        if question.context or question.ending:
+            return encode_choices(model.tokenizer, question, asking.separator)
         texts = map(model.tokenizer.encode, question.choices)
         return [Continuation(model.framed(ids, model.split == "lines"), 1) for ids in texts]
-    endings = [separated(context, choice, separator) for choice in question.choices]
-    return model.tokenizer.continuations(context, endings)
+
+    endings = [ending for question in questions for ending in encoded(question)]
+    places = [question.place for question in questions for _ in question.choices]
+    return score_endings(model.model, fit_context(model, endings, places, asking.long_prompt))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,12 +246,10 @@ def with_examples(
     order, prompted = rng.permutation(shots), []
     for question in questions:
         require(
-            question.context or not shots,
+            question.context or question.ending or not shots,
             f"{question.place} has no context for examples to go before. Set a template.",
         )
-        others = (
-            e for e in dealt if (e.context, e.choices) != (question.context, question.choices)
-        )
+        others = (e for e in dealt if _asked(e) != _asked(question))
         drawn = list(itertools.islice(others, shots))
         require(
             len(drawn) == shots,
@@ -174,8 +258,13 @@ def with_examples(
         )
         worked = [_worked(drawn[index], separator, reasoning) for index in order]
         context = _BETWEEN.join([*worked, question.context])
-        prompted.append(dataclasses.replace(question, context=context))
+        text = "" if shots else question.text
+        prompted.append(dataclasses.replace(question, context=context, text=text))
     return prompted
+
+
+def _asked(question: Question) -> tuple[object, ...]:
+    return question.context, question.choices, question.ending
 
 
 def choose_by_vote(
@@ -189,6 +278,12 @@ def choose_by_vote(
 
     The measure `votes` decides. The others are means over the chains.
     """
+    require(isinstance(model, TextModel), f"{model.name} cannot reason. Give a language model.")
+    for question in questions:
+        require(
+            not question.ending,
+            f"{question.place} has a blank, and so no place to reason. Set a template.",
+        )
     long_prompt = _long_prompt(reasoning.decoding.long_prompt, questions)
     decoding = dataclasses.replace(reasoning.decoding, long_prompt=long_prompt)
     stops = (*decoding.stop, _BETWEEN, *filter(None, [reasoning.closing]))
@@ -224,4 +319,5 @@ def _worked(example: Question, separator: str, reasoning: Reasoning | None) -> s
             f"{example.place}: an example of a chain of thought needs a field 'reasoning'.",
         )
         context = reasoning.around(context, " " + example.reasoning.strip())
-    return context + separated(context, example.choices[example.answer or 0], separator)
+    answer = separated(context, example.choices[example.answer or 0], separator)
+    return context + answer + example.ending

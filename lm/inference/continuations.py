@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,8 +77,21 @@ def score_endings(
     return [results[key] for key in keys]
 
 
+def progress(total: int) -> Callable[[int, str], None]:
+    """Takes how many of what are scored so far, and logs that now and then."""
+    reported = time.monotonic()
+
+    def report(done: int, what: str) -> None:
+        nonlocal reported
+        if time.monotonic() - reported > _SECONDS_PER_LINE and done < total:
+            _log.info("Scored %s of %s %s.", f"{done:,}", f"{total:,}", what)
+            reported = time.monotonic()
+
+    return report
+
+
 def _score_at(model: Any, endings: Sequence[Continuation]) -> list[Likelihood]:
-    results, reported = {}, time.monotonic()
+    results, report = {}, progress(len(endings))
     lengths = [len(ending.ids) - 1 for ending in endings]
     for indices, rows, width in tight_batches(lengths, TOKEN_BUDGET):
         sequences = [endings[index].ids for index in indices]
@@ -90,9 +103,7 @@ def _score_at(model: Any, endings: Sequence[Continuation]) -> list[Likelihood]:
             own = chosen[row, 1:]
             logprob = float(scores[row, own].sum(dtype=np.float64))
             results[index] = Likelihood(logprob, int(own.sum()), bool(likeliest[row, own].all()))
-        if time.monotonic() - reported > _SECONDS_PER_LINE and len(results) < len(endings):
-            _log.info("Scored %s of %s texts.", f"{len(results):,}", f"{len(endings):,}")
-            reported = time.monotonic()
+        report(len(results), "texts")
     return [results[index] for index in range(len(endings))]
 
 

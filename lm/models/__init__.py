@@ -1,7 +1,7 @@
 """Neural networks made from the block stack."""
 
 from lm.models.biaffine import BiaffineHead
-from lm.models.encoder_decoder import EncoderDecoder
+from lm.models.encoder_decoder import EncoderDecoder, Rereader
 from lm.models.encoders import ELMo, SpellingEncoder
 from lm.models.heads import CRFHead, Headed, SentenceHead, TokenHead, VocabularyHead
 from lm.models.likelihood import token_logprobs
@@ -17,6 +17,7 @@ __all__ = [
     "EncoderDecoder",
     "Headed",
     "NeuralLM",
+    "Rereader",
     "SentenceHead",
     "SpellingEncoder",
     "TokenHead",

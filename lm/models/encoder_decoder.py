@@ -11,7 +11,7 @@ from lm.layers import CrossAttention, Learned, Positions
 from lm.layers.context import fresh
 from lm.layers.positions import position_encoding
 from lm.layers.weights import Matrix, accepts_weights
-from lm.models.networks import Decoder, Encoder, _Network
+from lm.models.networks import Decoder, Encoder, Vectors, _Network
 
 Half = TypeVar("Half", Encoder, Decoder)
 
@@ -93,3 +93,18 @@ class EncoderDecoder(_Network):
         settings = {name: vars(self)[name] for name in names & vars(self).keys()}
         settings.update(changes, parent=None, name=None)
         return fresh(kind(**settings))
+
+
+@accepts_weights
+class Rereader(EncoderDecoder):
+    """An encoder-decoder under a head, as in BART's classifiers: both halves read the same text."""
+
+    start_id: int = 0  # The decoder reads this first, and so is one token behind.
+
+    @nn.compact
+    def read(self, tokens: Array, positions: Array, *, train: bool = False) -> Vectors:
+        """`[B, T]` twice, one text to a row -> the decoder's vectors."""
+        memory, mask = self.encode(tokens, positions, train)
+        behind = jnp.where(positions == 0, self.start_id, jnp.roll(tokens, 1, 1))
+        decoder = self.decoder().clone(parent=self, name="decoder")
+        return decoder.read(behind, positions, train=train, memory=memory, memory_mask=mask)

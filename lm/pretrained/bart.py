@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from lm.config import spec
 from lm.layers import MLP, Attention, CrossAttention, Learned
-from lm.models import EncoderDecoder
+from lm.models import EncoderDecoder, Rereader, SentenceHead
 from lm.pretrained.bert import FAIRSEQ_ROLES
 from lm.pretrained.family import (
     BLOCK,
@@ -14,6 +14,7 @@ from lm.pretrained.family import (
     Config,
     Family,
     Unsupported,
+    expect,
     inner_width,
     our_activation,
     their_activation,
@@ -21,6 +22,8 @@ from lm.pretrained.family import (
     within,
 )
 from lm.pretrained.t5 import SHARED_COPIES
+
+_CLASSIFIER = "BartForSequenceClassification"
 
 
 def _network(c: Config) -> ConfigDict:
@@ -34,8 +37,10 @@ def _network(c: Config) -> ConfigDict:
         "dropout": float(c["attention_dropout"]),
         "bias": True,
     }
+    classifies = _CLASSIFIER in expect("architectures", c.get("architectures") or [], list)[:1]
     return spec(
-        EncoderDecoder,
+        Rereader if classifies else EncoderDecoder,
+        **({"start_id": c["decoder_start_token_id"]} if classifies else {}),
         context=c["max_position_embeddings"],
         width=c["d_model"],
         layers=c["decoder_layers"],
@@ -55,8 +60,13 @@ def _network(c: Config) -> ConfigDict:
         post_norm=True,
         embedding_norm=True,
         dropout=float(c["dropout"]),
-        output_bias=True,
+        output_bias=not classifies,
     )
+
+
+def _classifier(c: Config) -> ConfigDict:
+    dropout = float(c["classifier_dropout"])
+    return spec(SentenceHead, pooling="last", activation="tanh", dropout=dropout)
 
 
 def _config(network: Any) -> Config:
@@ -100,9 +110,14 @@ _HALF = {
 
 BART = Family(
     model_type="bart",
-    architectures=dict.fromkeys(
-        ("BartForConditionalGeneration", "BartModel"), Architecture("translate")
-    ),
+    architectures={
+        **dict.fromkeys(("BartForConditionalGeneration", "BartModel"), Architecture("translate")),
+        _CLASSIFIER: Architecture(
+            "classify",
+            _classifier,
+            within("", "classification_head.", {"hidden": "dense", "output": "out_proj"}),
+        ),
+    },
     defaults={
         "vocab_size": 50_265,
         "max_position_embeddings": 1024,
@@ -115,6 +130,7 @@ BART = Family(
         "attention_dropout": 0.0,
         "activation_dropout": 0.0,
         "dropout": 0.1,
+        "classifier_dropout": 0.0,
         "decoder_start_token_id": 2,
     },
     fixed={

@@ -7,16 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lm.data import ExampleBatches, Tagged
-from lm.data.batches.buckets import bucket_length
-from lm.data.batches.word_rows import WordRow, pack, word_windows
+from lm.data.batches.word_rows import WordRow, pack, packed_batches, word_windows
 from lm.data.words import split_words
 from lm.models import SpellingEncoder
 from lm.problem.bodies import Body, start_body
 from lm.problem.protocol import Setup, Start
 from lm.text import Tokenizer
 
-ROW = 128  # Short sentences share rows of this many tokens, so that little is padding.
-BATCH_TOKENS = 1024
 SENTENCES_AT_ONCE = 4096
 SHORTEST_EPOCH = 20  # In steps. A small file is read several times in one.
 VALID_WORK = 1e12  # The most words times parameters that a run's closing figures read.
@@ -90,7 +87,7 @@ def read_words(
     windows = list(word_windows(sentences, tokenizer, body.context, body.causal))
     outputs = np.zeros((sum(map(len, sentences)), width), np.float32)
     spelt = _spellings(body, sentences)
-    for batch in _batches(windows, body.context):
+    for batch in packed_batches(windows, body.context):
         found = network(_network_tokens(batch, spelt), batch.positions)
         outputs[batch.tagged[batch.tagged >= 0]] = np.asarray(found)[batch.tagged >= 0]
     return outputs
@@ -106,15 +103,3 @@ def _network_tokens(rows: WordRow, spelt: np.ndarray | None) -> np.ndarray:
     if spelt is None:
         return rows.tokens
     return np.concatenate([rows.tokens[..., None], spelt[rows.owners]], -1)
-
-
-def _batches(windows: Sequence[WordRow], context: int) -> Iterator[WordRow]:
-    """At most two shapes: one for the windows that fit a usual row, and one for the others."""
-    short, long = ([w for w in windows if (len(w.tokens) <= ROW) == fits] for fits in (True, False))
-    for group in filter(None, (short, long)):
-        sizes = [len(window.tokens) for window in group]
-        rows = pack(group, min(bucket_length(max(min(sum(sizes), ROW), *sizes)), context))
-        count = min(max(BATCH_TOKENS // len(rows[0].tokens), 1), len(rows))
-        rows += rows[: -len(rows) % count]  # Repeats fill the last batch, and change nothing.
-        for first in range(0, len(rows), count):
-            yield WordRow(*np.stack(rows[first : first + count], 1))

@@ -14,7 +14,7 @@ def stored_maps(stored: Stored, text: str, target: str | None = None) -> list[At
         return []
     network, tokenizer, maps = stored.network(), stored.tokenizer, []
     assert tokenizer is not None, "a network has a tokenizer"
-    if isinstance(network, EncoderDecoder):
+    if isinstance(network, EncoderDecoder) and stored.config["head"] is None:
         translator = stored.load()
         maps = translator_maps(translator, text, target)
     elif type(network) in (Encoder, Decoder):

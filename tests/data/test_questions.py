@@ -76,7 +76,10 @@ def test_tables_are_read_as_spreadsheets_save_them(saved, table, settings):
 
 def test_a_blank_is_filled_with_each_choice(saved):
     record = {"sentence": "So _ won.", "option1": "Ann", "option2": "Bo", "answer": "Bo"}
-    assert plain(read_questions(saved([record]))) == [("", ["So Ann won.", "So Bo won."], 1)]
+    wholes = [("", ["So Ann won.", "So Bo won."], 1)]
+    assert plain(read_questions(saved([record]), scored="whole")) == wholes
+    cloze = {"sentence": "So _ won.", "choices": ["Ann", "Bo"], "answer": "Bo"}
+    assert plain(read_questions(saved([cloze]))) == wholes
 
 
 def test_a_field_of_choices_can_be_always_right(saved):

@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lm.data.batches.buckets import bucket_length
 from lm.errors import require
 from lm.text import Tokenizer
+
+ROW = 128  # Short sentences share rows of this many tokens, so that little is padding.
+BATCH_TOKENS = 1024
 
 
 class WordRow(NamedTuple):
@@ -74,9 +78,21 @@ def pack(windows: Sequence[WordRow], length: int) -> list[WordRow]:
     return [_joined(row, length) for row in rows]
 
 
+def packed_batches(windows: Sequence[WordRow], context: int) -> Iterator[WordRow]:
+    """At most two shapes: one for the windows that fit a usual row, and one for the others."""
+    short, long = ([w for w in windows if (len(w.tokens) <= ROW) == fits] for fits in (True, False))
+    for group in filter(None, (short, long)):
+        sizes = [len(window.tokens) for window in group]
+        rows = pack(group, min(bucket_length(max(min(sum(sizes), ROW), *sizes)), context))
+        count = min(max(BATCH_TOKENS // len(rows[0].tokens), 1), len(rows))
+        rows += [_joined([], len(rows[0].tokens))] * (-len(rows) % count)
+        for first in range(0, len(rows), count):
+            yield WordRow(*np.stack(rows[first : first + count], 1))
+
+
 def _joined(windows: Sequence[WordRow], length: int) -> WordRow:
     row = np.full((len(WordRow._fields), length), -1, np.int32)
-    filled = np.concatenate(windows, axis=1)
+    filled = np.concatenate([row[:, :0], *windows], axis=1)
     row[0], row[:, : filled.shape[1]] = 0, filled
     return WordRow(*row)
 

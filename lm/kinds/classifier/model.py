@@ -7,12 +7,15 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from lm.data import Labelled, read_labelled
+from lm.data import Labelled, Question, read_labelled
 from lm.data.batches.texts import TOO_LONG
 from lm.data.formats.files import Source
 from lm.data.formats.texts import Fields
 from lm.data.labelled import as_input
 from lm.errors import UserError, require_choice
+from lm.inference.choosing import Asking
+from lm.inference.continuations import Likelihood
+from lm.kinds.classifier.entailment import entailed
 from lm.metrics import score_labels
 from lm.metrics.calibration import temper
 from lm.metrics.classification import ClassificationScores
@@ -60,6 +63,7 @@ class Classifier:
 
     kind: ClassVar[str] = "classifier"
     metrics: ClassVar = {"accuracy": "higher", "f1": "higher", "ece": "lower"}
+    entails: ClassVar = True  # How it chooses.
     __repr__ = brief
 
     model: LabelModel
@@ -102,6 +106,10 @@ class Classifier:
                 f"{', '.join(_RELEVANT)}. Give another model."
             )
         return self.logprobs(pairs)[:, yes[0]]
+
+    def score_choices(self, questions: Sequence[Question], asking: Asking) -> list[Likelihood]:
+        """By entailment, for `lm.choose`."""
+        return entailed(self, questions, asking)
 
     def predict(self, texts: Input | Sequence[Input], words: int = 5) -> list[Prediction]:
         """For each text or pair. A linear model or a list also names up to `words` that decided."""

@@ -4,19 +4,22 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lm.data import Corpus, tokenize_corpus
+from lm.data import Corpus, Question, tokenize_corpus
 from lm.data.batches.buckets import bucket_length, pad
 from lm.data.batches.masked import MaskedBatch, MaskedBatches
 from lm.data.formats.files import Source
 from lm.errors import require
+from lm.inference.choosing import Asking
+from lm.inference.continuations import Likelihood
 from lm.inference.passages import BATCH_TOKENS, SentenceEncoder
+from lm.kinds.masked_language_model.choosing import marked_choices, pseudo_likelihoods
 from lm.metrics.scores import PerExample, Scores
 from lm.models import Headed
 from lm.models.running import apply
@@ -103,6 +106,14 @@ class MaskFiller:
         scores = MaskedScores(nll / count, right / count, int(count), oov, self.parameters)
         return scores.with_examples(loss=each(sums[:, [0, 2]]), accuracy=each(sums[:, [1, 2]]))
 
+    def score_choices(self, questions: Sequence[Question], asking: Asking) -> list[Likelihood]:
+        """By pseudo-log-likelihood, for `lm.choose`."""
+        tokenizer, context = self.encoder.tokenizer, self.encoder.context
+        assert tokenizer.mask_id is not None, "a masked model has a mask"
+        texts = [text for q in questions for text in marked_choices(q, tokenizer, context, asking)]
+        logprobs_at = functools.partial(self._target_logprobs, self.params)
+        return pseudo_likelihoods(texts, tokenizer.mask_id, context, logprobs_at)
+
     def _with_masks(self, parts: list[str], number: int) -> np.ndarray:
         tokenizer, context = self.encoder.tokenizer, self.encoder.context
         if tokenizer.kind not in ("bytes", "chars"):  # The space belongs to the hidden token.
@@ -145,6 +156,14 @@ class MaskFiller:
             return jax.nn.log_softmax(logits)
 
         return jax.jit(logprobs)
+
+    @functools.cached_property
+    def _target_logprobs(self) -> Any:
+        def chosen(params: Any, tokens: Any, positions: Any, places: Any, targets: Any) -> Any:
+            logprobs = self._logprobs(params, tokens, positions, places)
+            return jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0]
+
+        return jax.jit(chosen)
 
     @functools.cached_property
     def _sums(self) -> Any:

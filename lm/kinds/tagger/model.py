@@ -14,6 +14,7 @@ from jax import Array
 
 from lm.data import Tagged, read_tagged
 from lm.data.batches.buckets import buckets
+from lm.data.batches.word_rows import BATCH_TOKENS
 from lm.data.formats.files import Source
 from lm.errors import require
 from lm.metrics import score_entities, score_labels
@@ -24,7 +25,7 @@ from lm.models import CRFHead, Headed
 from lm.models.crf import Chain
 from lm.models.heads import GAIN
 from lm.models.running import apply
-from lm.problem.words import BATCH_TOKENS, count_unknown, read_words, sentence_batches
+from lm.problem.words import count_unknown, read_words, sentence_batches
 from lm.readable import brief
 from lm.text import Tokenizer
 

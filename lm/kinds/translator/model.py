@@ -13,8 +13,11 @@ from lm.data.batches.buckets import Padded, bucket_length, cache_length, pad
 from lm.data.batches.parallel import PairFormat, bucket_by_length
 from lm.data.formats.files import Source
 from lm.data.parallel import Pairs, read_pairs
+from lm.data.questions import Question, fill
 from lm.errors import require, require_choice
 from lm.inference.answering import MAX_TOKENS, NO_ANSWER, Found, Query, write_answers
+from lm.inference.choosing import Asking
+from lm.inference.continuations import Likelihood, progress
 from lm.inference.decoding.beams import beam_search
 from lm.inference.decoding.search import Decoding, Hypothesis
 from lm.inference.scoring import Scored
@@ -35,6 +38,7 @@ ANSWERING = "question: {question} context: {context}"
 ABSTAINING = (
     f'{{context}}\n\nAnswer from the text, or say "{NO_ANSWER}" if it does not tell. {{question}}'
 )
+LABELLING = "{text}\nWhich label fits this text?\nOPTIONS:\n{choices}"  # As Flan lists options.
 
 _log = logging.getLogger(__name__)
 
@@ -183,6 +187,27 @@ class Translator:
                 results[index] = Scored(targets[index][1:], row[: len(targets[index]) - 1])
         return [results[index] for index in range(len(pairs))]
 
+    def score_choices(self, questions: Sequence[Question], asking: Asking) -> list[Likelihood]:
+        """For `lm.choose`. A context is a source, which is encoded once, and a choice a target."""
+        sources = [self._asked(question, asking.long_prompt) for question in questions]
+        targets = [list(map(self.format.target, question.choices)) for question in questions]
+        found: list[list[Likelihood]] = [[] for _ in questions]
+        lengths, longest = dict(enumerate(map(len, sources))), self._extended.context
+        given, report, done = len(self.format.decoder_prompt), progress(len(questions)), 0
+        for question, own in zip(questions, targets, strict=True):
+            require(max(map(len, own)) <= longest, f"{question.place}: a choice is too long.")
+        for indices, rows, width in bucket_by_length(lengths, BATCH_TOKENS // 2, longest):
+            model = self.bind(pad([sources[i] for i in indices], rows, width))
+            size = max(len(target) for i in indices for target in targets[i]) - 1
+            size = min(1 << (size - 1).bit_length(), longest) + 1
+            for turn in range(max(len(targets[i]) for i in indices)):
+                own = [targets[i][turn % len(targets[i])] for i in indices]
+                scores = np.asarray(model.score(*pad(own, rows, size)), np.float64)
+                for i, target, row in zip(indices, own, scores, strict=False):
+                    found[i].append(Likelihood(row[given - 1 :].sum(), len(target) - given))
+            report(done := done + len(indices), "questions")
+        return [x for own, ids in zip(found, targets, strict=True) for x in own[: len(ids)]]
+
     def evaluate(
         self,
         data: Pairs | Source,
@@ -273,6 +298,20 @@ class Translator:
                     again[index] = sources[index]
         if again:
             yield from self._search(again, most, decoding, 4 * stretch)
+
+    def _asked(self, question: Question, long_prompt: str) -> np.ndarray:
+        require(
+            question.context and not question.ending,
+            f"{question.place} has no source for {self.name}. Give a context or a template.",
+        )
+        text = question.text and fill(LABELLING, {"text": question.text}, question.choices, "")
+        ids, context = self.format.source(text or question.context), self._extended.context
+        if (excess := len(ids) - context) > 0:
+            problem = f"{question.place} has {len(ids):,} tokens, and {self.name} reads {context:,}"
+            require(long_prompt == "cut", f"{problem}. Shorten it, or pass --long_prompt=cut.")
+            _log.warning("%s. Cut the start off it.", problem)
+        first = len(self.format.sides[0].frame[0])
+        return np.delete(ids, slice(first, first + max(excess, 0)))
 
     def _sources(self, pairs: Pairs) -> list[np.ndarray]:
         require_choice("too_long", self.too_long, ("refuse", "cut"))

@@ -67,12 +67,17 @@ class QAExamples:
     def digest(self) -> str:
         return hashlib.sha256(json.dumps([row[:4] for row in self.rows]).encode()).hexdigest()
 
+    @property
+    def groups(self) -> list[str]:
+        """For each question, the text whose copies stay on one side of a split."""
+        return [row.context for row in self.rows]
+
     def select(self, indices: Iterable[int]) -> Self:
         return dataclasses.replace(self, rows=[self.rows[index] for index in indices])
 
     def hold_out(self, group_copies: bool = True) -> tuple[Self, Self]:
         """Every tenth context is held out, with all its questions."""
-        held = every_tenth([row.context for row in self.rows], group_copies, self.name, "contexts")
+        held = every_tenth(self.groups, group_copies, self.name, "contexts")
         return self.select((~held).nonzero()[0]), self.select(held.nonzero()[0])
 
     def overlap(self, train: Self) -> float:

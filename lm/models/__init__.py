@@ -3,7 +3,7 @@
 from lm.models.biaffine import BiaffineHead
 from lm.models.encoder_decoder import EncoderDecoder, Rereader
 from lm.models.encoders import ELMo, SpellingEncoder
-from lm.models.heads import CRFHead, Headed, SentenceHead, TokenHead, VocabularyHead
+from lm.models.heads import CRFHead, Headed, SentenceHead, SpanHead, TokenHead, VocabularyHead
 from lm.models.likelihood import token_logprobs
 from lm.models.networks import Decoder, Encoder
 from lm.models.neural_lm import NeuralLM
@@ -19,6 +19,7 @@ __all__ = [
     "NeuralLM",
     "Rereader",
     "SentenceHead",
+    "SpanHead",
     "SpellingEncoder",
     "TokenHead",
     "VocabularyHead",

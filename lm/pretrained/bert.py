@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from lm.config import spec
 from lm.layers import MLP, Attention, Learned
-from lm.models import Encoder, SentenceHead, TokenHead, VocabularyHead
+from lm.models import Encoder, SentenceHead, SpanHead, TokenHead, VocabularyHead
 from lm.pretrained.family import (
     BLOCK,
     Architecture,
@@ -98,6 +98,9 @@ def _architectures(
         f"{stem}ForSequenceClassification": Architecture("classify", sentence, classify),
         f"{stem}ForTokenClassification": Architecture(
             "tag", lambda c: spec(TokenHead, dropout=dropout(c)), {"output": "classifier"}
+        ),
+        f"{stem}ForQuestionAnswering": Architecture(
+            "answer", lambda c: spec(SpanHead), {"output": "qa_outputs"}
         ),
     }
 

@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from lm.config import spec
 from lm.layers import MLP, Attention, LocalAttention
-from lm.models import Encoder, SentenceHead, TokenHead, VocabularyHead
+from lm.models import Encoder, SentenceHead, SpanHead, TokenHead, VocabularyHead
 from lm.pretrained.attention import (
     FULL,
     LOCAL,
@@ -145,6 +145,9 @@ MODERNBERT = Family(
             lambda c: spec(TokenHead, dropout=float(c["classifier_dropout"]), **_hidden(c)),
             _CLASSIFIER,
             _head_config,
+        ),
+        "ModernBertForQuestionAnswering": Architecture(
+            "answer", lambda c: spec(SpanHead, **_hidden(c)), _CLASSIFIER, _head_config
         ),
     },
     defaults={

@@ -27,6 +27,7 @@ from lm.pretrained.family import Architecture, Config, Family, Pretrained, check
 from lm.pretrained.folder import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE
 from lm.pretrained.reading import SORTED_LABELS, WRITTEN, open_folder, read_pretrained
 from lm.pretrained.sentences import sentence_files, sentence_head
+from lm.pretrained.uses import USES
 from lm.pretrained.vocabularies import (
     TEMPLATE_FILE,
     TOKENIZER_FILE,
@@ -126,6 +127,8 @@ def _files(model: Pretrained, fit: "Fit") -> dict[str, Any]:
     if model.task in ("next_token", "translate"):
         own = getattr(model.tokenizer, "inner", model.tokenizer)
         files[GENERATION_FILE] = {**getattr(own, "generation", {}), **ids}
+    if model.uses:
+        config[USES] = model.uses
     if model.prefix:
         config["prefix"] = model.prefix
     if model.task == "embed" and model.head:

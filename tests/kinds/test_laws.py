@@ -72,6 +72,9 @@ CASES = {
         "pairs.tsv",
         TRANSLATING,
     ),
+    "SpanExtraction": Case(
+        "answer", SMALL | {"data.train": "qa.jsonl", "model.mixer.mixer.hidden": 4}, "qa.jsonl"
+    ),
     "SpanCorruption": Case(
         "span_corruption", SMALL | WORDS | {"problem.sentinels": 4}, "copies.tsv", TRANSLATING
     ),

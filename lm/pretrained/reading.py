@@ -41,6 +41,7 @@ from lm.pretrained.modernbert import MODERNBERT
 from lm.pretrained.neox import GPT_NEOX
 from lm.pretrained.sentences import MODULES_FILE, read_sentence_files
 from lm.pretrained.t5 import T5
+from lm.pretrained.uses import read_uses
 from lm.pretrained.vocabularies import TOKENIZER_FILE, read_tokenizer
 from lm.pretrained.weights import Tree, has_weights, open_tensors, read_weights, stores_own_output
 
@@ -96,6 +97,7 @@ def read_pretrained(model: storage.PathLike, may_be_bare: bool = False) -> Pretr
         labels = _labels(config, network) if architecture.task in ("classify", "tag") else ()
         prompt = _decoder_prompt(config, generation) if architecture.task == "translate" else ()
         prefix = expect("prefix", given.get("prefix") or "", str) if prompt else ""
+        uses = read_uses(architecture.task, named.name, given, generation, len(prompt))
         lowercase = sentences is not None and sentences.lowercase
         reading = holder(TOKENIZER_FILE), family, config, generation, lowercase
         tokenizer: Any = None if is_bare else read_tokenizer(*reading)
@@ -123,14 +125,15 @@ def read_pretrained(model: storage.PathLike, may_be_bare: bool = False) -> Pretr
     decoding = decoding_settings(given | generation) if generates else {}
     if tokenizer:
         tokenizer.generation = decoding
-    if suggested := ", ".join(f"{key}={value}" for key, value in decoding.items()):
+    suggested = ", ".join(f"{key}={value}" for key, value in decoding.items())
+    if suggested and not uses:
         _log.info("%s suggests %s. In lm, the flags alone set decoding.", folder, suggested)
     length = min(network["context"], (sentences and sentences.length) or network["context"])
     parts = network, head, tokenizer, read_params, length, labels, prompt
     prefix = prefix if prefix.strip() else ""  # Only a pipeline gives BART its lone space.
     prompts = sentences.prompts if sentences else Prompts()
     more = prefix, named.commit, prompts, not given.get(SORTED_LABELS)
-    return Pretrained(named.name, architecture.task, *parts, *more)
+    return Pretrained(named.name, architecture.task, *parts, *more, uses=uses)
 
 
 def open_folder(model: storage.PathLike) -> Folder:

@@ -3,12 +3,14 @@
 kernels: each fused attention kernel against the plain form, and a step's memory at long contexts.
 train: `gpt2_124m` through `lm train`, killed and resumed, then `lm eval` and `lm generate`.
 speed: its step, with and without `train.deterministic`, beside `torch.compile` and flash attention.
+experts: only if it is named. Mixtral's step beside `transformers`, and its layer beside an MLP.
 tuning: only if it is named. Chat tuning, DPO and GRPO, each beside TRL, which it needs with peft.
 
 It prints one JSON object, and exits 1 if a check fails or a target is missed.
 """
 
 import argparse
+import dataclasses
 import json
 import logging
 import math
@@ -27,7 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sides import LM, CannotRun, Side, Work, run, take_turns
+from sides import LM, CannotRun, Options, Side, Work, run, take_turns
 from turns import random_batch, ratio, trainer_steps
 
 import lm
@@ -305,6 +307,17 @@ def tuning(arguments: Arguments) -> Result:
     return found | {"met": {name: passed(result) for name, result in found.items()}}
 
 
+def experts(arguments: Arguments) -> Result:
+    from experts import ON_GPU, TINY, layer_row, step_row
+
+    os.environ[SHARE] = "0.25"
+    options = Options(arguments.scratch, arguments.tiny, arguments.rounds)
+    case = TINY if arguments.tiny else ON_GPU
+    rows = {"step": step_row(case, options), "layer": layer_row(case, options)}
+    met = {name: arguments.tiny or row.ratio >= row.target for name, row in rows.items()}
+    return {name: dataclasses.asdict(row) for name, row in rows.items()} | {"met": met}
+
+
 def attempt(part: Callable[..., Result], *given: Any) -> Result:
     """A part that fails in any way is reported, and the others still run."""
     try:
@@ -321,7 +334,7 @@ def passed(result: Result) -> bool:
 def main() -> int:
     style = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=style)
-    parser.add_argument("parts", nargs="*", help="Default: kernels, train and speed. Also tuning.")
+    parser.add_argument("parts", nargs="*", help="Default: kernels, train and speed.")
     parser.add_argument("--data", help="10 MB of text or more. Default: Python's own library.")
     parser.add_argument("--kernel", default="auto", help="Our model.mixer.kernel, such as flash.")
     parser.add_argument("--rounds", type=int, default=5, help="Turns that each side is timed for.")
@@ -329,8 +342,9 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="On a CPU, with no target for speed.")
     arguments = parser.parse_args()
     names = arguments.parts or ["kernels", "train", "speed"]
-    if set(names) - {"kernels", "train", "speed", "tuning"} or arguments.rounds < 1:
-        parser.error("The parts are kernels, train, speed and tuning, and --rounds is at least 1.")
+    timed = {"speed": speed, "experts": experts, "tuning": tuning}
+    if set(names) - {"kernels", "train", *timed} or arguments.rounds < 1:
+        parser.error(f"The parts are kernels, train, {', '.join(timed)}. --rounds is at least 1.")
     start = time.perf_counter()
     # Or else we would train on all of a machine's cards, and PyTorch on one.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -345,7 +359,7 @@ def main() -> int:
             untimed = (part for part in (kernels, train) if part.__name__ in names)
             jobs = {part.__name__: pool.submit(attempt, part, arguments) for part in untimed}
         results = {name: job.result() for name, job in jobs.items()}
-        for name, part in {"speed": speed, "tuning": tuning}.items():
+        for name, part in timed.items():
             results |= {name: attempt(part, arguments)} if name in names else {}
     seconds = round(time.perf_counter() - start)
     met = {name: passed(result) for name, result in results.items()}

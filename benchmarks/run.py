@@ -22,6 +22,7 @@ from lm.ui.output import print_json, print_table
 BENCHMARKS = {
     "transformer": "train_step:transformer_rows",
     "lstm": "train_step:lstm_rows",
+    "experts": "experts:rows",
     "shakespeare": "time_to_loss:rows",
     "gpt2": "decode:rows",
     "t5": "translate:rows",

@@ -28,7 +28,9 @@ def random_batch(rows: int, length: int, vocab_size: int) -> Any:
     return TokenBatch(tokens[:, :-1], tokens[:, 1:], np.indices((rows, length), np.int32)[1])
 
 
-def trainer_steps(stepper: Any, batch: Any) -> tuple[Steps, dict[str, np.ndarray]]:
+def trainer_steps(
+    stepper: Any, batch: Any, params: Any = None
+) -> tuple[Steps, dict[str, np.ndarray]]:
     """The step that `lm train` takes, again and again on one batch, and its first weights."""
     import jax
 
@@ -37,7 +39,7 @@ def trainer_steps(stepper: Any, batch: Any) -> tuple[Steps, dict[str, np.ndarray
     from lm.training.trees import named
 
     jax.set_mesh(stepper.mesh)
-    state, counter, signals = stepper.init(), itertools.count(), stepper.signals(0)
+    state, counter, signals = stepper.init(params), itertools.count(), stepper.signals(0)
     batch = jax.device_put(batch, by_rows(stepper.mesh))
 
     def steps(count: int) -> float:

@@ -19,13 +19,14 @@ from lm.config import build
 from lm.config.names import name_of
 from lm.config.specs import defaults, flatten
 from lm.errors import UserError, require
+from lm.layers import Experts
 from lm.layers.losses import with_layer_losses
-from lm.layers.weights import accepts_weights, full, takes_weights
+from lm.layers.weights import accepts_weights, full, takes_weights, unpacked
 from lm.problem import Setup
 from lm.roles import Role, Roles, declarations, declare, role_of, to_record
 from lm.saved.stored import Tree
 from lm.tasks.distil import Distil, without_teacher
-from lm.tasks.frozen import Compact
+from lm.tasks.frozen import Compact, parameter_count
 from lm.tasks.lora import ADAPTERS, LoRA
 from lm.training import Task
 from lm.training.loop import check_best_by
@@ -55,6 +56,16 @@ def planned_steps(config: ConfigDict, steps_per_epoch: float, parameters: int) -
         )
         return int(allowed)
     return int(train.steps or wanted)
+
+
+def active_parameters(config: ConfigDict, params: Tree) -> int:
+    """Those that one token uses: all but the experts that it is not sent to."""
+    given = config.model.get("mlp")
+    mlp = build(given) if isinstance(given, ConfigDict) else given
+    idle = 1 - mlp.active / mlp.experts if isinstance(mlp, Experts) else 0
+    own = named(jax.eval_shape(unpacked, without_teacher(params))) if idle else {}
+    stacked = sum(x.size for name, x in own.items() if "/mlp/" in name and x.ndim == 3)
+    return parameter_count(params) - round(idle * stacked)
 
 
 def check_sizes(config: ConfigDict) -> None:

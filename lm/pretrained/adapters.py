@@ -230,7 +230,8 @@ def adapter_of(
         "lora_alpha": scale * least,
         "rank_pattern": higher,
         "alpha_pattern": {module: scale * rank for module, rank in higher.items()},
-        "target_modules": sorted(ranks),
+        # Where transformers has fused the experts, peft finds them by their last name alone.
+        "target_modules": sorted({re.sub(r".*\.experts\.\d+\.", "", name) for name in ranks}),
         "modules_to_save": sorted(heads) or None,
         "fan_in_fan_out": not family.transposed,
         "inference_mode": True,

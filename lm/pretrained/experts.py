@@ -134,7 +134,7 @@ def _qwen3(c: Config) -> ConfigDict:
 
 def _qwen3_config(network: Any) -> Config:
     dense = QWEN3.config(network)
-    del dense["layer_types"], dense["max_window_layers"]
+    del dense["layer_types"], dense["max_window_layers"], dense["intermediate_size"]
     return {
         **dense,
         **_routing_config(network),

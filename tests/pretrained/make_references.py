@@ -33,6 +33,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "beta_fast": 2.0
 YARN |= {"original_max_position_embeddings": 20}
 WINDOW = LLAMA | {"num_hidden_layers": 2, "sliding_window": 5}
 QWEN = WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "rms_norm_eps": 0.01}
+EXPERTS = {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 4}
 GEMMA = WINDOW | {"query_pre_attn_scalar": 3, "rms_norm_eps": 0.01}
 GEMMA3 = {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 4.0}
 GEMMA3["rope_parameters"] = {
@@ -80,6 +81,8 @@ MODELS = {
     "mistral_window": ("MistralForCausalLM", WINDOW),
     "qwen2": ("Qwen2ForCausalLM", QWEN | {"rope_parameters": YARN}),
     "qwen3": ("Qwen3ForCausalLM", LLAMA | {"tie_word_embeddings": True, "rms_norm_eps": 0.01}),
+    "mixtral": ("MixtralForCausalLM", WINDOW | {"num_local_experts": 3}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", LLAMA | EXPERTS),
     "olmo2": ("Olmo2ForCausalLM", LLAMA | {"rms_norm_eps": 0.01}),
     "gemma2": (
         "Gemma2ForCausalLM",

@@ -23,6 +23,8 @@ BENCHMARKS = {
     "transformer": "train_step:transformer_rows",
     "lstm": "train_step:lstm_rows",
     "experts": "experts:rows",
+    "mamba": "linear_time:mamba_rows",
+    "length": "linear_time:length_rows",
     "shakespeare": "time_to_loss:rows",
     "gpt2": "decode:rows",
     "t5": "translate:rows",

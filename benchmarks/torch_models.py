@@ -104,10 +104,10 @@ def _loss(x: Tensor, table: Tensor, targets: Tensor) -> Tensor:
 
 
 def adamw(parameters: Iterable[Tensor], rate: float, betas: Any, weight_decay: float) -> Any:
-    """As ours, it decays only the matrices."""
+    """As ours, it decays no vector."""
     learning = [p for p in parameters if p.requires_grad]
     groups = [
-        {"params": [p for p in learning if p.ndim == ndim], "weight_decay": decay}
+        {"params": [p for p in learning if min(p.ndim, 2) == ndim], "weight_decay": decay}
         for ndim, decay in [(2, weight_decay), (1, 0.0)]
     ]
     return torch.optim.AdamW(groups, rate, betas, fused=True)

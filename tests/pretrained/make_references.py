@@ -40,6 +40,12 @@ GEMMA3["rope_parameters"] = {
     "full_attention": LINEAR,
     "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
 }
+MAMBA = {"hidden_size": 8, "num_hidden_layers": 1, "num_heads": 4, "head_dim": 4, "n_groups": 2}
+MAMBA |= {"state_size": 3, "chunk_size": 8, "use_bias": True, "layer_norm_epsilon": 0.01}
+DELTA = LLAMA | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
+DELTA |= {"linear_key_head_dim": 5, "linear_value_head_dim": 3, "rms_norm_eps": 0.01}
+DELTA |= {"partial_rotary_factor": 0.5}
 NEOX = SIZES | {"hidden_size": 16, "rotary_pct": 0.5, "rotary_emb_base": 100.0}
 MODERNBERT = SIZES | {"num_hidden_layers": 2, "local_attention": 6, "local_rope_theta": 20.0}
 MODERNBERT |= {"pad_token_id": 1, "cls_token_id": 0, "sep_token_id": 2, "norm_eps": 0.01}
@@ -89,6 +95,8 @@ MODELS = {
         GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     ),
     "gemma3": ("Gemma3ForCausalLM", GEMMA | GEMMA3),
+    "mamba2": ("Mamba2ForCausalLM", MAMBA),
+    "qwen3_5": ("Qwen3_5ForCausalLM", DELTA),
     "neox": ("GPTNeoXForCausalLM", NEOX),
     "modernbert_masked": ("ModernBertForMaskedLM", MODERNBERT),
     "modernbert_classifier": (

@@ -45,6 +45,7 @@ def base_config() -> ConfigDict:
         seed=0,
         problem=spec(LanguageModelling),
         init="",
+        branch="",
         if_pretrained=(),
         freeze="",
         lora=section(rank=0, alpha=32.0, targets="stack"),
@@ -58,6 +59,7 @@ def base_config() -> ConfigDict:
         train=section(**schedule, batch_size=16, epochs=1.0, max_flops=0.0),
         mesh=section(**defaults(training.MeshShape)),
         recovery=section(**defaults(training.RecoveryPolicy)),
+        wandb=section(project="", entity="", group="", name=""),
     )
     return mark_defaults(config)
 

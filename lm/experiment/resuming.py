@@ -22,7 +22,7 @@ _NOT_INHERITED = (
     *DATA_PATHS,
     *("init", "vectors", "distil.teacher", "if_pretrained"),
     *("task.reward", "task.trust_code"),
-    *("mesh", "recovery", "model.remat", "model.mixer.kernel", "train.deterministic"),
+    *("mesh", "recovery", "wandb", "model.remat", "model.mixer.kernel", "train.deterministic"),
     "train.stop_at",
 )
 # A config leaves these open, and its run settles them.

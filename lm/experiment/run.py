@@ -1,5 +1,6 @@
 """From a config to a trained model: read the data, plan, record the run, and train."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,11 +19,11 @@ from lm.experiment.assembly import (
     abstract_stepper,
     check_adaptation,
     check_sizes,
-    optimizer_for,
     options_for,
     planned_steps,
     stepper_for,
 )
+from lm.experiment.branches import branch_off, scheduled
 from lm.experiment.configs import base_config
 from lm.experiment.dry_run import within_memory
 from lm.experiment.machine import warn_if_idle
@@ -34,7 +35,7 @@ from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
 from lm.saved.loading import load_trained, open_origin
 from lm.tasks.frozen import fitted_to, forms_in, forms_of, parameter_count
-from lm.training import processes
+from lm.training import processes, tracking
 from lm.training.logs import Metrics, RunLog, show_progress
 from lm.training.loop import batch_shapes, check_best_by
 from lm.training.manifest import require_same_layout
@@ -63,6 +64,9 @@ def train(
     """What `lm train` does. Nothing is written until the config and the data have been checked."""
     directory, leads = RunDirectory(workdir), processes.is_leader()
     processes.start_devices()
+    if config.wandb.project:
+        processes.on_leader(tracking.require_client)
+    processes.on_leader(lambda: branch_off(config, directory))
     commits, tokens = processes.on_all(directory.commits), RunTokens(directory.path)
     with pinned(commits):
         usable = min(processes.exchange(_usable_bytes()))
@@ -135,7 +139,8 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
     params = stepper.abstract_state.params
     config = with_settings(config, {"train.epochs": config.train.epochs or plan.epochs})
     counted = with_settings(config, {"data.context": plan.row_tokens or config.data.context})
-    steps = planned_steps(counted, plan.steps_per_epoch, parameter_count(params))
+    looked_up = sum(x.size for name, x in named(params).items() if name.endswith("mixer/embedding"))
+    steps = planned_steps(counted, plan.steps_per_epoch, parameter_count(params) - looked_up)
     plan = plan._replace(
         task=stepper.task, trainable=stepper.trainable, params=fitted_to(stepper.task, plan.params)
     )
@@ -201,7 +206,8 @@ def _begin(
 def _sources(config: ConfigDict) -> list[storage.PathLike]:
     """The files that a run learns from, and those models that are not on the Hub."""
     models = filter(None, (config.init, config.get("vectors"), config.distil.teacher))
-    return [*(p for p in map(storage.as_path, models) if p.exists()), *data_files(config.data)]
+    paths = (RunDirectory.of_model(model).path for model in models)
+    return [*(path for path in paths if path.exists()), *data_files(config.data)]
 
 
 def _follow(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> Resolved:
@@ -225,11 +231,14 @@ def _optimize(
         *(directory.path, f"{steps:,}", steps / plan.steps_per_epoch),
         *(jax.device_count(), jax.devices()[0].device_kind),
     )
-    with show_progress(steps) as show:
+    with contextlib.ExitStack() as stack:
+        if config.wandb.project and processes.is_leader():
+            hooks = [*hooks, stack.enter_context(tracking.tracked(plain(config), directory.path))]
+        show = stack.enter_context(show_progress(steps))
         return training.train(
             plan.task,
             plan.batches,
-            optimizer_for(config, steps),
+            scheduled(config, steps, directory.read()),
             options_for(config, steps),
             workdir=directory.path,
             valid=plan.valid,

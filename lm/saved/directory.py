@@ -25,7 +25,7 @@ from lm.config.specs import called, completed, flatten
 from lm.config.trust import TRUST, stored_config
 from lm.errors import UserError, require
 from lm.text import Tokenizer, load_tokenizer
-from lm.training.manifest import CheckpointFiles
+from lm.training.manifest import CheckpointFiles, Damaged
 
 FORMAT = 1
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece", "numpy")
@@ -42,6 +42,7 @@ _FREE_KEYS = (
     "data.former_reading",
     "if_pretrained",
     "mesh",
+    "wandb",
     "recovery",
     "model.remat",
     "model.mixer.kernel",
@@ -62,6 +63,7 @@ _PARTS = {
 }
 
 _ORIGINS = ("init", "vectors", "distil.teacher")  # The keys that name another model.
+_AT_STEP = re.compile(r"(.+?)/*@(\d+(?:\.[\w.-]+)?)")
 _DESCRIBING = ("config.json", "adapter_config.json", "tokenizer.json")  # An imported model.
 
 _log = logging.getLogger(__name__)
@@ -69,12 +71,23 @@ _log = logging.getLogger(__name__)
 
 class RunDirectory:
     def __init__(self, path: storage.PathLike):
+        self.checkpoint = ""  # The one that a model's name asks for, in place of the best.
         self.name, self.path = str(path), storage.as_path(path)
         self.code = self.path / "code"
         self.fitted = self.path / "checkpoints" / "fitted"
         self.weights = self.path / "weights.safetensors"
         self._record, self._tokenizer = self.path / "config.json", self.path / "tokenizer"
         self._provenance = self.path / "provenance.jsonl"
+
+    @classmethod
+    def of_model(cls, model: storage.PathLike) -> "RunDirectory":
+        """That of `RUN` or of `RUN@STEP`. A path that exists is taken as it is, @ and all."""
+        found = _AT_STEP.fullmatch(os.fspath(model))
+        if not found or str(model).startswith(storage.HUB) or storage.as_path(model).exists():
+            return cls(model)
+        run = cls(found[1])
+        run.name, run.checkpoint = str(model), found[2]
+        return run
 
     @property
     def has_begun(self) -> bool:
@@ -88,6 +101,13 @@ class RunDirectory:
 
     def read(self, trust_code: bool = False) -> dict[str, Any]:
         """`config`, `facts`, the hashes of the `data` and `tokenizer`, and the first length."""
+        record = self.read_plain()
+        return record | {
+            "config": stored_config(record["config"], self.name, self.code, trust_code)
+        }
+
+    def read_plain(self) -> dict[str, Any]:
+        """As it is written, to be copied. Nothing marks its config's names as a stranger's."""
         require(self.path.exists(), f"{self.path} does not exist. Give a run's directory.")
         require(self.has_begun, f"{self.path} is not a run: it has no config.json. Check the path.")
         record = storage.read_versioned(self._record, FORMAT)
@@ -95,9 +115,7 @@ class RunDirectory:
             all(key in record for key in ("config", "facts", "data", "tokenizer", "first_steps")),
             f"{self._record} is not that of a run. Choose another directory.",
         )
-        return record | {
-            "config": stored_config(record["config"], self.name, self.code, trust_code)
-        }
+        return record
 
     @property
     def is_trainers(self) -> bool:
@@ -234,7 +252,7 @@ class RunDirectory:
             first.get("tokenizer", digest) == digest,
             f"The tokenizer of {self.path} is missing. Restore it from a copy.",
         )
-        record |= {key: first[key] for key in ("first_steps", "origins") if key in first}
+        record |= {key: first[key] for key in ("first_steps", "origins", "branch") if key in first}
         storage.write_json(self._record, record | {"facts": dict(facts)})
         if tokenizer and self.saved_tokenizer() is None:
             tokenizer.save(self._tokenizer)
@@ -296,13 +314,20 @@ def _origin_names(config: Any) -> dict[str, str]:
 
 def _origins(config: Any) -> dict[str, str]:
     """A hash of each model that `config` names and that is there. The Hub's have commits."""
-    paths = {key: storage.as_path(name) for key, name in _origin_names(config).items()}
-    return {key: _model_hash(path) for key, path in paths.items() if path.exists()}
+    runs = {key: RunDirectory.of_model(name) for key, name in _origin_names(config).items()}
+    hashes = {key: _model_hash(run) for key, run in runs.items() if run.path.exists()}
+    return {key: digest for key, digest in hashes.items() if digest}
 
 
-def _model_hash(path: epath.Path) -> str:
+def _model_hash(run: RunDirectory) -> str:
     """A run's manifests have the checksums of its weights. Other models must be read."""
-    run = RunDirectory(path)
+    path = run.path
+    if run.checkpoint:
+        try:
+            saved = CheckpointFiles(path)
+            return _weights_hash([saved.manifest(saved.find(run.checkpoint))])
+        except (UserError, Damaged):  # Its run has pruned it since.
+            return ""
     if not path.is_dir():
         files = [path] * (storage.is_remote(path) or os.path.isfile(path))  # Not a pipe.
     elif run.fitted.exists():
@@ -311,14 +336,18 @@ def _model_hash(path: epath.Path) -> str:
         saved, count = CheckpointFiles(path), run.read()["config"]["train"].get("average", 1)
         steps = saved.to_average()[:count] if count > 1 else saved.ranked()[:1]
         manifests = saved.manifests()
-        arrays = (manifests.get(step, {}).get("arrays", {}).items() for step in steps)
-        sums = [sorted(row for row in rows if row[0].startswith("params/")) for rows in arrays]
-        return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
+        return _weights_hash([manifests.get(step, {}) for step in steps])
     else:
         files = [c for c in storage.children(path) if c.suffix == ".safetensors"]
         files += [c for name in _DESCRIBING if (c := path / name).exists()]
     stamp = {f: f.stat().mtime if storage.is_remote(f) else os.stat(f).st_ctime_ns for f in files}
     return hashlib.sha256(b"".join(_file_hash(f, stamp[f]) for f in sorted(files))).hexdigest()
+
+
+def _weights_hash(manifests: list[dict[str, Any]]) -> str:
+    arrays = (saved.get("arrays", {}).items() for saved in manifests)
+    sums = [sorted(row for row in rows if row[0].startswith("params/")) for rows in arrays]
+    return hashlib.sha256(json.dumps(sums).encode()).hexdigest()
 
 
 @functools.cache

@@ -65,7 +65,7 @@ def export_network(stored: Stored, output: storage.PathLike) -> None:
 
 def export_adapter(stored: Stored, output: storage.PathLike) -> None:
     """Writes the factors of a LoRA run, for `peft` to load onto its base."""
-    run = RunDirectory(stored.name)
+    run = RunDirectory.of_model(stored.name)
     lora, origin = stored.config.get("lora", {}), stored.config.get("init", "")
     require(
         lora.get("rank") and run.has_weights and not run.weights.exists(),

@@ -42,6 +42,8 @@ def load(
 ) -> Any:
     """A run at its best checkpoint, a mixture, an ARPA or word2vec file, or a Hugging Face model.
 
+    `RUN@STEP` is a run at another checkpoint that it has kept.
+
     A run whose config names code from outside lm runs that code, and so needs `trust_code`. Given
     `kinds`, such as `["language_model"]`, a model of another kind is refused.
 
@@ -83,17 +85,20 @@ def open_stored(model: storage.PathLike, trust_code: bool = False) -> Stored:
     """A model's config, tokenizer and facts. Its weights are read when they are asked for."""
     if str(model).startswith(HUB):
         return _open_on_hub(str(model), _open_imported)
-    path = storage.as_path(model)
+    directory = RunDirectory.of_model(model)
+    path = directory.path
     require(
         path.exists(),
         f"There is no model at {model}. Give a run's directory, an ARPA file, a folder in "
         "Hugging Face's layout, or hf:ORG/NAME.",
     )
+    if directory.checkpoint:
+        require(path.is_dir() and directory.has_begun, f"Only a run has steps, and {path} is none.")
+        directory.checkpoint = CheckpointFiles(path).find(directory.checkpoint)
     require(path.is_dir(), f"{model} is a file, and this needs a model's directory.")
     require(not is_mixture(path), f"{model} is a mixture. Give one of its components.")
     if is_quantized(path):
         return open_quantized(path, str(model), trust_code)
-    directory = RunDirectory(model)
     require(
         not directory.is_trainers,
         f"{model} has the checkpoints of lm.training.train, which do not say what model they are "

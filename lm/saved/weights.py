@@ -13,10 +13,11 @@ from lm import storage
 from lm.config.names import resolve
 from lm.config.specs import called
 from lm.config.trust import require_sizes, stored_config
-from lm.errors import require, require_finite
+from lm.errors import UserError, require, require_finite
 from lm.saved.directory import RunDirectory, write_code
 from lm.saved.stored import Stored, Tree
 from lm.text import load_tokenizer
+from lm.training.manifest import Damaged
 
 FORMAT = 1
 DESCRIPTION, WEIGHTS = "quantized.json", "quantized.safetensors"
@@ -116,7 +117,13 @@ def trained_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
 
     saved = Checkpoints(directory.path, lazy=True)
     count = record["config"]["train"].get("average", 1)
-    params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
+    if directory.checkpoint:
+        try:
+            params = saved.params(saved.find(directory.checkpoint))
+        except Damaged as error:
+            raise UserError(f"{directory.name} is damaged: {error}. Give another step.") from error
+    else:
+        params = saved.mean_params(count) if count > 1 else saved.best_params()[1]
     return from_arrays(without_teacher(params), record["facts"].get("roles"))
 
 

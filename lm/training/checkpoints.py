@@ -28,6 +28,7 @@ from lm.training.trees import name_of, named
 
 HOST_BYTES = 1 << 28  # The most that is read at once, and the most that a lazy reading keeps.
 _ARRAYS = "arrays"
+_FEW = 1 << 22  # So many numbers are summed on the host sooner than a program is compiled for it.
 _NEEDS_A_PERSON = [os.strerror(code) for code in (*storage.NO_ROOM, errno.EROFS, errno.EACCES)]
 
 _log = logging.getLogger(__name__)
@@ -132,7 +133,7 @@ class Checkpoints(CheckpointFiles):
             _log.warning("%s has %d of the %d checkpoints to average.", self.directory, used, count)
         return if_learned(lambda x: x / used, total) if used > 1 else self.best_params()[1]
 
-    def params(self, step: int) -> Tree:
+    def params(self, step: int | str) -> Tree:
         """Checks every array now, a few at a time, so that a damaged checkpoint is passed over."""
         saved = self.manifest(step)
         self.verify_files(step, saved)
@@ -220,7 +221,7 @@ class Checkpoints(CheckpointFiles):
         background.shutdown(wait=False)
 
     def _read(
-        self, step: int, saved: Manifest, wanted: dict[str, jax.ShapeDtypeStruct]
+        self, step: int | str, saved: Manifest, wanted: dict[str, jax.ShapeDtypeStruct]
     ) -> dict[str, Any]:
         frozen = saved.get("frozen", {"folder": "", "arrays": ()})
         shared, arrays = wanted.keys() & frozen["arrays"], dict[str, Any]()
@@ -319,9 +320,10 @@ def checksums(arrays: dict[str, Any]) -> dict[str, int]:
 
     All processes must call this together if the arrays are spread over them.
     """
-    if all(isinstance(x, np.ndarray) for x in arrays.values()):
+    is_few = jax.process_count() == 1 and sum(x.size for x in arrays.values()) <= _FEW
+    if is_few or all(isinstance(x, np.ndarray) for x in arrays.values()):
         with np.errstate(over="ignore"):
-            return {name: int(_checksum(x, np)) for name, x in arrays.items()}
+            return {name: int(_checksum(np.asarray(x), np)) for name, x in arrays.items()}
     return {name: int(value) for name, value in jax.device_get(_on_devices(arrays)).items()}
 
 

@@ -70,6 +70,10 @@ class RunLog:
             path.replace(kept)
             _log.warning("There is no checkpoint, so training begins again. See also %s.", kept)
 
+    def copy_metrics(self, target: epath.Path, last_step: int) -> None:
+        rows = read_rows(self._workdir / "metrics.jsonl")
+        _GrowingFile(target, b"".join(_line(row) for row in rows if row["step"] <= last_step))
+
     def write(self, row: Metrics) -> None:
         if not storage.is_remote(self._workdir):  # A bucket sees nothing until `sync`.
             confirm_lock(self._workdir)

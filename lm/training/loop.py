@@ -91,7 +91,8 @@ def train(
     frozen = [
         f"params/{name}" for name in named(shapes.params) if trainable and not trainable(name)
     ]
-    manager = CheckpointManager(workdir, options, log, best_by, frozen)
+    cools_from = getattr(optimizer.schedule, "cools_from", None)
+    manager = CheckpointManager(workdir, options, log, best_by, frozen, cools_from)
     sinks = [log.write, *hooks] if leads else []
     total_peak_flops()  # Measured now, while the device is idle.
     with processes.run_lock(workdir), jax.set_mesh(mesh), StopRequest() as stop:
@@ -159,12 +160,14 @@ class _Attempt:
         while progress.step < options.last_step and not self.signal:
             intervals = (options.eval_every, options.checkpoint_every)
             pause = min(options.last_step, *((progress.step // n + 1) * n for n in intervals))
+            if progress.cools_from and progress.step < progress.cools_from:
+                pause = min(pause, progress.cools_from)
             state, report = self._advance(state, batches, pause)
             if self._diverged:
                 return None
             if self._due(options.eval_every):
                 self._validate_and_save(state, self._take_row(report))
-            elif self.signal or self._due(options.checkpoint_every):
+            elif self._must_save:
                 self.manager.save(state, progress, {})
         return Outcome(state, progress.step, self.signal if progress.step < options.steps else 0)
 
@@ -176,8 +179,7 @@ class _Attempt:
         self._log_row(row | scores)
         if is_retry:  # Its checkpoint lacks the scores.
             processes.on_leader(lambda: manager.checkpoints.delete([progress.step]))
-        is_due = is_retry or self.signal or self._due(self.options.checkpoint_every)
-        if is_due or manager.is_best(progress, scores):
+        if is_retry or self._must_save or manager.is_best(progress, scores):
             manager.save(state, progress, scores)
 
     def _advance(
@@ -306,6 +308,11 @@ class _Attempt:
 
     def _due(self, interval: int) -> bool:
         return self.progress.step % interval == 0 or self.progress.step == self.options.last_step
+
+    @property
+    def _must_save(self) -> bool:
+        is_fork = self.progress.step == self.progress.cools_from
+        return bool(self.signal) or is_fork or self._due(self.options.checkpoint_every)
 
     @property
     def _diverged(self) -> bool:

@@ -25,6 +25,7 @@ from lm.errors import require
 
 FORMAT = 2  # A checkpoint that holds all its own arrays has format 1.
 FILE, _PENDING = "manifest.json", ".pending"
+COOLED = "cooled"  # Marks the checkpoints of a cooldown that a longer run has left behind.
 _HASHED_BYTES = 1 << 28  # The smallest files are hashed. Larger ones hold arrays, which have sums.
 
 Manifest = dict[str, Any]
@@ -46,7 +47,17 @@ class CheckpointFiles:
         names = self._names()
         return sorted(int(n) for n in names if n.isdecimal() and n + _PENDING not in names)
 
-    def manifest(self, step: int) -> Manifest:
+    def find(self, step: str) -> str:
+        """The folder that `RUN@STEP` means. One that was set aside goes by its whole name."""
+        found = next((name for name in (step, f"{step}.{COOLED}") if name in self._kept()), "")
+        require(found, f"{self.directory.parent} has no checkpoint {step}. {self.listing()}")
+        return found
+
+    def listing(self) -> str:
+        kept = ", ".join(self._kept()) or "none"
+        return f"It has kept these: {kept}. A run keeps more with a higher train.keep."
+
+    def manifest(self, step: int | str) -> Manifest:
         return read(self.directory / str(step))
 
     def manifests(self) -> dict[int, Manifest]:
@@ -82,7 +93,7 @@ class CheckpointFiles:
         last = next((step for step in self.ranked() if step in ends), math.inf)
         return [step for step in steps if step <= last]
 
-    def verify_files(self, step: int, saved: Manifest) -> None:
+    def verify_files(self, step: int | str, saved: Manifest) -> None:
         """Those of the step, and those of its frozen weights."""
         verify_files(self.directory / str(step), saved)
         if "frozen" in saved:
@@ -123,6 +134,12 @@ class CheckpointFiles:
             if name.endswith(_PENDING):
                 self._remove(name.removesuffix(_PENDING))
 
+    def _kept(self) -> list[str]:
+        names = self._names()
+        whole = {n for n in names if n + _PENDING not in names and not n.endswith(_PENDING)}
+        steps = {name: step for name in whole if (step := name.partition(".")[0]).isdecimal()}
+        return sorted(steps, key=lambda name: (int(steps[name]), name))
+
     def _names(self) -> set[str]:
         present = storage.children(self.directory) if storage.exists(self.directory) else []
         return {path.name for path in present}
@@ -152,7 +169,10 @@ def write(checkpoint: epath.Path, record: Manifest) -> None:
         room -= size
         name = os.fspath(path).removeprefix(f"{checkpoint}/")
         files[name] = [size, _hash(path.read_bytes()) if room >= 0 else None]
-    manifest = {"format": FORMAT if "frozen" in record else 1, **record, "files": files}
+    amend(checkpoint, {"format": FORMAT if "frozen" in record else 1, **record, "files": files})
+
+
+def amend(checkpoint: epath.Path, manifest: Manifest) -> None:
     storage.write_json(checkpoint / FILE, manifest | {"sha256": _signature(manifest)})
 
 

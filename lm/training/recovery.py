@@ -19,7 +19,7 @@ from lm.metrics.mean import Mean
 from lm.training import processes
 from lm.training.checkpoints import Checkpoints
 from lm.training.logs import Metrics, RunLog
-from lm.training.manifest import Damaged, is_end
+from lm.training.manifest import COOLED, Damaged, is_end
 from lm.training.options import Options, RecoveryPolicy
 from lm.training.protocols import LOSS, Metric
 from lm.training.step import Controls, Report, TrainState
@@ -154,6 +154,7 @@ class Progress:
     # Each step at which the run had finished before it was lengthened, with its `valid_loss`.
     ends: list[tuple[int, float | None]] = dataclasses.field(default_factory=list)
     unvalidated: Metrics | None = None  # This step's row, if a rollout failed in its validation.
+    cools_from: int | None = None  # The step from which a longer run would go on, if not the last.
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], steps: int) -> "Progress":
@@ -214,7 +215,8 @@ class CheckpointManager:
     """Which checkpoints a run keeps, and the way back into it after a stop, damage or a spike.
 
     All processes call these methods together, and process 0 alone changes files. The arrays that
-    `frozen` names never change, and `metric` is the one that ranks the checkpoints.
+    `frozen` names never change, and `metric` is the one that ranks the checkpoints. With
+    `cools_from`, a longer run goes on from that step, and not from the end of the cooldown.
     """
 
     def __init__(
@@ -224,12 +226,13 @@ class CheckpointManager:
         log: RunLog,
         metric: Metric = LOSS,
         frozen: Collection[str] = (),
+        cools_from: int | None = None,
     ):
         self.checkpoints = Checkpoints(workdir)
         self._workdir = storage.as_path(workdir)
         self._recovery_file = self._workdir / "recovery.json"
         self._options, self._run_log, self._metric, self._frozen = options, log, metric, frozen
-        self._best_loss = math.inf
+        self._best_loss, self._cools_from = math.inf, cools_from
 
     def resume(self, target: TrainState) -> tuple[TrainState | None, Progress]:
         """The newest good checkpoint, or no state if the run must begin at step 0."""
@@ -246,6 +249,7 @@ class CheckpointManager:
                 damaged.append(step)
         if damaged and state is None:
             raise processes.SharedError(self.checkpoints.none_left())
+        progress.cools_from = self._cools_from
         if len(latest["events"]) > progress.recovery.shuffle:
             progress.recovery = Recovery(**latest)
         processes.exchange(None)  # Nothing is moved while another process still reads.
@@ -322,7 +326,8 @@ class CheckpointManager:
     def _progress_at(self, step: int) -> Progress:
         saved = self.checkpoints.manifest(step)
         progress = Progress.from_json(saved["progress"], self._options.steps)
-        if is_end(saved) and step < progress.steps:
+        is_last = is_end(saved) or step == saved["progress"].get("cools_from")
+        if is_last and saved["progress"]["steps"] < progress.steps:
             loss = saved["valid_loss"]
             if loss is None:  # With no `best_by`, release 0.1 noted it only in the log.
                 loss = processes.on_leader(lambda: _finite(self._as_loss(self._run_log.row(step))))
@@ -342,7 +347,22 @@ class CheckpointManager:
                     self.checkpoints.set_aside(step, "rolled-back")
                 else:
                     self.checkpoints.delete([step])
+        self._leave_cooldown()
         return self.checkpoints.steps(), latest
+
+    def _leave_cooldown(self) -> None:
+        """Sets a shorter run's cooldown aside, so that this one's rate has no jump."""
+        cooled = [
+            step
+            for step, saved in self.checkpoints.manifests().items()
+            if saved["progress"]["steps"] < self._options.steps
+            if (start := saved["progress"].get("cools_from")) is not None and step > start
+        ]
+        if cooled:
+            last = max(cooled)
+            self._run_log.copy_metrics(self._workdir / f"metrics.jsonl.until-{last}", last)
+        for step in sorted(cooled):
+            self.checkpoints.set_aside(step, COOLED)
 
     def _tidy(self, progress: Progress, damaged: list[int]) -> float | None:
         """Removes the traces of steps after `progress`, and gives the best validation loss."""
@@ -367,6 +387,7 @@ class CheckpointManager:
     def _prune(self, progress: Progress) -> None:
         options, steps = self._options, sorted(self.checkpoints.manifests())
         kept = {*steps[-max(options.keep, options.average) :], self.checkpoints.best()}
+        kept.add(progress.cools_from)
         if options.recovery.enabled:
             kept.add(_newest(steps, progress.watch.safe_step(progress.step, options.recovery)))
         self.checkpoints.delete(s for s in steps if s > progress.last_end and s not in kept)

@@ -36,7 +36,8 @@ def abstract(state):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int32, jnp.bool_])
-def test_a_checksum_ignores_the_place_but_not_the_order(dtype):
+def test_a_checksum_ignores_the_place_but_not_the_order(dtype, monkeypatch):
+    monkeypatch.setattr("lm.training.checkpoints._FEW", 0)  # Or both would be summed on the host.
     x = np.asarray(jnp.asarray(np.random.default_rng(0).integers(3, size=(8, 6)), dtype))
     sharding = NamedSharding(make_mesh(MeshShape(2, 2), 4), PartitionSpec("data", "fsdp"))
     assert checksums({"x": x}) == checksums({"x": jax.device_put(x, sharding)})

@@ -11,6 +11,7 @@ from lm.data.batches.texts import Prompts
 from lm.errors import require
 from lm.pretrained import Pretrained, read_pretrained, write_pretrained
 from lm.pretrained.family import Task
+from lm.pretrained.uses import SETTINGS
 from lm.pretrained.writing import write_adapter
 from lm.saved.directory import RunDirectory
 from lm.saved.stored import DATA_DEFAULTS, Stored
@@ -25,12 +26,14 @@ _PROBLEMS: dict[Task, str] = {
     "tag": "lm.kinds.tagger.Tagging",
     "embed": "lm.kinds.sentence_encoder.Contrast",
     "translate": "lm.kinds.translator.Translation",
+    "answer": "lm.kinds.span_extractor.SpanExtraction",
 }
 _TASKS: dict[tuple[str, bool], Task] = {  # By the outermost part, and whether there are labels.
     ("Decoder", False): "next_token",
     ("VocabularyHead", False): "masked_lm",
     ("SentenceHead", True): "classify",
     ("TokenHead", True): "tag",
+    ("SpanHead", False): "answer",
     ("SentenceHead", False): "embed",
     ("EncoderDecoder", False): "translate",
 }
@@ -43,6 +46,8 @@ def open_imported(model: storage.PathLike, may_be_bare: bool = False) -> Stored:
     prefix = {"prefix": found.prefix} if found.prefix else {}
     is_reward = found.task == "classify" and len(found.labels) == 1
     problem = "lm.kinds.reward_model.RewardModelling" if is_reward else _PROBLEMS[found.task]
+    if "search" in found.uses:
+        problem, prefix = "lm.kinds.translator.Summarization", prefix | {"too_long": "refuse"}
     config = {
         "problem": plain(spec(resolve(problem), **prefix)),
         "model": found.network,
@@ -52,6 +57,7 @@ def open_imported(model: storage.PathLike, may_be_bare: bool = False) -> Stored:
     facts: dict[str, Any] = {"labels": found.labels, "decoder_prompt": found.decoder_prompt}
     facts = {name: list(value) for name, value in facts.items() if value}
     facts |= {"prompts": found.prompts._asdict()} if found.prompts != Prompts() else {}
+    facts |= found.uses
     facts |= {} if found.numbered else {"numbered": False}
     return Stored(
         found.name, config, found.tokenizer, facts, found.read_params, commit=found.commit
@@ -94,7 +100,8 @@ def _as_pretrained(stored: Stored) -> Pretrained:
     prefix = config["problem"].get("prefix", "")
     prompts = Prompts(**stored.facts.get("prompts", {}))
     numbered = task != "classify" or stored.facts.get("numbered", "text_field" not in stored.facts)
-    return Pretrained(stored.name, task, *parts, prefix, "", prompts, numbered)
+    uses = {name: stored.facts[name] for name in SETTINGS if name in stored.facts}
+    return Pretrained(stored.name, task, *parts, prefix, "", prompts, numbered, uses=uses)
 
 
 def _task(stored: Stored) -> Task:

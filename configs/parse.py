@@ -28,8 +28,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.optimizer.update(name="muon", learning_rate=0.01, weight_decay=0.3)
     tuning = {
         "optimizer.name": "adamw",
-        "optimizer.learning_rate": 3e-4,
-        "optimizer.head_rate": 8.0,
+        "optimizer.learning_rate": 1e-4,
+        "optimizer.head_rate": 20.0,
         "optimizer.weight_decay": 0.01,
         "head.arc_width": 256,
         "head.relation_width": 128,
@@ -43,5 +43,6 @@ def get_config(variant: str = "") -> ConfigDict:
         config.problem.layers, config.freeze = 6, "body/embedding"
         config.train.update(epochs=2.25, eval_batches=8, best_by="")
         del tuning["train.epochs"]
+        tuning |= {"optimizer.learning_rate": 3e-4, "optimizer.head_rate": 8.0}
     if_pretrained(config, tuning)
     return config

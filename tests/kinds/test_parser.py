@@ -138,7 +138,7 @@ def test_it_learns_the_grammar(command, tmp_path):
 
 def test_only_the_heads_and_relations_of_a_file_change(command):
     right = KEPT.format(2, "det:def", 3, "nsubj", 0, "root", 3, "obj")
-    for given in KEPT.format(*"_" * 8), KEPT.format(*[9, "dep"] * 4):
+    for given in KEPT.format(*"_" * 8), KEPT.format(*[9, "dep"] * 4).rstrip():
         assert command("predict --input=-", input=given).stdout == right
 
 

@@ -23,6 +23,7 @@ from lm.saved.stored import Contents, Stored, Tree
 from lm.tasks.parsing import TreeBatch
 from lm.text import Tokenizer
 
+FULL_EPOCH = 60  # In steps. A smaller treebank needs more passes, and gets three in an epoch.
 MOST_TAGS = 200  # Czech has thousands of sets of features. The rare ones are not learned.
 FACTS = ("relations", "root_relations", "tags", "features", "unit")
 
@@ -69,7 +70,7 @@ class Parsing(Problem):
             _batches(setup, part, tokenizer, body, facts) for part in (data.train, data.valid)
         )
         task = build(setup.task, model=_headed(body, setup.head, facts))
-        epoch = max(len(batches), SHORTEST_EPOCH)
+        epoch = max(len(batches), min(3 * len(batches), FULL_EPOCH), SHORTEST_EPOCH)
         return Plan(
             task, batches, valid, epoch, tokenizer, facts, params or None, settings=settings
         )

@@ -62,12 +62,9 @@ def run_predict(model: "Parser", flags: FlagValues) -> None:
         heads, relations = column_named(part, HEADS), column_named(part, RELATIONS)
         if heads is None or relations is None:
             return list(written(trees, {}))
-        return part.with_columns(
-            {
-                heads: [list(map(str, tree.heads)) for tree in trees],
-                relations: [tree.relations for tree in trees],
-            }
-        )
+        numbered = [list(map(str, tree.heads)) for tree in trees]
+        lines = part.with_columns({heads: numbered, relations: [tree.relations for tree in trees]})
+        return [*lines, ""] if trees and lines[-1].strip() else lines  # CoNLL-U ends so.
 
     for given in given_sentences(model, model.tags, flags):
         if isinstance(given, ConllInput):

@@ -241,7 +241,8 @@ def _shapes(network: Mapping[str, Any], head: Mapping[str, Any] | None, outputs:
     module = build(network)
     if head:
         module = Headed(module, build(head, **({"outputs": outputs} if outputs else {})))
-    inputs = [jax.ShapeDtypeStruct((1, 1), jnp.int32)] * (4 if "cross" in network else 2)
+    count = 4 if "cross" in network and not head else 2  # A source and a target, or one text.
+    inputs = [jax.ShapeDtypeStruct((1, 1), jnp.int32)] * count
     shapes: Tree = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
     return shapes
 

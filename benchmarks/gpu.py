@@ -3,6 +3,7 @@
 kernels: each fused attention kernel against the plain form, and a step's memory at long contexts.
 train: `gpt2_124m` through `lm train`, killed and resumed, then `lm eval` and `lm generate`.
 speed: its step, with and without `train.deterministic`, beside `torch.compile` and flash attention.
+mixers: only if it is named. Mamba-2's step beside `transformers`, and the cost of longer rows.
 experts: only if it is named. Mixtral's step beside `transformers`, and its layer beside an MLP.
 tuning: only if it is named. Chat tuning, DPO and GRPO, each beside TRL, which it needs with peft.
 
@@ -29,7 +30,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sides import LM, CannotRun, Options, Side, Work, run, take_turns
+from sides import LM, CannotRun, Options, Row, Side, Work, run, take_turns
 from turns import random_batch, ratio, trainer_steps
 
 import lm
@@ -310,10 +311,24 @@ def tuning(arguments: Arguments) -> Result:
 def experts(arguments: Arguments) -> Result:
     from experts import ON_GPU, TINY, layer_row, step_row
 
+    options, case = _options(arguments), TINY if arguments.tiny else ON_GPU
+    return _judged({"step": step_row(case, options), "layer": layer_row(case, options)}, arguments)
+
+
+def mixers(arguments: Arguments) -> Result:
+    from linear_time import length_rows, mamba_rows
+
+    rows = (row for part in (mamba_rows, length_rows) for row in part(_options(arguments), True))
+    return _judged({row.work: row for row in rows}, arguments)
+
+
+def _options(arguments: Arguments) -> Options:
+    """For the rows of `run.py`, whose sides share the card."""
     os.environ[SHARE] = "0.25"
-    options = Options(arguments.scratch, arguments.tiny, arguments.rounds)
-    case = TINY if arguments.tiny else ON_GPU
-    rows = {"step": step_row(case, options), "layer": layer_row(case, options)}
+    return Options(arguments.scratch, arguments.tiny, arguments.rounds)
+
+
+def _judged(rows: dict[str, Row], arguments: Arguments) -> Result:
     met = {name: arguments.tiny or row.ratio >= row.target for name, row in rows.items()}
     return {name: dataclasses.asdict(row) for name, row in rows.items()} | {"met": met}
 
@@ -342,7 +357,7 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="On a CPU, with no target for speed.")
     arguments = parser.parse_args()
     names = arguments.parts or ["kernels", "train", "speed"]
-    timed = {"speed": speed, "experts": experts, "tuning": tuning}
+    timed = {"speed": speed, "mixers": mixers, "experts": experts, "tuning": tuning}
     if set(names) - {"kernels", "train", *timed} or arguments.rounds < 1:
         parser.error(f"The parts are kernels, train, {', '.join(timed)}. --rounds is at least 1.")
     start = time.perf_counter()
@@ -363,7 +378,8 @@ def main() -> int:
             results |= {name: attempt(part, arguments)} if name in names else {}
     seconds = round(time.perf_counter() - start)
     met = {name: passed(result) for name, result in results.items()}
-    met |= {} if arguments.tiny or "tuning" in names else {"ten_minutes": seconds <= MOST_SECONDS}
+    if not arguments.tiny and set(names) <= {"kernels", "train", "speed"}:
+        met["ten_minutes"] = seconds <= MOST_SECONDS
     print(json.dumps(results | {"seconds": seconds, "met": met}, indent=1))
     return 0 if all(met.values()) else 1
 

@@ -24,9 +24,10 @@ class Case(NamedTuple):
     gpu: bool = False
 
 
+MAMBA_130M = {"head_width": 64, "state_size": 128, "chunk": 128}
 TINY = Case(1, 16, {"head_width": 8, "state_size": 4, "chunk": 4}, (2, 8, 68))
-ON_A_CPU = Case(2, 256, {"state_size": 64, "chunk": 32}, (4, 256, 68))
-ON_A_GPU = Case(24, 768, {"state_size": 128, "chunk": 128}, (4, 1024, 50_288), True)  # 130M.
+ON_A_CPU = Case(2, 256, {"head_width": 64, "state_size": 64, "chunk": 32}, (4, 256, 68))
+ON_A_GPU = Case(24, 768, MAMBA_130M, (4, 1024, 50_288), gpu=True)
 
 
 def our_steps(case: Case, folder: Path) -> Work:

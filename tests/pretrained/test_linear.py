@@ -64,7 +64,10 @@ def test_networks_that_were_trained_here_find_their_family(tmp_path):
         return find_fit(dataclasses.replace(qwen, network=network)).config
 
     mamba = plain(lm.load_config("text:mamba").model) | {"vocab_size": 40, "context": 128}
-    assert fit(mamba).items() >= {"model_type": "mamba2", "num_heads": 4}.items()
+    assert (
+        fit(mamba).items()
+        >= {"model_type": "mamba2", "head_dim": mamba["mixer"]["head_width"]}.items()
+    )
     delta = plain(spec(GatedDeltaNet, heads=2, norm_epsilon=0.01))
     config = fit(qwen.network | {"mixer": qwen.network["mixer"] | {"delta": delta}})
     assert (config["linear_num_key_heads"], config["linear_key_head_dim"]) == (2, 4)

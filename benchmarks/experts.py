@@ -131,7 +131,8 @@ def step_row(case: Case, options: Options) -> Row:
     with contextlib.ExitStack() as stack:
         with Side(write_model, case, folder):
             mine = stack.enter_context(Side(our_step, case, folder))
-        peers = {form: stack.enter_context(Side(their_step, case, folder, form)) for form in FORMS}
+        forms = FORMS[:1] if options.tiny else FORMS
+        peers = {form: stack.enter_context(Side(their_step, case, folder, form)) for form in forms}
         for side in peers.values():
             if not np.isclose(mine.result, side.result, 1e-4 if case.device == "cpu" else 1e-2):
                 raise CannotRun(f"Our loss is {mine.result}, and transformers' {side.result}.")

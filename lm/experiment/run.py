@@ -17,6 +17,7 @@ from lm.data.cache import RunTokens
 from lm.errors import UserError, require
 from lm.experiment.assembly import (
     abstract_stepper,
+    active_parameters,
     check_adaptation,
     check_sizes,
     options_for,
@@ -34,7 +35,7 @@ from lm.problem.corpora import data_files
 from lm.problem.limits import require_spelt
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
 from lm.saved.loading import load_trained, open_origin
-from lm.tasks.frozen import fitted_to, forms_in, forms_of, parameter_count
+from lm.tasks.frozen import fitted_to, forms_in, forms_of
 from lm.training import processes, tracking
 from lm.training.logs import Metrics, RunLog, show_progress
 from lm.training.loop import batch_shapes, check_best_by
@@ -140,7 +141,8 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
     config = with_settings(config, {"train.epochs": config.train.epochs or plan.epochs})
     counted = with_settings(config, {"data.context": plan.row_tokens or config.data.context})
     looked_up = sum(x.size for name, x in named(params).items() if name.endswith("mixer/embedding"))
-    steps = planned_steps(counted, plan.steps_per_epoch, parameter_count(params) - looked_up)
+    active = active_parameters(config, params) - looked_up
+    steps = planned_steps(counted, plan.steps_per_epoch, active)
     plan = plan._replace(
         task=stepper.task, trainable=stepper.trainable, params=fitted_to(stepper.task, plan.params)
     )

@@ -23,6 +23,7 @@ CHAT_PROMPT = "{context}\n\nAnswer this question briefly, from the text above: {
 CHAT_ABSTAINING = f'{CHAT_PROMPT}\nIf the text does not say, reply "{NO_ANSWER}".'
 
 _FIELD = re.compile(r"\{(question|context)\}")
+_REFUSAL = re.compile(f"{NO_ANSWER}|text does not (say|mention|tell)")  # Or the prompt's words.
 _BOUNDARY = re.compile(r"\s+|[\u3001\u3002\uff0c]")
 
 _log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def write_answers(
     }
     results = [Found()] * len(queries)
     for index, text in zip(fitted, write([p for p, _ in fitted.values()]), strict=True):
-        if text.strip() and answer_words(text)[:1] != [NO_ANSWER]:
+        if text.strip() and not _REFUSAL.match(" ".join(answer_words(text))):
             results[index] = Found(text.strip(), range(fitted[index][1]))
     return results
 

@@ -170,7 +170,8 @@ def test_passages_are_fitted_and_the_question_is_kept():
     assert read(["aaa", "bbb", "ccc"], 33)[:2] == ("aaa\n\nbbb|Where is {context} Zed?", range(2))
     part = read(["it is so. " * 300 + "Zed is in Oslo. " + "it is so. " * 50], 100).answer
     assert "Zed is in Oslo" in part and part.endswith("|Where is {context} Zed?")
-    assert read(["aaa"], 99, "Unanswerable.")[:2] == ("", ())
+    for refusal in ("Unanswerable.", "The text does not mention Zed."):
+        assert read(["aaa"], 99, refusal)[:2] == ("", ())
     with pytest.raises(UserError, match="no room"):
         read(["aaa"], 20)
 

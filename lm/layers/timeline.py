@@ -17,7 +17,7 @@ from lm.layers.device import pinned
 Tree = TypeVar("Tree")
 
 # The capacity of a state that training carries from batch to batch. Checkpoints hold its layout.
-CARRIED = 2**25
+CARRIED = 2**30
 
 
 class Cache(NamedTuple):

@@ -31,6 +31,7 @@ FAMILIES = (
     "mamba",
     "deltanet",
     "moe",
+    "gguf",
     "ngram",
 )
 
@@ -83,12 +84,15 @@ def get_config(family: str = "transformer") -> ConfigDict:
     model.update(width=128, layers=3, dropout=0.1, embedding_std=0.05, output_bias=True)
     model.mlp = spec(MLP, ratio=3.0, activation="squared_relu", zero_init=True)
     attention = {"query_key_norm": True, "zero_init": True}
-    if family == "transformer":
+    if family in ("transformer", "gguf"):
         model.mixer = spec(Attention, **attention)
         # Many small steps under strong decay: this is what makes it generalise from little text.
         model.dropout = 0.05
         config.optimizer.update(learning_rate=0.012, weight_decay=0.5)
         config.train.update(batch_size=8, eval_every=200, eval_batches=40)
+        if family == "gguf":  # Qwen3's shape, which llama.cpp runs, with as many parameters.
+            model.mlp.update(ratio=2.0, activation="silu", gated=True)
+            model.output_bias = False
     elif family == "moe":
         # As many active parameters as the Transformer, in a form that `lm export` can write.
         model.mixer = spec(Attention, **attention)

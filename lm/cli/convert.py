@@ -24,7 +24,7 @@ _READING = ("targets", "split", "text_field", "label_field", "stride")
 
 def define_export(flags: FlagValues) -> None:
     define_model(flags, is_run=False)
-    text = "A new folder for a network, or a file such as model.arpa or model.arpa.gz."
+    text = "A new folder for a network, or a file such as model.gguf, model.arpa or model.arpa.gz."
     define(flags, "output", str, text, required=True)
     text = "peft: a LoRA run's adapter. Or a kind of text file, for vectors or an embedding table."
     define(flags, "format", str, text, choices=[*FORMATS, PEFT])
@@ -32,7 +32,7 @@ def define_export(flags: FlagValues) -> None:
 
 
 def run_export(flags: FlagValues) -> None:
-    """Write a model for other tools: an ARPA file, a folder that transformers loads, or vectors.
+    """Write a model for other tools: ARPA, GGUF, a folder that transformers loads, or vectors.
 
     usage: lm export --model=M --output=PATH [--format=peft|word2vec|glove]
     """

@@ -33,7 +33,7 @@ COMMANDS = {
     "sweep": ("sweep", "Train variants over several seeds, and say which are better."),
     "report": ("sweep", "Write one HTML page about runs and sweeps."),
     "mix": ("convert", "Fit a mixture of models that share a vocabulary."),
-    "export": ("convert", "Write a model as ARPA, safetensors or word2vec text."),
+    "export": ("convert", "Write a model as safetensors, GGUF, ARPA or word2vec text."),
     "quantize": ("convert", "Make a smaller copy of a network, with 8 or 4 bits to a weight."),
     "tokenize": ("data", "Prepare a corpus, or show how a text is cut up."),
     "data": ("data", "List and fetch named data sets."),

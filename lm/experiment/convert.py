@@ -50,7 +50,7 @@ from lm.saved.weights import (
     write_quantized,
 )
 
-PEFT = "peft"
+PEFT, GGUF = "peft", "gguf"
 
 _log = logging.getLogger(__name__)
 
@@ -79,8 +79,14 @@ def export(model: Any, output: storage.PathLike, trust_code: bool = False, forma
     An n-gram model becomes an `arpa` file, which `.gz` compresses. A network becomes a folder of
     `safetensors` that `transformers` loads. Word vectors become `word2vec` text. With a `format`
     of "word2vec" or "glove", so does the embedding table of any network. With "peft", the directory
-    of a LoRA run becomes an adapter.
+    of a LoRA run becomes an adapter. An `output` that ends in `.gguf` is a file for llama.cpp.
     """
+    if os.fspath(output).lower().endswith(f".{GGUF}"):
+        from lm.saved.imported import export_gguf  # Imports jax.
+
+        require(not format, f"{output} names a GGUF file, not {format}. Leave out --format.")
+        export_gguf(_stored_network(model, trust_code), output)
+        return GGUF
     if format == PEFT:
         from lm.saved.imported import export_adapter  # Imports jax.
 
@@ -103,6 +109,14 @@ def export(model: Any, output: storage.PathLike, trust_code: bool = False, forma
         write_arpa(ngram, model.tokenizer, output, **reading)
         return "arpa"
     return _export_network(_network_of(model), output)
+
+
+def _stored_network(model: Any, trust_code: bool) -> Stored:
+    if not _is_path(model):
+        return _network_of(model)
+    if is_stored(model) and (stored := open_stored(model, trust_code)).is_network:
+        return stored
+    return _network_of(load(model, trust_code))
 
 
 def _network_of(model: Any) -> Stored:

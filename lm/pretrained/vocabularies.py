@@ -25,6 +25,10 @@ from lm.text.wrappers import WithMask, WithSentinels
 TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "pad", "mask", "cls", "sep"))
+QWEN_WORDS = (  # How Qwen's tokenizers split a text.
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _NEVER = -1e4  # The score of a piece that no text is to be cut into.
 
 
@@ -83,6 +87,13 @@ def _definition(folder: Folder, settings: Config, roles: dict[str, str]) -> Defi
             pre_tokenizer=byte_level(add_prefix_space=bool(settings.get("add_prefix_space"))),
             decoder=byte_level(),
         )
+        if str(settings.get("tokenizer_class")).startswith("Qwen2Tokenizer"):
+            steps = [
+                _split(QWEN_WORDS, "Isolated"),
+                byte_level(add_prefix_space=False, use_regex=False),
+            ]
+            definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+            definition["normalizer"] = {"type": "NFC"}
         frame, options = "RobertaProcessing", {"trim_offsets": True, "add_prefix_space": True}
     elif folder.has("vocab.txt"):
         lines = folder.text("vocab.txt").rstrip("\n").split("\n")

@@ -12,6 +12,7 @@ from lm.errors import require
 from lm.pretrained import Pretrained, read_pretrained, write_pretrained
 from lm.pretrained.family import Task
 from lm.pretrained.uses import SETTINGS
+from lm.pretrained.gguf import write_gguf
 from lm.pretrained.writing import write_adapter
 from lm.saved.directory import RunDirectory
 from lm.saved.stored import DATA_DEFAULTS, Stored
@@ -69,6 +70,11 @@ def export_network(stored: Stored, output: storage.PathLike) -> None:
     write_pretrained(_as_pretrained(stored), output)
 
 
+def export_gguf(stored: Stored, output: storage.PathLike) -> None:
+    """Writes a file that llama.cpp runs, if it has an architecture with these settings."""
+    write_gguf(_as_pretrained(stored, "llama.cpp"), output)
+
+
 def export_adapter(stored: Stored, output: storage.PathLike) -> None:
     """Writes the factors of a LoRA run, for `peft` to load onto its base."""
     run = RunDirectory.of_model(stored.name)
@@ -88,10 +94,10 @@ def export_adapter(stored: Stored, output: storage.PathLike) -> None:
     write_adapter(_as_pretrained(frozen), factors, scale, origin, output)
 
 
-def _as_pretrained(stored: Stored) -> Pretrained:
+def _as_pretrained(stored: Stored, reader: str = "transformers") -> Pretrained:
     config, tokenizer = stored.config, stored.tokenizer
     assert tokenizer is not None, "a network has a tokenizer"
-    task = _task(stored)
+    task = _task(stored, reader)
     length = config["data"]["context"]
     network = {"vocab_size": tokenizer.vocab_size, "context": length} | config["model"]
     length = length if task == "embed" else network["context"]
@@ -104,13 +110,13 @@ def _as_pretrained(stored: Stored) -> Pretrained:
     return Pretrained(stored.name, task, *parts, prefix, "", prompts, numbered, uses=uses)
 
 
-def _task(stored: Stored) -> Task:
+def _task(stored: Stored, reader: str) -> Task:
     """By what the network gives, so that it is the same however that was trained."""
     part = stored.config["head"] or stored.config["model"]
     labelled, kind = "labels" in stored.facts, part["call"].removeprefix("lm.models.")
     require(
         (kind, labelled) in _TASKS,
-        f"{stored.name} cannot be written for transformers, which has no place for its {kind}. "
+        f"{stored.name} cannot be written for {reader}, which has no place for its {kind}. "
         "To move or share it as it is, copy its directory, which is self-contained.",
     )
     return _TASKS[kind, labelled]

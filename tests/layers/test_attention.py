@@ -99,6 +99,23 @@ def test_attention_in_tiles_equals_the_formula(case, monkeypatch):
     test_attention_equals_the_formula_on_each_document_alone(*CASES[case])
 
 
+def test_tiles_obey_a_further_mask_in_bfloat16(monkeypatch):
+    mixer, x = Attention(kv_heads=2), normal(2, 11, WIDTH).astype(jax.numpy.bfloat16)
+    ctx = Context(count(2, 11), visible=(normal(2, 11, 11) > 0) | np.eye(11, dtype=bool))
+    state = mixer.init_state(2, WIDTH, 0, x.dtype)
+    params = random_params(mixer, x, state, ctx)
+
+    def gradient():
+        def total(x):
+            return (mixer.apply({"params": params}, x, state, ctx)[0] ** 2).sum()
+
+        return np.asarray(jax.jit(jax.grad(total))(x), np.float32)
+
+    whole = gradient()
+    monkeypatch.setattr("lm.layers.tiles.ON_A_CPU", (4, 2))
+    assert abs(gradient() - whole).max() < 0.02 * abs(whole).max()
+
+
 def test_dropout_in_tiles_is_the_same_in_the_backward_pass(monkeypatch):
     monkeypatch.setattr("lm.layers.tiles.ON_A_CPU", (4, 1))
     mixer, x, ctx = Attention(dropout=0.5, score_cap=2.0), normal(1, 9, WIDTH), Context(count(1, 9))

@@ -36,8 +36,9 @@ def untrained(tokenizer, read_params=dict, **settings):
     return Stored("run", config, tokenizer, {}, read_params)
 
 
-def test_a_lora_run_is_exported_with_its_adapters_merged(tmp_path):
-    origin = write_model(tmp_path / "origin", "llama")
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_lora_run_is_exported_with_its_adapters_merged(tmp_path, family):
+    origin = write_model(tmp_path / "origin", family)
     with mock.patch.object(LanguageModelling, "summary"):
         run = tune(
             str(origin), tmp_path / "tuned", {"lora.rank": 2, "optimizer.learning_rate": 0.01}
@@ -93,8 +94,9 @@ def test_transformers_reads_a_model_and_a_tokenizer_that_were_made_here(tmp_path
                 "mlp": spec(MLP, bias=True),
                 "norm": "layer",
                 "norm_bias": True,
+                "positions": "sinusoidal",
             },
-            "gpt2, which needs model.positions=Learned, not Rotary. ",
+            "gpt2, which needs model.positions=Learned, not Sinusoidal. ",
         ),
     ],
 )

@@ -27,6 +27,7 @@ BENCHMARKS = {
     "length": "linear_time:length_rows",
     "shakespeare": "time_to_loss:rows",
     "gpt2": "decode:rows",
+    "serve": "serving:rows",
     "t5": "translate:rows",
     "chat": "chat_tuning:rows",
     "dpo": "preferences:rows",

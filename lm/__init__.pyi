@@ -11,6 +11,7 @@ from .experiment.use import compare, evaluate, predict
 from .inference import choose, correct, generate, score
 from .saved.loading import load
 from .saved.retrievers import search
+from .serving.server import serve
 
 __version__: str
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "save",
     "score",
     "search",
+    "serve",
     "sweep",
     "train",
 ]

@@ -18,6 +18,7 @@ from lm.inference.decoding.chat import Chat
 from lm.inference.decoding.generation import complete, generate, stream
 from lm.inference.decoding.sampling import sample, sampling_distribution
 from lm.inference.decoding.search import Decoding
+from lm.inference.decoding.speculation import with_draft
 from lm.inference.index import Index
 from lm.inference.mixture import fit_mixture_weights, mixture_of
 from lm.inference.protocol import LanguageModel, put_rows, take_rows
@@ -60,6 +61,7 @@ __all__ = [
     "stream",
     "take_rows",
     "tempered",
+    "with_draft",
     "with_examples",
     "word_surprisals",
 ]

@@ -67,6 +67,11 @@ def for_generation(model: LanguageModel) -> LanguageModel:
     return model.for_generation() if hasattr(model, "for_generation") else model
 
 
+def for_steps(model: LanguageModel, rows: int) -> LanguageModel:
+    """What reads so many tokens at a time the most quickly."""
+    return model.for_steps(rows) if hasattr(model, "for_steps") else model
+
+
 def extensible(model: LanguageModel) -> LanguageModel:
     """`model`, with `empty` and `extend` made from `start` and `step` if it has only those."""
     own = getattr(type(model), "extend", LanguageModel.extend)

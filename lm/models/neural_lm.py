@@ -14,6 +14,7 @@ from lm import xla
 from lm.data.batches.buckets import Padded, bucket_length
 from lm.errors import require
 from lm.layers import State
+from lm.layers.timeline import Cache
 from lm.layers.weights import takes_weights
 from lm.models.likelihood import target_logprobs, token_logprobs
 from lm.models.networks import UNLIMITED, Decoder, compute_dtype
@@ -140,6 +141,31 @@ class NeuralLM:
     def step(self, state: DecoderState, token: Array) -> tuple[Array, DecoderState]:
         return self.extend(state, token[:, None], np.ones((len(token), 1), bool))
 
+    def can_rewind(self, state: DecoderState) -> bool:
+        """Whether all that it keeps is in caches with a slot for each position."""
+        room = int(np.asarray(state.capacity).max())
+        return all(
+            type(part) is Cache
+            and part.positions.shape[-1] >= room
+            and ((slots := np.asarray(part.positions)) == np.arange(slots.shape[-1]))[
+                slots >= 0
+            ].all()
+            for part in jax.tree.leaves(state.mixers, is_leaf=_is_cache)
+        )
+
+    @staticmethod
+    @jax.jit
+    def rewound(state: DecoderState, count: int) -> DecoderState:
+        """As it was `count` tokens ago, if it `can_rewind`."""
+        position = state.position - count
+
+        def emptied(cache: Cache) -> Cache:
+            is_kept = cache.positions < position[:, None]
+            return cache._replace(positions=jnp.where(is_kept, cache.positions, -1))
+
+        mixers = jax.tree.map(emptied, state.mixers, is_leaf=_is_cache)
+        return state._replace(mixers=mixers, position=position)
+
     def for_generation(self) -> "NeuralLM":
         """The same model, in the precision that is quickest here if its `dtype` is "auto"."""
         quickest = compute_dtype("auto").name
@@ -232,3 +258,7 @@ class NeuralLM:
             f"{length} tokens exceed the context of {self.context}. Wrap the model in "
             "lm.inference.sliding.unlimited.",
         )
+
+
+def _is_cache(part: State) -> bool:
+    return isinstance(part, Cache)

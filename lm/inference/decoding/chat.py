@@ -10,7 +10,15 @@ import numpy as np
 from lm.data.batches.buckets import bucket_length, pad
 from lm.inference.decoding.generation import stream
 from lm.inference.decoding.search import Decoding
-from lm.inference.protocol import Array, LanguageModel, State, extensible, for_generation, take_rows
+from lm.inference.protocol import (
+    Array,
+    LanguageModel,
+    State,
+    extensible,
+    for_generation,
+    for_steps,
+    take_rows,
+)
 from lm.inference.sliding import longest_prompt
 from lm.inference.text_model import TextModel
 from lm.text.chat import for_chat
@@ -79,7 +87,7 @@ class _Remembering:
         return self
 
     def for_steps(self, rows: int) -> LanguageModel:
-        return self._model.for_steps(rows) if hasattr(self._model, "for_steps") else self._model
+        return for_steps(self._model, rows)
 
     def start(self, prompt: Array, mask: Array, capacity: int) -> tuple[Array, State]:
         model, ids, known = self._model, prompt[0][mask[0]], len(self._ids)

@@ -200,6 +200,7 @@ def _completed(
     model: TextModel, requests: Iterable[_Request], batch_size: int
 ) -> Iterator[list[Completion]]:
     require(batch_size >= 1, f"batch_size must be 1 or more, not {batch_size}.")
+    batch_size = 1 if hasattr(model.model, "speculate") else batch_size
 
     def searched(requests: Iterator[_Request]) -> Iterator[list[Completion]]:
         for batch in _groups(requests, batch_size):
@@ -225,7 +226,7 @@ def _sampled(
     """Each row's new text, and its whole text so far, every few tokens."""
     texts = [TextStream(model.tokenizer, r.ids, r.spaced, r.decoding.stop) for r in requests]
     prompts, _, settings, draws = zip(*_filled(requests, batch_size), strict=True)
-    quick, (ends, banned) = for_generation(model.model), _ends_and_banned(model)
+    quick, (ends, banned) = for_generation(model.model), ends_and_banned(model)
     for latest in sample_gradually(quick, prompts, settings, ends, banned, draws=draws):
         pieces, results, over = [], [], True
         for text, row, own in zip(texts, latest, settings, strict=False):
@@ -242,8 +243,9 @@ def _sampled(
 def _searched(
     model: TextModel, requests: list[_Request], batch_size: int
 ) -> Iterator[list[Completion]]:
+    require(not hasattr(model.model, "speculate"), "Beam search takes no draft. Leave one out.")
     prompts, _, settings, _ = zip(*_filled(requests, batch_size), strict=True)
-    found = beam_search(for_generation(model.model), prompts, settings, *_ends_and_banned(model))
+    found = beam_search(for_generation(model.model), prompts, settings, *ends_and_banned(model))
     for (ids, spaced, decoding, _), beams in zip(requests, found, strict=False):
         results = []
         for beam in beams[: decoding.n]:
@@ -258,7 +260,7 @@ def _completion(text: TextStream, ended: bool, score: float | None = None) -> Co
     return Completion(text.text, text.tokens, finish, score)
 
 
-def _ends_and_banned(model: TextModel) -> tuple[list[int], list[int]]:
+def ends_and_banned(model: TextModel) -> tuple[list[int], list[int]]:
     """The tokens that end a text, and those that it never holds."""
     tokenizer = model.tokenizer
     if tokenizer.kind == "imported":

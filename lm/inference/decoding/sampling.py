@@ -56,6 +56,8 @@ def sample_gradually(
 ) -> Iterator[list[Hypothesis]]:
     """`sample`, as it stands every few tokens. A row at a dead end has no finite `logprob`."""
     search = Samples.of(model.vocab_size, prompts, decoding, ends, banned, limits, draws)
+    if len(prompts) == 1 and hasattr(model, "speculate"):
+        return map(Samples.hypotheses, model.speculate(prompts[0], search))
     return map(Samples.hypotheses, explore(model, prompts, search))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from lm.data.batches.buckets import bucket_length, cache_length, pad
 from lm.errors import require, require_choice
 from lm.inference.decoding import host
-from lm.inference.protocol import Array, LanguageModel, State, extensible
+from lm.inference.protocol import Array, LanguageModel, State, extensible, for_steps
 from lm.inference.sliding import in_view
 
 LONG_PROMPT = ("auto", "cut", "refuse")
@@ -202,10 +202,10 @@ T = TypeVar("T")
 
 def explore(model: LanguageModel, prompts: Sequence[np.ndarray], search: S) -> Iterator[S]:
     """`search` now and every few steps, until it is done. Past the context, the window slides."""
-    backend = _backend(model)
-    advance, run = backend.compiled(_advance), backend.compiled(run_steps, donated="state")
+    backend = backend_of(model)
+    advance, run = backend.compiled(advance_once), backend.compiled(run_steps, donated="state")
     width, most = len(search.tokens) // len(prompts), int(search.limits.lengths.max())
-    stepper = model.for_steps(len(search.tokens)) if hasattr(model, "for_steps") else model
+    stepper = for_steps(model, len(search.tokens))
     yield search
     while not (done := np.asarray(search.done)).all():
         steps, added = np.asarray(search.steps), np.asarray(search.tokens)
@@ -215,7 +215,7 @@ def explore(model: LanguageModel, prompts: Sequence[np.ndarray], search: S) -> I
             for b, prompt in enumerate(prompts)
             for new in added[b * width : b * width + copies]
         ]
-        logprobs, state, room = _read(model, rows, most - int(steps[~done].min()))
+        logprobs, state, room = read_rows(model, rows, most - int(steps[~done].min()))
         if copies < width:
             logprobs, state = backend.repeat((logprobs, state), width)
         search = advance(search, logprobs, backend)
@@ -247,7 +247,7 @@ def run_steps(
             logprobs, state = model.extend(state, token[:, None], live[:, None])
         else:
             logprobs, state = model.step(state, token)
-        return left - 1, _advance(search, logprobs, backend), state
+        return left - 1, advance_once(search, logprobs, backend), state
 
     _, search, state = backend.loop(going, step, (count, search, state))
     return search, state
@@ -262,7 +262,7 @@ def written(tokens: Array, steps: Array, token: Array, xp: ModuleType) -> Array:
     return xp.where(xp.arange(tokens.shape[-1]) == steps[..., None], token[..., None], tokens)
 
 
-def _backend(model: LanguageModel) -> ModuleType:
+def backend_of(model: LanguageModel) -> ModuleType:
     if not getattr(model, "traceable", False):
         return host
     from lm.inference.decoding import device  # Here, so that a counted model needs no jax.
@@ -270,7 +270,9 @@ def _backend(model: LanguageModel) -> ModuleType:
     return device
 
 
-def _read(model: LanguageModel, rows: list[np.ndarray], wanted: int) -> tuple[Array, State, int]:
+def read_rows(
+    model: LanguageModel, rows: list[np.ndarray], wanted: int
+) -> tuple[Array, State, int]:
     """Starts `model` on `rows`. Also gives how many predictions it has room for."""
     rows, context = [in_view(model, row) for row in rows], model.context
     longest = max(map(len, rows))
@@ -286,5 +288,5 @@ def _read(model: LanguageModel, rows: list[np.ndarray], wanted: int) -> tuple[Ar
     return *model.start(*pad(rows, length=padded), capacity), capacity - longest + 1
 
 
-def _advance(search: S, logprobs: Array, backend: ModuleType) -> S:
+def advance_once(search: S, logprobs: Array, backend: ModuleType) -> S:
     return search.advance(backend.xp.asarray(logprobs), backend)

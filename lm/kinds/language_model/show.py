@@ -29,14 +29,16 @@ from lm.inference.ablation import MODES, Ablation
 from lm.inference.answering import answer_in_chat
 from lm.inference.calibration import Calibration
 from lm.inference.decoding.generation import BATCH_SIZE
+from lm.inference.decoding.speculation import LOOKAHEAD, with_draft
 from lm.inference.sliding import Sliding
 from lm.kinds.language_model import panels
 from lm.kinds.language_model.compare import compare as compare
 from lm.kinds.language_model.panels import plot_ablation, plot_reliability
 from lm.problem.panels import attention, word_map
+from lm.saved.loading import load
 from lm.ui.decoding_flags import decoding_from
 from lm.ui.figures import check_plot
-from lm.ui.flags import define, define_label_field, define_split
+from lm.ui.flags import define, define_label_field, define_split, placement
 from lm.ui.output import arriving_batches, print_json, print_scores, print_table
 from lm.ui.texts import print_results, print_scored, print_stream, write_words
 
@@ -156,7 +158,7 @@ def run_generate(model: TextModel, flags: FlagValues) -> None:
     if flags.chat and flags.prompt is None and flags.input is None:
         return run_chat(model, flags)
     require(flags.chat or not flags.system, "--system is a message in a chat. Add --chat.")
-    decoding = decoding_from(flags)
+    model, decoding = _with_draft(model, flags), decoding_from(flags)
     chat = Chat(model, decoding, flags.system) if flags.chat else None
     model = chat.model if chat else model
 
@@ -176,12 +178,15 @@ def run_generate(model: TextModel, flags: FlagValues) -> None:
 
 def define_chat(flags: FlagValues) -> None:
     define(flags, "system", "", "The system's message in a chat.")
+    text = "A quicker model with the same tokenizer, to propose tokens. The text is unchanged."
+    define(flags, "draft", "", text)
+    define(flags, "lookahead", LOOKAHEAD, "How many tokens the --draft proposes at a time.")
 
 
 def run_chat(model: TextModel, flags: FlagValues) -> None:
     decoding = decoding_from(flags)
     require(decoding.n == 1, "A conversation has one reply a turn. Leave out --n.")
-    chat = Chat(model, decoding, flags.system)
+    chat = Chat(_with_draft(model, flags), decoding, flags.system)
     for message in _messages():
         try:
             if flags.json:
@@ -200,6 +205,14 @@ def own_data(model: TextModel) -> Corpus | None:
     text = "\n".join(sample.text for sample in samples)
     name = "text drawn from the original"
     return Corpus.from_text(text, model.split, name) if text.strip() else None
+
+
+def _with_draft(model: TextModel, flags: FlagValues) -> TextModel:
+    if not flags.draft:
+        require(not flags["lookahead"].present, "--lookahead is for a --draft. Add one.")
+        return model
+    draft = load(flags.draft, flags.trust_code, [model.kind], **placement(flags))
+    return with_draft(model, draft, flags.lookahead)
 
 
 def _inputs(model: TextModel, flags: FlagValues) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""A model behind OpenAI's API. It needs the extra `serve`."""

@@ -1,0 +1,333 @@
+"""Continuous batching: sequences join and leave a running batch between its tokens.
+
+A step reads the whole of its cache. So there is a pool of sequences for each of a few capacities,
+and a sequence that outgrows its pool is read again into the next. A pool steps either one row or
+all its slots. That makes three programs for a capacity, which are all compiled at the start.
+"""
+
+import collections
+import dataclasses
+import itertools
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lm.data.batches.buckets import pad
+from lm.errors import UserError
+from lm.inference import Decoding, TextModel, put_rows, take_rows
+from lm.inference.decoding.generation import TextStream, ends_and_banned
+from lm.inference.decoding.sampling import Samples
+from lm.inference.decoding.search import DEAD_END, advance_once, backend_of
+from lm.inference.protocol import Array, LanguageModel, State, extensible, for_generation, for_steps
+from lm.inference.sliding import in_view
+from lm.text.chat import for_chat
+
+SMALLEST_CAPACITY, GROWTH = 256, 4
+SHORTEST_CHUNK, LONGEST_CHUNK = 32, 512  # Of a prompt. Between two, the other sequences go on.
+
+_log = logging.getLogger(__name__)
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float  # The model's own, before any temperature or penalty.
+    top: list[tuple[int, float]]  # The likeliest tokens in its place, from the first down.
+
+
+class Update(NamedTuple):
+    """What has been added to a sequence. The last one has a `finish` or an `error`."""
+
+    text: str = ""
+    tokens: Sequence[Token] = ()
+    prompt: Sequence[Token] = ()  # All of it but the first token, once, if it is to be scored.
+    finish: str = ""  # "stop" or "length".
+    error: Exception | None = None
+
+
+class Full(Exception):
+    """The queue has no room."""
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """One sequence to continue. `report` is called in the engine's thread."""
+
+    ids: np.ndarray
+    decoding: Decoding
+    report: Callable[[Update], None]
+    spaced: bool = False  # As for `TextStream`.
+    draw: int = 0  # Which of a prompt's samples it is.
+    top: int = 0  # How many of the likeliest tokens to report at each place.
+    scores_prompt: bool = False
+    is_chat: bool = False  # Then it also ends where the template ends a turn.
+    bias: Mapping[int, float] = dataclasses.field(default_factory=dict)  # Added to these logits.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    cancelled: bool = False  # Any thread may set it.
+
+
+@dataclasses.dataclass(eq=False)
+class _Row:
+    job: Job
+    search: Samples
+    text: TextStream
+    bias: np.ndarray  # [V]
+    added: list[int] = dataclasses.field(default_factory=list)
+    held: int = 0  # The tokens that its state has read.
+    is_over: bool = False
+
+
+class _Pool:
+    """The rows that have one capacity. The state has one row, or else one for each slot."""
+
+    def __init__(self, model: LanguageModel, backend: ModuleType, slots: int, capacity: int):
+        self.model, self.backend, self.slots, self.capacity = model, backend, slots, capacity
+        share = capacity // 8 if model.context else 0  # Each chunk attends to the whole cache.
+        self.chunk = min(max(share, SHORTEST_CHUNK), LONGEST_CHUNK, capacity)
+        self.rows: list[_Row | None] = []
+        self.state: State = None
+
+    def add(self, row: _Row, state: State) -> None:
+        if not self.rows:
+            self.rows, self.state = [row], state
+            return
+        if len(self.rows) == 1:
+            alone, self.state = self.state, self.model.empty(self.slots, self.capacity)
+            self._put(0, alone)
+            self.rows += [None] * (self.slots - 1)
+        slot = self.rows.index(None)
+        self._put(slot, state)
+        self.rows[slot] = row
+
+    def keep(self, but: Sequence[_Row | None] = ()) -> None:
+        """Frees the slots of the rows that are over, and of those in `but`."""
+        self.rows = [
+            row if row and _is_going(row) and row not in but else None for row in self.rows
+        ]
+        used = [slot for slot, row in enumerate(self.rows) if row]
+        if not used:
+            self.rows, self.state = [], None
+        elif len(used) == 1 < len(self.rows):
+            self.state = self.backend.compiled(_take)(self.state, np.int32(used), self.backend)
+            self.rows = [self.rows[used[0]]]
+
+    def step(self) -> Iterator[tuple[_Row, np.ndarray]]:
+        """Reads each row's newest token, and gives what it predicts, `[V]`."""
+        tokens, mask = pad([np.int32(row.added[-1:] if row else []) for row in self.rows])
+        logprobs, self.state = _read(self.model, self.backend, self.state, tokens, mask, False)
+        for row, own in zip(self.rows, logprobs, strict=True):
+            if row:
+                row.held += 1
+                yield row, own
+
+    def _put(self, slot: int, state: State) -> None:
+        put = self.backend.compiled(_put, donated="state")
+        self.state = put(self.state, np.int32([slot]), state, self.backend)
+
+
+class Engine:
+    """Use it in a `with`, which compiles all that a job can need and starts its thread.
+
+    Args:
+      slots: How many sequences are continued at once.
+      context: The most tokens that a job may have, with its prompt.
+      queue: How many more may wait.
+    """
+
+    def __init__(self, model: TextModel, slots: int, context: int, queue: int):
+        self.model, self.slots, self.context, self.queue = model, slots, context, queue
+        # On an accelerator, text is drawn in a lower precision than figures are computed in.
+        quick = for_generation(model.model)
+        self._quick = extensible(quick)
+        self._exact = self._quick if quick is model.model else extensible(model.model)
+        self._backend, chatting = backend_of(self._quick), model
+        if model.tokenizer.chat_template:
+            chatting = dataclasses.replace(model, tokenizer=for_chat(model.tokenizer))
+        self._limits = ends_and_banned(model), ends_and_banned(chatting)
+        capacities = [min(model.model.context or context, context)]
+        while model.model.context and capacities[0] >= GROWTH * SMALLEST_CAPACITY:
+            capacities.insert(0, capacities[0] // GROWTH)
+        self._pools = [_Pool(self._quick, self._backend, slots, size) for size in capacities]
+        self._rows: list[_Row] = []
+        self._reading = collections.deque[Iterator[None]]()
+        self._waiting = collections.deque[Job]()
+        self._changed, self._is_open = threading.Condition(), True
+        self._thread = threading.Thread(target=self._work, name="lm engine", daemon=True)
+
+    def __enter__(self) -> "Engine":
+        self._warm_up()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._is_open = False
+            self._changed.notify()
+        self._thread.join()
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Takes all of them, or else raises `Full`."""
+        with self._changed:
+            self._waiting = collections.deque(job for job in self._waiting if not job.cancelled)
+            if len(self._rows) + len(self._waiting) + len(jobs) > self.slots + self.queue:
+                raise Full
+            self._waiting += jobs
+            self._changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._rows or not self._is_open)
+                if not self._is_open:
+                    return
+                while self._waiting and len(self._rows) < self.slots:
+                    self._rows.append(row := self._row(self._waiting.popleft()))
+                    self._reading.append(self._join(row))
+            try:
+                self._advance()
+            except Exception as error:  # Its message could hold a part of a prompt.
+                where = "".join(traceback.format_tb(error.__traceback__))
+                _log.error("Decoding failed with %s at:\n%s", type(error).__name__, where)
+                for row in self._rows:
+                    row.job.report(Update(error=error))
+                    row.is_over = True
+                self._reading.clear()
+                for pool in self._pools:
+                    pool.rows, pool.state = [], None
+            self._rows = list(filter(_is_going, self._rows))
+
+    def _advance(self) -> None:
+        """A part of one prompt, and a token for each row that is past its prompt."""
+        if self._reading and next(self._reading[0], self) is self:
+            self._reading.popleft()
+        for pool in self._pools:
+            full = [row for row in pool.rows if row and row.held == pool.capacity]
+            self._reading += map(self._join, filter(_is_going, full))
+            pool.keep(but=full)
+            for row, logprobs in pool.step() if pool.rows else ():
+                self._choose(row, logprobs)
+            pool.keep()
+
+    def _row(self, job: Job) -> _Row:
+        size, decoding = self._quick.vocab_size, job.decoding
+        search = Samples.of(size, [job.ids], decoding, *self._limits[job.is_chat], draws=[job.draw])
+        search = search._replace(tokens=np.zeros((1, self.context), np.int32))  # One shape for all.
+        bias = np.zeros(size, np.float32)
+        bias[list(job.bias)] = list(job.bias.values())
+        text = TextStream(self.model.tokenizer, job.ids, job.spaced, decoding.stop)
+        return _Row(job, search, text, bias)
+
+    def _join(self, row: _Row) -> Iterator[None]:
+        """Reads what `row` has so far, a part at a time, and gives it a place in a pool."""
+        job = row.job
+        ids = in_view(self._quick, np.append(job.ids, np.int32(row.added)))
+        pool = next((p for p in self._pools if len(ids) < p.capacity), self._pools[-1])
+        scores = job.scores_prompt and not row.added
+        is_apart = scores and self._exact is not self._quick
+        for model in [self._exact] * is_apart + [self._quick]:
+            state, scored, size = model.empty(1, pool.capacity), list[Token](), pool.chunk
+            for start in range(0, len(ids), size):
+                if start:
+                    yield
+                if job.cancelled:
+                    return
+                part = ids[start : start + size]
+                [logprobs], state = _read(model, self._backend, state, *pad([part], 1, size), True)
+                following = ids[start + 1 : start + size + 1].tolist() if scores else []
+                scored += (
+                    _token(*each, job.top) for each in zip(following, logprobs, strict=False)
+                )
+            if scores:
+                job.report(Update(prompt=scored))
+            scores = False
+        row.held = len(ids)
+        self._choose(row, logprobs[len(part) - 1])
+        if _is_going(row):
+            pool.add(row, state)
+
+    def _choose(self, row: _Row, logprobs: np.ndarray) -> None:
+        job, count, backend = row.job, len(row.added), self._backend
+        if not job.decoding.max_tokens:
+            return _end(row, Update(finish="length"))
+        row.search = backend.compiled(advance_once)(
+            row.search, (logprobs + row.bias)[None], backend
+        )
+        if np.asarray(row.search.steps)[0] == count:
+            return _end(row, Update(error=UserError(DEAD_END)))
+        token = int(np.asarray(row.search.tokens)[0, count])
+        row.bias[token] -= job.frequency_penalty + job.presence_penalty * (token not in row.added)
+        row.added.append(token)
+        ended, is_last = token in self._limits[job.is_chat][0], count + 1 == job.decoding.max_tokens
+        text = row.text.add([] if ended else [token], final=ended or is_last)
+        finish = "stop" if ended or row.text.stopped else "length" * is_last
+        row.is_over = bool(finish)
+        return job.report(Update(text, [_token(token, logprobs, job.top)], finish=finish))
+
+    def _warm_up(self) -> None:
+        """Takes rows through each pool in each way, and through each kind of sampling."""
+        first, size = self.model.tokenizer.prompt("")[:1], self._quick.vocab_size
+        for top_k, top_p, is_chat in itertools.product((0, 2), (1.0, 0.5), (False, True)):
+            job = Job(first, Decoding(2, 1.0, top_k, top_p), lambda update: None, is_chat=is_chat)
+            row = self._row(job)
+            for _ in range(2):
+                self._choose(row, np.zeros(size, np.float32))
+        row.added, row.is_over = first.tolist(), False
+        for pool in self._pools:
+            part = pad([first], 1, pool.chunk)
+            for model in [self._exact] + [self._quick] * min(self.slots, 3):
+                state = model.empty(1, pool.capacity)
+                for _ in range(2):
+                    _, state = _read(model, self._backend, state, *part, each=True)
+                if model is self._quick and (None in pool.rows or len(pool.rows) < self.slots):
+                    pool.add(dataclasses.replace(row), state)
+                    list(pool.step())
+            while pool.rows:
+                list(pool.step())
+                pool.keep(but=[next(filter(None, pool.rows))])
+
+
+def _is_going(row: _Row) -> bool:
+    return not (row.is_over or row.job.cancelled)
+
+
+def _end(row: _Row, update: Update) -> None:
+    row.is_over = True
+    row.job.report(update)
+
+
+def _token(id: int, logprobs: np.ndarray, count: int) -> Token:
+    count = min(count, len(logprobs))
+    best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+    top = sorted(((own, float(logprobs[own])) for own in best), key=lambda each: -each[1])
+    return Token(id, float(logprobs[id]), top)
+
+
+def _read(
+    model: Any, backend: ModuleType, state: State, tokens: Array, mask: Array, each: bool
+) -> tuple[np.ndarray, State]:
+    """`extend`, which may overwrite `state`."""
+    model = model if each else for_steps(model, len(tokens))
+    extend = backend.compiled(_each if each else _last, donated="state")
+    logprobs, state = extend(model, state, tokens, mask, backend)
+    return np.asarray(logprobs), state
+
+
+def _last(model: Any, state: State, tokens: Array, mask: Array, backend: ModuleType) -> Any:
+    return model.extend(state, tokens, mask)
+
+
+def _each(model: Any, state: State, tokens: Array, mask: Array, backend: ModuleType) -> Any:
+    return model.extend(state, tokens, mask, each=True)
+
+
+def _take(state: State, rows: Array, backend: ModuleType) -> State:
+    return take_rows(state, rows)
+
+
+def _put(state: State, rows: Array, new: State, backend: ModuleType) -> State:
+    return put_rows(state, rows, new)

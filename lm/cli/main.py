@@ -25,6 +25,7 @@ COMMANDS = {
     "correct": ("choose", "Mark unlikely words, and propose replacements."),
     "generate": ("use", "Continue a prompt."),
     "chat": ("use", "Hold a conversation with a model that was tuned for it."),
+    "serve": ("serve", "Serve a model with OpenAI's API."),
     "attention": ("attention", "Draw where each head of a network looks."),
     "embed": ("embed", "Explore word vectors, or give sentence vectors."),
     "search": ("search", "Index a corpus, search it, and measure the hits."),

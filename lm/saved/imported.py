@@ -11,8 +11,8 @@ from lm.data.batches.texts import Prompts
 from lm.errors import require
 from lm.pretrained import Pretrained, read_pretrained, write_pretrained
 from lm.pretrained.family import Task
-from lm.pretrained.uses import SETTINGS
 from lm.pretrained.gguf import write_gguf
+from lm.pretrained.uses import SETTINGS
 from lm.pretrained.writing import write_adapter
 from lm.saved.directory import RunDirectory
 from lm.saved.stored import DATA_DEFAULTS, Stored

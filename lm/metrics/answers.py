@@ -35,7 +35,8 @@ def score_answers(
     values = np.array(list(map(match, answers, references)))
     exact, f1 = (PerExample.mean(x, digest=digest, unit="questions") for x in values.T)
     empty = sum(not own for own in references), sum(not answer for answer in answers)
-    scores = AnswerScores(len(values), *values.mean(0).tolist(), *empty)
+    means = values.mean(0).tolist()
+    scores = AnswerScores(len(values), means[0], means[1], *empty)
     return scores.with_examples(exact_match=exact, f1=f1)
 
 

@@ -91,7 +91,7 @@ def print_answers(reader: Reader, flags: FlagValues) -> None:
                 names = dict.fromkeys(s["source"] for s in found.sources if reader.retriever)
                 print_text("\t".join(" ".join(text.split()) for text in (found.answer, *names)))
     if any(references for _, references in scored):
-        scores = score_answers(*zip(*scored, strict=True))
+        scores = score_answers([pair[0] for pair in scored], [pair[1] for pair in scored])
         _log.info(
             "Against the file's %d answers: exact_match %.4f, f1 %.4f.",
             *(scores.examples, scores.exact_match, scores.f1),

@@ -34,11 +34,11 @@ class Summarizer(Translator):
         if isinstance(model, cls):
             return model
         own = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
-        return cls(**own | {"search": search})
+        return dataclasses.replace(cls(**own), search=search)
 
     def evaluate(
         self, data: Pairs | Source, *arguments: Any, rouge_tokenizer: str = "", **settings: Any
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         """As a translator's, with ROUGE too."""
         model = dataclasses.replace(self, rouge_tokenizer=rouge_tokenizer or self.rouge_tokenizer)
         return Translator.evaluate(model, data, *arguments, **settings)

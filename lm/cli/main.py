@@ -54,6 +54,7 @@ def main() -> NoReturn:
         with contextlib.suppress(OSError):
             sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # Or Python would search all of jax's objects for garbage as it ends.
     sys.exit(status)
 
 

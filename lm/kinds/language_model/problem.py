@@ -1,7 +1,10 @@
 """Predicting the next token of a corpus, with a network or by counting."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import numpy as np
@@ -165,13 +168,16 @@ class LanguageModelling(Problem):
             limit = min(limit, 10_000 * math.ceil(VALID_WORK / model.parameters / 10_000))
         if not isinstance(data, Corpora):
             return _responses_summary(model, data.valid, limit)
-        scores = dataclasses.asdict(evaluate(model, data.valid.head(limit)))
-        finite = math.isfinite(scores["nll"])
+        sample: Callable[[], str]
+        sample = functools.partial(generate, model, max_tokens=SAMPLE_TOKENS, temperature=0.8)
+        with ThreadPoolExecutor(1) as beside:
+            sample = beside.submit(sample).result if _is_small_network(model) else sample
+            scores = dataclasses.asdict(evaluate(model, data.valid.head(limit)))
         return Summary(
             f"on the validation text (at most {limit:,} bytes of it)",
             {name: scores[name] for name in _SHOWN},
             'generate --prompt="The"',
-            generate(model, max_tokens=SAMPLE_TOKENS, temperature=0.8) if finite else None,
+            sample() if math.isfinite(scores["nll"]) else None,
         )
 
     def _on_responses(
@@ -221,6 +227,15 @@ def _has_pairs(data: FrozenConfigDict) -> bool:
         return True
     may_tell = data.train not in ("", PYTHON_DOCS) and not data.text_field
     return may_tell and holds_responses(first_of(data.train))
+
+
+def _is_small_network(model: TextModel) -> bool:
+    """Its sample is mostly compiling, which can go on while it is scored."""
+    if isinstance(model.model, NGram) or model.parameters > 1e7:
+        return False
+    import jax
+
+    return jax.device_count() == 1  # Two programs on several devices could wait for each other.
 
 
 def _responses_summary(model: TextModel, valid: Pairs, limit: int) -> Summary:

@@ -18,7 +18,7 @@ from lm.saved.placement import MeshLike
 from lm.saved.vectors import load_embedder
 
 BM25 = "bm25"
-BM25_WEIGHT = 0.5
+BM25_WEIGHT = 0.4  # The best on SciFact's training queries.
 
 
 def search(

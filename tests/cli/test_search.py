@@ -160,7 +160,7 @@ def test_fusion_is_a_weighted_mean_of_scaled_scores():
     sparse, dense = scores(model="bm25"), scores(model=lm.load("glove.txt"))
     low, high = min(dense.values()), max(dense.values())
     for weight in (None, 0.2):
-        share = weight or 0.5
+        share = weight or 0.4
         expected = {
             id: share * sparse.get(id, 0) / sparse["q"] + (1 - share) * (x - low) / (high - low)
             for id, x in dense.items()

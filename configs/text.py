@@ -105,7 +105,7 @@ def get_config(family: str = "transformer") -> ConfigDict:
         config.data.carry = True
     elif family == "mamba":
         # As in the paper, the mixer is the whole block. `lm export` can write this form.
-        model.mixer = spec(Mamba2, state_size=32, zero_init=True)
+        model.mixer = spec(Mamba2, head_width=32, state_size=32, zero_init=True)
         model.mlp, model.layers, model.positions, model.output_bias = None, 4, "none", False
         config.data.carry = True
     elif family == "deltanet":

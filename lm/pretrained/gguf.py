@@ -104,7 +104,6 @@ def _usual_fields(network: Any) -> Config:
         "block_count": network.layers,
         "feed_forward_length": inner_width(network) if network.mlp else 0,
         "layer_norm_eps" if network.norm == "layer" else "layer_norm_rms_eps": network.norm_epsilon,
-        "head_count": 0,
     }
     if hasattr(network.mlp, "experts"):
         fields["expert_count"] = network.mlp.experts
@@ -237,7 +236,8 @@ def _state_fields(*sizes: int) -> Config:
 
 def _mamba_fields(c: Config, network: Any) -> Config:
     sizes = (c[key] for key in ("conv_kernel", "state_size", "n_groups", "num_heads"))
-    return _state_fields(*sizes, c["expand"] * c["hidden_size"]) | {"context_length": 2**20}
+    more = {"head_count": c["num_heads"], "context_length": 2**20}  # Its state has a fixed size.
+    return _state_fields(*sizes, c["expand"] * c["hidden_size"]) | more
 
 
 def _mamba_tensor(name: str, x: np.ndarray, c: Config) -> np.ndarray:

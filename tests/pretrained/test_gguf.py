@@ -149,7 +149,7 @@ def test_llama_cpp_cuts_awkward_text_as_a_published_tokenizer_does(tmp_path, nam
 def test_a_model_trained_from_scratch_gives_the_same_reply_in_llama_cpp(tmp_path):
     (corpus := tmp_path / "corpus.txt").write_text(made_up_prose(300))
     run, file = tmp_path / "run", tmp_path / "model.gguf"
-    call_lm("train", *train_flags(run, corpus, "text:gguf", **{"train.steps": 30}))
+    call_lm("train", *train_flags(run, corpus, "text:gguf", **{"train.steps": 200}))
     done = call_lm("export", f"--model={run}", f"--output={file}", "--json")
     assert json.loads(done.stdout)["format"] == "gguf"
     ours = lm.generate(lm.load(run), "the old", 8, temperature=0)

@@ -248,8 +248,9 @@ def _mamba_tensor(name: str, x: np.ndarray, c: Config) -> np.ndarray:
 
 
 def _delta(c: Config) -> Config:
-    square = {"linear_key_head_dim": c.get("linear_value_head_dim")}
-    return _qwen(c) | _periodic(c, "linear_attention") | square
+    """Its states are square, and it scales keys to unit length with the norms' epsilon."""
+    fixed = {"linear_key_head_dim": c.get("linear_value_head_dim"), "rms_norm_eps": 1e-6}
+    return _qwen(c) | _periodic(c, "linear_attention") | fixed
 
 
 def _delta_fields(c: Config, network: Any) -> Config:

@@ -47,7 +47,7 @@ NETWORKS = {  # Changes to the reference models.
     "mixtral": {"sliding_window": None},
     "qwen3_moe": {"norm_topk_prob": True},
     "mamba2": {"use_bias": False, "use_conv_bias": True, "state_size": 16},
-    "qwen3_5": {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    "qwen3_5": {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "rms_norm_eps": 1e-6},
 }
 
 

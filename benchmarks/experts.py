@@ -87,7 +87,7 @@ def their_step(case: Case, folder: Path, form: str) -> Work:
                     logits.flatten(0, 1), tokens[:, 1:].flatten()
                 )
             optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
             optimizer.step()
         return float(loss.detach())

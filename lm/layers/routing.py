@@ -158,7 +158,9 @@ def _backward(activation: Activation, turns: float, saved: Any, d_y: Array) -> A
 
         def whole(parts: list[Any]) -> Any:  # What is frozen or quantized gets no gradient.
             pairs = zip(leaves, parts, strict=True)
-            return structure.unflatten(old if new is None else new for old, new in pairs)
+            return jax.tree.unflatten(
+                structure, (old if new is None else new for old, new in pairs)
+            )
 
         def tile(parts: list[Any], x: Array, gate: Array) -> Array:
             again = _enter(whole(parts), x)  # Only its derivative is used.
@@ -174,7 +176,8 @@ def _backward(activation: Activation, turns: float, saved: Any, d_y: Array) -> A
     sums = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.float32), learning)
     rows = [jnp.zeros((*shape, x.shape[1]), x.dtype), jnp.zeros(shape, gates.dtype)]
     sums, (d_x, d_gates) = _loop(turns, tiles.used, turn, (sums, rows))
-    d_kernels = structure.unflatten(jax.tree.map(lambda d, w: d.astype(w.dtype), sums, learning))
+    sums = jax.tree.map(lambda d, w: d.astype(w.dtype), sums, learning)
+    d_kernels = jax.tree.unflatten(structure, sums)
     return d_kernels, _by_token(d_x, tiles).sum(1), _by_token(d_gates, tiles), None
 
 

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from lm.data import TokenBatch
 from lm.errors import UserError
-from lm.layers import Context, Experts
+from lm.layers import Context, Experts, Window
 from lm.layers.weights import LowRank, unpacked
+from lm.models import Decoder
 from lm.models.quantization import quantized
 from lm.models.running import for_few_rows
+from lm.tasks import NextToken
 from lm.training import MeshShape
 from lm.training.sharding import make_mesh
 
@@ -105,6 +108,25 @@ def test_adapters_learn_on_quantized_experts_that_are_split_over_a_mesh():
     expected = with_gradients(dense_loop, layer, adapted)(factors, X)
     with jax.set_mesh(make_mesh(MeshShape(data=1, tensor=2, expert=2), ROWS)):
         assert_close(with_gradients(ours, layer, adapted)(factors, X), expected, 1e-4)
+
+
+def test_scanned_and_recomputed_layers_give_the_same_gradients_and_loads():
+    tokens, key = np.arange(ROWS * LENGTH).reshape(ROWS, -1) % 7, jax.random.key(0)
+    model = Decoder(7, LENGTH, WIDTH, 2, Window(1), mlp=Experts(3, activation="tanh"))
+    batch, rng = TokenBatch(tokens, tokens[::-1], POSITIONS), np.random.default_rng(0)
+    shapes = jax.eval_shape(NextToken(model).init, key, batch)[0]
+    params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
+
+    def gradient(model):
+        def loss(params):
+            metrics = NextToken(model).loss(params, None, batch, key)[0]
+            return metrics["loss"].total, metrics
+
+        return jax.jit(jax.grad(loss, has_aux=True))(params)
+
+    found = gradient(model.clone(scan=True, remat=True))
+    assert_close(found, gradient(model), 1e-4)
+    assert found[1]["expert_load/stack/layer_1/mlp"].total.sum() == (POSITIONS >= 0).sum()
 
 
 def test_a_lone_token_gets_what_it_gets_in_a_batch():

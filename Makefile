@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 GCIDE := .venv/usr/share/dictd/gcide.dict.dz
 BENCH_NEEDS := .venv/.extra-peers .venv/.extra-bench $(BIN)/lmplz $(GCIDE)
 
-.PHONY: train test lint docs bench install
+.PHONY: train test lint docs site bench install
 
 train: $(INSTALLED)
 	$(BIN)/lm train $(ARGS)
@@ -21,6 +21,9 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python scripts/reference.py
+
+site: .venv/.extra-site
+	$(BIN)/mkdocs build --strict
 
 # A peer that cannot be installed costs only its own rows, and the table names them.
 bench: $(INSTALLED)

@@ -1,7 +1,10 @@
 """Text and numbers as people are shown them, in a terminal or on a page."""
 
+import html
 import math
 import re
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 # Control characters but for the tab and the line feed, what reorders the text around it, and the
@@ -40,3 +43,21 @@ def brief(model: Any) -> str:
     """A model's `repr`. A dataclass's own would list every weight."""
     about = f"{model.kind.replace('_', ' ')}, {model.parameters:,} parameters"
     return f"<{type(model).__name__} {model.name!r}: {about}>"
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+def as_html(parts: Iterable[str | tuple[Sequence[Any], Iterable[Sequence[Any]]]]) -> str:
+    """For a notebook: sentences, and tables as a header and rows."""
+
+    def row(tag: str, cells: Sequence[Any]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+
+    return "".join(
+        f"<p>{html.escape(part)}</p>"
+        if isinstance(part, str)
+        else f"<table>{row('th', part[0])}{''.join(row('td', own) for own in part[1])}</table>"
+        for part in parts
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import signal
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ from lm.hub import pinned
 from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.corpora import data_files
 from lm.problem.limits import require_spelt
+from lm.readable import in_notebook
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
 from lm.saved.loading import load_trained, open_origin
 from lm.tasks.frozen import fitted_to, forms_in, forms_of
@@ -89,6 +91,8 @@ def train(
                 processes.on_leader(lambda: _store(final, plan, directory))
                 return Run(str(directory.path), 0, 0, data)
             outcome = _optimize(final, plan, directory, hooks)
+    if outcome.signal == signal.SIGINT and in_notebook():  # Or the next cells would run regardless.
+        raise KeyboardInterrupt(f"Saved at step {outcome.step}. Run the cell again to go on.")
     return Run(str(directory.path), outcome.step, outcome.signal, data)
 
 

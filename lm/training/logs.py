@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import html
 import itertools
 import json
 import logging
@@ -22,6 +23,7 @@ from etils import epath
 from lm import storage
 from lm.errors import UserError
 from lm.metrics.mean import Mean
+from lm.readable import in_notebook
 from lm.storage import read_rows
 from lm.training.processes import confirm_lock
 
@@ -108,7 +110,7 @@ class RunLog:
 
 @contextlib.contextmanager
 def show_progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
-    """A hook for `train` that shows a bar on a terminal, and plain lines elsewhere."""
+    """A hook for `train` that shows a bar on a terminal or in a notebook, and plain lines elsewhere."""
     display = _Display(steps)
     with display.bar if display.on_terminal else contextlib.nullcontext():
         yield display
@@ -125,6 +127,11 @@ class _Display:
         )
         self.on_terminal, self._steps = sys.stderr.isatty(), steps
         self._task = self.bar.add_task("compiling", total=steps)
+        self._cell: Any = None
+        if in_notebook():  # There rich's bar would need ipywidgets.
+            from IPython.display import display
+
+            self._cell = display({"text/plain": "compiling"}, raw=True, display_id=True)
         self._first: tuple[int, float] | None = None
         self._last_row = self._last_shown = -math.inf
 
@@ -153,6 +160,9 @@ class _Display:
             left = (now - self._first[1]) / (step - self._first[0]) * (self._steps - step)
             text += f"  {datetime.timedelta(seconds=round(left))} left"
         self.bar.update(self._task, completed=step, description=text)
+        if self._cell:
+            bar = f'<progress value="{step}" max="{self._steps}"></progress> {html.escape(text)}'
+            self._cell.update({"text/html": bar, "text/plain": text}, raw=True)
         self._last_shown = now
         return text
 

@@ -13,7 +13,7 @@ from lm.experiment.sweeps.directory import Design, Entry, Halving, Outcome, Swee
 from lm.experiment.sweeps.law import FEWEST_POINTS, Law, Scaling, cautions, fit_law, scaling_of
 from lm.experiment.sweeps.plan import Settings, describe
 from lm.metrics import Interval, paired_interval
-from lm.readable import short
+from lm.readable import as_html, short
 from lm.saved.directory import overlap_caution
 
 BUDGETS = ("parameters", "tokens", "flops", "seconds")
@@ -84,6 +84,11 @@ class Table:
         if self.data:
             return f"on {self.data}"
         return f"in {self.folds}-fold cross-validation" if self.folds else "in validation"
+
+    def _repr_html_(self) -> str:
+        header, rows = self.cells()
+        title = f"{self.metric} {self.measured_on}:"
+        return as_html([title, (header, rows), *self.warnings])
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
         """A header and rows of text for people to read. Nothing in them is escaped."""

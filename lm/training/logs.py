@@ -110,7 +110,7 @@ class RunLog:
 
 @contextlib.contextmanager
 def show_progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
-    """A hook for `train` that shows a bar on a terminal or in a notebook, and plain lines elsewhere."""
+    """A hook for `train` that shows a bar on a terminal or in a notebook, or else plain lines."""
     display = _Display(steps)
     with display.bar if display.on_terminal else contextlib.nullcontext():
         yield display

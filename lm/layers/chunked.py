@@ -73,7 +73,7 @@ def _in_chunks(tokens: Tokens, memory: Array, starts: Array, delta: bool) -> tup
     if delta:
         written, erased = _delta_rule(key, written, strength, between, from_start)
 
-    def step(memory: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
+    def step(memory: Array, chunk: Any) -> tuple[Array, Any]:
         key, written, erased, to_end, kept = chunk
         if erased is not None:
             written -= to_float32("bgjrk,bgkrv->bgjrv", erased, memory)
@@ -82,7 +82,8 @@ def _in_chunks(tokens: Tokens, memory: Array, starts: Array, delta: bool) -> tup
 
     kept = from_start[:, :, :, -1:, :, None]
     chunks = key.swapaxes(-1, -2), written, erased, to_end, kept
-    memory, (before, written) = jax.lax.scan(step, memory, pinned(chunks))
+    memory, stacked = jax.lax.scan(step, memory, pinned(chunks))
+    before, written = stacked
     weights = pinned((_scores(query, key, between)).astype(dtype))
     within = to_float32("nbgrij,nbgjrv->nbgirv", weights, written)
     earlier = to_float32("nbgik,nbgkrv->nbgirv", query, before)

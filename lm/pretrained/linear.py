@@ -41,7 +41,7 @@ _DELTA = {
     "linear_key_head_dim": "key_width",
     "linear_conv_kernel_dim": "convolution",
 }
-_NO_LIMITS = ([], [0, math.inf], [0, {"__float__": "Infinity"}])
+_NO_LIMITS: tuple[list[Any], ...] = ([], [0, math.inf], [0, {"__float__": "Infinity"}])
 _DECAY = {"step_bias": "dt_bias", "log_rate": "A_log"}
 
 

@@ -107,8 +107,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     from lm.config import build
     from lm.config.specs import foreign_calls
     from lm.problem.protocol import Summary
-    from lm.saved.directory import read_record
     from lm.saved.loading import load_trained
+    from lm.saved.record import read_record
 
     record = read_record(run.workdir)
     best = record.best_row

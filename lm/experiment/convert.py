@@ -65,7 +65,7 @@ def save(model: Any, directory: storage.PathLike) -> None:
         with storage.output_folder(directory, "config.json", "directory") as staged:
             write_fitted(parts.fitted, _as_stored(model, parts), RunDirectory(staged))
         return
-    is_saved = run.has_begun and not run.is_foreign and "weights" in run.read()
+    is_saved = run.is_run and "weights" in run.read()
     if run.is_trainers or (is_saved and run.has_weights):  # Its checkpoints keep what is replaced.
         write_network(_as_stored(model, parts), run)
     elif not (is_saved and run.read()["weights"] == digest_of(parts.params)):  # Else a rerun.

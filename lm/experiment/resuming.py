@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 def resumed(config: ConfigDict, directory: RunDirectory) -> ConfigDict:
     """A copy of `config`, for the run in `directory` if one has begun there."""
-    if not directory.has_begun or directory.is_foreign:
+    if not directory.is_run:
         return copy.deepcopy(config)
     merged = with_stored(config, directory.read()["config"], directory.builtin())
     old, new = flatten(config), flatten(merged)

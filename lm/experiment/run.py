@@ -35,8 +35,9 @@ from lm.problem import Fitted, Plan, Setup, Splits, Start
 from lm.problem.corpora import data_files
 from lm.problem.limits import require_spelt
 from lm.readable import in_notebook
-from lm.saved.directory import DATA_PATHS, RunDirectory, differences, overlap_caution
+from lm.saved.directory import DATA_PATHS, RunDirectory, differences
 from lm.saved.loading import load_trained, open_origin
+from lm.saved.record import overlap_caution
 from lm.tasks.frozen import fitted_to, forms_in, forms_of
 from lm.training import processes, tracking
 from lm.training.logs import Metrics, RunLog, show_progress
@@ -108,8 +109,7 @@ def read_data(
     problem, setup = build(config.problem), Setup.of(config)
     if problem.can_check_early(setup):  # A mistyped setting should not wait for a large corpus.
         abstract_stepper(config, vocab_size=256, steps=1)
-    is_begun = directory and directory.has_begun and not directory.is_foreign
-    digests = directory.read()["data"] if directory and is_begun else {}
+    digests = directory.read()["data"] if directory and directory.is_run else {}
     data, settings = read_as_begun(problem, setup, digests)
     if not data.is_split:
         setup.refuse("This kind of data", "data.folds", "data.limit")
@@ -170,7 +170,7 @@ def _usable_bytes() -> int:
 
 def _for_memory(config: ConfigDict, directory: RunDirectory, usable_bytes: int) -> ConfigDict:
     """With the microbatches and remat that its `init` needs. A resume keeps the first choice."""
-    if not directory.has_begun or directory.is_foreign:
+    if not directory.is_run:
         fitted = within_memory(config, usable_bytes)
         for key in ("train.microbatches", "model.remat"):
             if flatten(fitted).get(key) != flatten(config).get(key):

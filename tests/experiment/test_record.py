@@ -3,7 +3,7 @@ import pytest
 
 import toy
 from lm.errors import Diverged
-from lm.saved.directory import read_record
+from lm.saved.record import read_record
 from lm.training import RecoveryPolicy
 from pages import write_run
 

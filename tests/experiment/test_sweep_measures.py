@@ -10,7 +10,7 @@ from lm.config.specs import completed, from_plain, plain
 from lm.experiment import base_config
 from lm.experiment.run import read_data
 from lm.experiment.sweeps.runner import measure
-from lm.saved.directory import read_record
+from lm.saved.record import read_record
 from support import ROOT
 
 

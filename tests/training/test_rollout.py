@@ -17,7 +17,7 @@ from lm.errors import UserError
 from lm.experiment import base_config
 from lm.metrics.mean import Mean
 from lm.problem import Plan, Problem, Splits
-from lm.saved.directory import read_record
+from lm.saved.record import read_record
 from lm.text import ByteTokenizer
 
 ACTIONS, GROUP = 4, 8

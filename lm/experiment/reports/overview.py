@@ -12,7 +12,7 @@ from lm.experiment.reports.studies import Run, Study, best_first
 from lm.experiment.sweeps import Table
 from lm.kinds import kind_of, show_for
 from lm.readable import excerpt, short
-from lm.saved.directory import overlap_caution
+from lm.saved.record import overlap_caution
 from lm.ui.charts import Scale, percent
 from lm.ui.panels import Listing, counted, number
 

@@ -15,7 +15,8 @@ from lm import storage
 from lm.config.specs import flatten
 from lm.errors import UserError, require
 from lm.experiment.sweeps import Table, VariantResult, is_sweep, read_sweep
-from lm.saved.directory import Record, RunDirectory, read_record
+from lm.saved.directory import RunDirectory
+from lm.saved.record import Record, read_record
 
 COLOURS = 10  # Further groups are grey, which is colour -1.
 
@@ -97,9 +98,7 @@ def _expanded(given: storage.PathLike) -> list[epath.Path]:
 
 def _has_history(path: epath.Path) -> bool:
     run = RunDirectory(path)
-    return path.is_dir() and (
-        is_sweep(path) or run.is_trainers or (run.has_begun and not run.is_foreign)
-    )
+    return path.is_dir() and (is_sweep(path) or run.is_trainers or run.is_run)
 
 
 def _of_sweep(name: str, table: Table) -> Study:

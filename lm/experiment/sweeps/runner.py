@@ -39,8 +39,9 @@ from lm.experiment.sweeps.table import COUNTED, Table, tabulate
 from lm.hub import pinned
 from lm.problem.protocol import VALID_LOSS, Measurement, Problem, Setup
 from lm.problem.splits import count_rows
-from lm.saved.directory import DATA_PATHS, Record, RunDirectory, read_record
+from lm.saved.directory import DATA_PATHS, RunDirectory
 from lm.saved.loading import load, load_trained
+from lm.saved.record import Record, read_record
 from lm.training import Checkpoints
 from lm.training.processes import StopRequest, run_lock
 

@@ -14,7 +14,7 @@ from lm.experiment.sweeps.law import FEWEST_POINTS, Law, Scaling, cautions, fit_
 from lm.experiment.sweeps.plan import Settings, describe
 from lm.metrics import Interval, paired_interval
 from lm.readable import as_html, short
-from lm.saved.directory import overlap_caution
+from lm.saved.record import overlap_caution
 
 BUDGETS = ("parameters", "tokens", "flops", "seconds")
 COUNTED = ("accuracy", "f1", "recall_at_1")  # Figures that move in steps of one right answer.

@@ -31,7 +31,7 @@ from lm.models.groups import group_logprobs, sample_groups
 from lm.problem.corpora import TARGETS, located, require_data
 from lm.problem.protocol import Measurement, Plan, Setup, Splits, Start, Summary
 from lm.problem.splits import split
-from lm.saved.directory import read_record
+from lm.saved.record import read_record
 from lm.saved.stored import Stored, Tree
 from lm.tasks.distil import TEACHER, without_teacher
 from lm.tasks.grpo import GRPO, Groups, PolicyGradient, has_signal

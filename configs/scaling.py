@@ -14,7 +14,7 @@ SWEEP = Sweep(seeds=1, valid_bytes=100_000, ladder=Ladder(tokens_per_parameter=3
 def get_config() -> ConfigDict:
     config = base_config()
     config.tokenizer.kind = "bytes"  # A larger vocabulary would be most of so small a model.
-    config.data.context = 32
+    config.data.update(context=32, hub_tokens=20_000_000)  # Every run must get the same shards.
     # The law is of the loss at the end of the decay, so there is one validation. Up to four epochs
     # teach about as much as new text does (Muennighoff et al., 2023).
     config.train.update(steps=0, epochs=4.0, max_flops=5e11, batch_size=16, eval_batches=10)

@@ -93,6 +93,8 @@ def get_config(family: str = "transformer") -> ConfigDict:
         if family == "gguf":  # Qwen3's shape, which llama.cpp runs, with as many parameters.
             model.mlp.update(ratio=2.0, activation="silu", gated=True)
             model.output_bias = False
+        else:
+            _add_speedrun_parts(config)
     elif family == "moe":
         # As many active parameters as the Transformer, in a form that `lm export` can write.
         model.mixer = spec(Attention, **attention)
@@ -123,6 +125,17 @@ def get_config(family: str = "transformer") -> ConfigDict:
         config.train.batch_size = 32
     if_pretrained(config, FINE_TUNING)
     return config
+
+
+def _add_speedrun_parts(config: ConfigDict) -> None:
+    """Those that pay in the sweep `speedrun`, and the smaller model and budget that they allow."""
+    model = config.model
+    # No family that can be exported has either, so turning the bias off is all that it takes.
+    model.value_embeddings = model.get_oneway_ref("output_bias")
+    model.update(layers=2, embedding_std=0.07)
+    model.mixer.heads = 2
+    config.optimizer.update(learning_rate=0.009, weight_decay=0.4, momentum_warmup=300)
+    config.train.update(epochs=8.0, max_flops=4.9e12, eval_every=300)
 
 
 def _for_accelerators(size: Size) -> ConfigDict:

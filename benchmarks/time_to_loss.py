@@ -44,4 +44,4 @@ def rows(options: Options) -> Iterator[Row]:
             f"{name}_loss": f"{side.result['valid_loss']:.3f} at step {side.result['step']}"
             for name, side in [("our", a), ("peer", b)]
         }
-        yield compare(f"Shakespeare to a loss of {GOAL}", "nanoGPT's recipe", 3.0, a, b, **reached)
+        yield compare(f"Shakespeare to a loss of {GOAL}", "nanoGPT's recipe", 6.0, a, b, **reached)

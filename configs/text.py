@@ -131,7 +131,7 @@ def _add_speedrun_parts(config: ConfigDict) -> None:
     """Those that pay in the sweep `speedrun`, and the smaller model and budget that they allow."""
     model = config.model
     # No family that can be exported has either, so turning the bias off is all that it takes.
-    model.value_embeddings = model.get_oneway_ref("output_bias")
+    model.value_embeddings = model.get_ref("output_bias") & True  # One way, and it can be pickled.
     model.update(layers=2, embedding_std=0.07)
     model.mixer.heads = 2
     config.optimizer.update(learning_rate=0.009, weight_decay=0.4, momentum_warmup=300)

@@ -32,6 +32,7 @@ NOT_RUN = {
     r"classic_|--config=(shakespeare|ptb|sst3|multi30k|ewt|wnut17)": "It needs a real data set.",
     r"--config=(scaling|mup)": "It takes minutes. tests/experiment/test_scaling.py has its parts.",
     r"--launcher|Jobs\(": "It starts processes, or submits jobs. tests/launch has stand-ins.",
+    r"config\.branch=": "It needs a long run. tests/experiment/test_branches.py has a short one.",
     r"^lm data get": "It downloads a data set.",
     r"--dry_run": "Its virtual devices need a new process, which tests/cli/test_train.py starts.",
     r"lm_eval|lm\.harness": "lm-eval downloads its tasks. tests/test_harness.py has local ones.",

@@ -1,5 +1,7 @@
 """The speedruns' parts: value residual, value embeddings, embedding shortcut and logit cap."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from jax.sharding import Mesh
 from layers import formulas
 from layers.harness import WIDTH, assert_close, count, random_params, shapes
 
+import lm
 from lm.errors import UserError
 from lm.layers import LSTM, Attention, LocalAttention
 from lm.layers.weights import unpacked
@@ -91,3 +94,12 @@ def test_in_a_hybrid_they_reach_attention_alone_and_keep_the_precision():
         shapes(model.clone(mixer=mixers | {"full": Attention()}), TOKENS, COUNT)
     with pytest.raises(UserError, match="logit_cap must be 0 or more"):
         shapes(MODEL.clone(logit_cap=-1.0), TOKENS, COUNT)
+
+
+def test_text_has_value_embeddings_unless_it_is_made_exportable_or_told_otherwise():
+    def has_them(**model):
+        config = lm.load_config("text", {f"model.{key}": x for key, x in model.items()})
+        return pickle.loads(pickle.dumps(config)).model.value_embeddings
+
+    assert has_them() and has_them(output_bias="False", value_embeddings="True")
+    assert not has_them(output_bias="False") and not has_them(value_embeddings="False")

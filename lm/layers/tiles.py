@@ -128,7 +128,8 @@ def _backward(score: Score, saved: Any, d_out: Array) -> tuple[Inputs, None]:
         tile = _tile(tiled, row, column)
 
         def part(heads: Array, both: Any, encoding: Any) -> tuple[Array, Array]:
-            queries, keys = tile.queries._replace(heads=heads), Keys(*both, *tile.keys[2:])
+            queries = tile.queries._replace(heads=heads)
+            keys = tile.keys._replace(keys=both[0], values=both[1])
             scores, read = score(tile._replace(queries=queries, keys=keys, encoding=encoding))
             weights = pinned(jnp.exp(pinned(scores) - peak[row]) * share[row])
             return read(weights).astype(out.dtype), weights.sum(-1, keepdims=True)
@@ -145,7 +146,8 @@ def _backward(score: Score, saved: Any, d_out: Array) -> tuple[Inputs, None]:
     sums, _ = jax.lax.scan(add, zeros, pairs)
     heads, both, tables = jax.tree.map(lambda d, x: d.astype(x.dtype), sums, learned(tiled))
     none: Any = None
-    return Inputs(Queries(heads, none, none), Keys(*both, none, none), None, tables, None), None
+    d_keys = Keys(both[0], both[1], none, none)
+    return Inputs(Queries(heads, none, none), d_keys, None, tables, None), None
 
 
 _attend.defvjp(_forward, _backward)

@@ -13,6 +13,7 @@ from lm.errors import require
 from lm.hub import pinned
 from lm.inference.index import Hit, Index
 from lm.inference.retrieval import RERANK_TOP, Retriever
+from lm.saved.directory import RunDirectory
 from lm.saved.loading import load
 from lm.saved.placement import MeshLike
 from lm.saved.vectors import load_embedder
@@ -119,7 +120,9 @@ def _parts(model: str, index: Index | None, weight: float | None) -> tuple[str, 
     if index and not model:
         place = index.model
         require(
-            not place or place.startswith(storage.HUB) or storage.as_path(place).exists(),
+            not place
+            or place.startswith(storage.HUB)
+            or RunDirectory.of_model(place).path.exists(),
             f"The index was built by a model that is not at {place}. Give its place as --model.",
         )
         dense, usual = place, index.bm25_weight

@@ -25,6 +25,7 @@ from lm.data.preferences import Response
 from lm.data.prompts import Prompt, Prompts
 from lm.errors import Unavailable, UserError, require, require_choice
 from lm.readable import excerpt
+from lm.saved.directory import RunDirectory
 from lm.saved.loading import load
 
 # A minus is a sign only where it cannot be a subtraction or a dash.
@@ -264,7 +265,8 @@ def _check(name: str, parts: Sequence[Prompts], field: str) -> Callable[..., Any
 
 def _model(term: Term, trust_code: bool) -> Callable[..., Any]:
     """Its score for the whole text if it has `score_responses`, or its probability of a label."""
-    exists = term.model.startswith(storage.HUB) or storage.exists(storage.as_path(term.model))
+    place = RunDirectory.of_model(term.model).path
+    exists = term.model.startswith(storage.HUB) or storage.exists(place)
     require(
         exists and not term.model.endswith(".py"),
         f"task.reward has {term.name!r}, which is neither a model nor one of {', '.join(CHECKS)}. "

@@ -26,14 +26,15 @@ INTERNAL = {
     "Attention": "attend mix views",
     "CheckpointFiles": "clear_unfinished delete none_left set_aside to_average verify_files warn",
     "Checkpoints": "restore save wait",
-    "Classifier": "read scores",
+    "Classifier": "read score_choices scores",
     "Labelled": "folds require_classes targets trials with_unlabelled",
+    "MaskFiller": "score_choices",
     "MeshShape": "sizes",
     "Tagged": "require_classes",
     "Tagger": "emissions",
     "TextModel": "documents framed pairs",
     "Tokenizer": "encode_chunk",
-    "Translator": "bind read scores",
+    "Translator": "bind read score_choices scores",
     "WordVectors": "find of_tokens rows solves",
 }
 

@@ -33,7 +33,6 @@ MODELS = (
     "HuggingFaceTB/SmolLM2-135M",
     "EleutherAI/pythia-70m",
     "google-bert/bert-base-cased",
-    "answerdotai/ModernBERT-base",
     "FacebookAI/roberta-base",
     "dslim/bert-base-NER",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",

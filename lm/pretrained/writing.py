@@ -217,6 +217,10 @@ def find_fit(
         for family in families
     }
     families = [family for family in families if names[family.model_type]]
+    if isinstance(network, Encoder):  # BART has a classifier too, but over both of its halves.
+        families = [
+            f for f in families if all(a.task != "translate" for a in f.architectures.values())
+        ]
     mixers = network.mixers() if hasattr(network, "mixers") else [None]
     for part, values in (("mixer", mixers), ("mlp", [getattr(network, "mlp", None)])):
         kinds = {type(value) for value in values}

@@ -67,6 +67,20 @@ def is_lost(file: storage.PathLike) -> bool:
     return owner is not None and not _read(path).startswith(owner)
 
 
+def is_held(file: storage.PathLike) -> bool:
+    """Whether its owner is alive. It writes nothing, and does not wait for a lease's next beat."""
+    path = storage.as_path(file)
+    try:
+        if _read(path):
+            return bool(time.time() - path.stat().mtime < BEAT_SECONDS * SILENT_BEATS)
+        if not storage.is_remote(path):
+            with open(path, "rb") as reader:
+                fcntl.flock(reader.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def share(file: IO[bytes]) -> None:
     """Makes `flock` raise `Busy` until `file`, and every memory map of it, is closed."""
     with contextlib.suppress(OSError):  # `flock` then gives False.

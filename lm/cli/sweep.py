@@ -71,7 +71,9 @@ def run_sweep(flags: FlagValues, arguments: list[str]) -> int:
     if flags.plot:
         check_plot(flags.plot)
     mesh = {key: value for key, value in overrides.items() if key.startswith("mesh.")}
-    set_up_process(flags.config, mesh | {"init": ""}, alone=not flags.launcher)
+    set_up_process(
+        flags.config, mesh | {"init": ""}, None, flags.trust_code, alone=not flags.launcher
+    )
     table = lm.sweep(
         flags.config,
         flags.workdir,

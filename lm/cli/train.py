@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from absl.flags import FlagValues
 
 import lm
-from lm import errors
+from lm import errors, storage
 from lm.ui import output
 from lm.ui.flags import config_overrides, define, define_config, define_json, define_trust
 
@@ -97,6 +97,10 @@ def set_up_process(
 
 
 def _default_workdir(config: str, data: str) -> str:
+    from lm.experiment.configs import names_a_run
+
+    if names_a_run(config):  # Its own name would resume it.
+        config = f"{storage.as_path(config).name} again"
     parts = [Path(config).name.replace(".py", ""), Path(data).name.partition(".")[0]]
     return os.path.join("runs", re.sub(r"\W+", "-", " ".join(parts)).strip("-"))
 
@@ -108,7 +112,7 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     from lm.config.specs import foreign_calls
     from lm.problem.protocol import Summary
     from lm.saved.loading import load_trained
-    from lm.saved.record import read_record
+    from lm.saved.record import read_record, write_figures
 
     record = read_record(run.workdir)
     best = record.best_row
@@ -126,6 +130,8 @@ def _report(run: "Run", workdir: str, config: "ConfigDict", flags: FlagValues) -
     ):
         model = load_trained(workdir, config, flags.trust_code)
         summary = build(config.problem).summary(model, run.data)
+        better = build(config.problem).sweep_metrics(run.data)
+        write_figures(workdir, run.step, figures | summary.figures, better)
     figures |= summary.figures
     if record.overlap or flags.json:
         figures["valid_overlap"] = record.overlap

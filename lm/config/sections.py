@@ -25,7 +25,8 @@ class Section(ConfigDict):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # A copy is made of the fields alone.
-        self.__dict__.update({key: state[key] for key in {"_at_default", "_builtin"} & set(state)})
+        marks = {"_at_default", "_builtin", "_original"} & set(state)
+        self.__dict__.update({key: state[key] for key in marks})
 
 
 def is_optional_part(part: ConfigDict, name: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -75,6 +76,13 @@ class Mix:
 def sources_of(mix: str) -> list[str]:
     """The paths in `data.mix`, or none if it is not well formed."""
     return [source for source, _ in _entries(mix)]
+
+
+def with_sources(mix: str, changed: Callable[[str], str]) -> str:
+    """`mix`, with what `changed` makes of each path."""
+    entries = _entries(mix)
+    others = [(changed(source), weight) for source, weight in entries]
+    return mix if others == entries else ",".join(map("=".join, others))
 
 
 def _entries(mix: str) -> list[tuple[str, str]]:

@@ -99,9 +99,8 @@ def read_questions(
     """
     require_choice("part to score", scored, SCORED)
     asked = [*choice_fields, *filter(None, [answer_field, group_by, *slots(template or "")])]
-    usual = [*_LISTS, *sum(_PAIRS, ()), *_PASSAGES, *_QUERIES, *_ANSWERS]
     questions, keys = [], []
-    roles = [Role("field", "choice_fields", usual).given(f) for f in ["", *asked] if f != "choices"]
+    roles = [_role().given(f) for f in ["", *asked] if f != "choices"]
     for opened in open_inputs(source):
         table, own_template = open_questions(opened, *roles)
         if not (rows := table.ahead()):
@@ -180,13 +179,32 @@ def _group(fields: Mapping[str, Any], group_by: str, place: str) -> str:
     return (_text(fields[field], place).strip() or "(blank)") if field else ""
 
 
+def holds_questions(source: Source) -> bool:
+    """Whether its first file has records with choices, by the names of their fields."""
+    try:
+        table, _ = open_questions(next(iter(open_inputs(source))), _role())
+        return bool(table.ahead(1) and any(_usual_choices(table)))
+    except UserError:  # It is no table.
+        return False
+
+
+def _role() -> Role:
+    usual = [*_LISTS, *sum(_PAIRS, ()), *_PASSAGES, *_QUERIES, *_ANSWERS]
+    return Role("field", "choice_fields", usual)
+
+
+def _usual_choices(table: Table) -> tuple[list[str], list[str]]:
+    """The fields that are named as choices are, and those of any minimal pair."""
+    pair = next((found for names in _PAIRS if len(found := table.present(names)) == 2), [])
+    series = sorted(filter(_SERIES.fullmatch, table.names), key=lambda f: (len(f), f.lower()))
+    return table.present(_LISTS)[:1] or pair or series[: None if series[1:] else 0], pair
+
+
 def _find_layout(
     table: Table, template: str | None, choice_fields: Sequence[str], answer_field: str
 ) -> _Layout:
-    choices = [table.asked(field, "choice_fields") for field in choice_fields]
-    pair = next((found for names in _PAIRS if len(found := table.present(names)) == 2), [])
-    series = sorted(filter(_SERIES.fullmatch, table.names), key=lambda f: (len(f), f.lower()))
-    choices = choices or table.present(_LISTS)[:1] or pair or series[: None if series[1:] else 0]
+    named, pair = _usual_choices(table)
+    choices = [table.asked(field, "choice_fields") for field in choice_fields] or named
     if not choices:
         cause = "cannot tell which fields hold the choices. To classify texts, give labels"
         raise table.doubt(cause, "choice_fields")

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import itertools
+import os
 import pkgutil
 import traceback
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from lm.config.names import import_file, resolve
 from lm.config.sections import given_keys, mark_builtin, mark_defaults
 from lm.config.specs import called, completed, defaults, flatten, from_plain, plain
 from lm.errors import UserError, require, require_choice
+from lm.experiment.again import config_of_run, mark_original
 from lm.kinds.language_model import LanguageModelling
 from lm.problem import Setup
 from lm.saved.directory import RunDirectory
@@ -46,6 +48,7 @@ def base_config() -> ConfigDict:
         problem=spec(LanguageModelling),
         init="",
         branch="",
+        benchmarks="",
         if_pretrained=(),
         freeze="",
         lora=section(rank=0, alpha=32.0, targets="stack"),
@@ -65,22 +68,26 @@ def base_config() -> ConfigDict:
 
 
 def load_config(
-    name: str,
+    name: storage.PathLike,
     overrides: Mapping[str, Any] | None = None,
     workdir: storage.PathLike | None = None,
     trust_code: bool = False,
 ) -> ConfigDict:
-    """A built-in config or a `.py` file, as `NAME[:VARIANT]`, with `overrides` by dotted key.
+    """A built-in config or a `.py` file, as `NAME[:VARIANT]`, or a run, with `overrides` by key.
 
     If `init` names a model, its settings and tokenizer are the ones that overrides change. A run
-    that has begun in `workdir` no longer needs that model. Its own code, or a teacher's, needs
-    `trust_code`.
+    that has begun in `workdir` no longer needs that model. Its own code, a teacher's, or that of a
+    run which is given as the config, needs `trust_code`.
     """
-    source, variant = split_name(name)
-    config, overrides = _from_file(source, variant).lock(), overrides or {}
-    if not source.endswith(".py"):
-        mark_builtin(config, name)
-    if init := overrides.get("init", config.init):
+    name, overrides = os.fspath(name), overrides or {}
+    if is_run := names_a_run(name):
+        config = config_of_run(name, base_config(), overrides, trust_code)
+    else:
+        source, variant = split_name(name)
+        config = _from_file(source, variant).lock()
+        if not source.endswith(".py"):
+            mark_builtin(config, name)
+    if init := overrides.get("init", "" if is_run else config.init):  # A run has inherited already.
         given = set(given_keys(config))
         given.update(key for key, *_ in config.if_pretrained if "if_pretrained" in given)
         begun = workdir and RunDirectory(workdir).saved_tokenizer()
@@ -91,6 +98,8 @@ def load_config(
         if key in _NOT_BY_NAME and isinstance(overrides[key], str):
             raise UserError(f"A flag cannot replace {key} as a whole. {_NOT_BY_NAME[key]}")
         override(config, key, overrides[key])
+    if is_run:
+        mark_original(config, name, overrides)
     if trust_code and config.distil.teacher:
         config.distil.trust_code = True
     return config
@@ -135,6 +144,13 @@ def split_name(name: str) -> tuple[str, str]:
         return f"{file}.py", variant.removeprefix(":")
     source, _, variant = name.partition(":")
     return source, variant
+
+
+def names_a_run(name: str) -> bool:
+    """Whether `--config=NAME` is a directory. A built-in config goes before one of its name."""
+    source = split_name(name)[0]
+    is_code = source.endswith(".py") or source in builtin_configs()
+    return not is_code and ("/" in name or (bool(name) and storage.as_path(name).is_dir()))
 
 
 def builtin_configs() -> list[str]:

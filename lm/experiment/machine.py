@@ -17,7 +17,7 @@ from lm import xla
 from lm.config.sections import builtin_of
 from lm.layers import fused
 from lm.models.networks import compute_dtype
-from lm.saved.directory import versions
+from lm.saved.provenance import versions
 from lm.storage import cache_dir
 from lm.training.logs import Metrics
 

@@ -16,6 +16,8 @@ from lm.config.sections import builtin_of, given_keys
 from lm.config.specs import flatten, plain
 from lm.data.cache import RunTokens
 from lm.errors import UserError, require
+from lm.experiment import benchmarks
+from lm.experiment.again import original_of, settled
 from lm.experiment.assembly import (
     abstract_stepper,
     active_parameters,
@@ -37,7 +39,9 @@ from lm.problem.limits import require_spelt
 from lm.readable import in_notebook
 from lm.saved.directory import DATA_PATHS, RunDirectory, differences
 from lm.saved.loading import load_trained, open_origin
+from lm.saved.placement import as_trained
 from lm.saved.record import overlap_caution
+from lm.saved.stored import Stored
 from lm.tasks.frozen import fitted_to, forms_in, forms_of
 from lm.training import processes, tracking
 from lm.training.logs import Metrics, RunLog, show_progress
@@ -63,35 +67,48 @@ class Resolved(NamedTuple):
 
 
 def train(
-    config: ConfigDict, workdir: storage.PathLike, hooks: Sequence[Callable[[Metrics], None]] = ()
+    config: ConfigDict,
+    workdir: storage.PathLike,
+    hooks: Sequence[Callable[[Metrics], None]] = (),
+    model_hooks: Sequence[benchmarks.ModelHook] = (),
 ) -> Run:
-    """What `lm train` does. Nothing is written until the config and the data have been checked."""
+    """What `lm train` does. Nothing is written until the config and the data have been checked.
+
+    Each of `hooks` is given every row of metrics. At each validation, each of `model_hooks` is
+    given the step and the model as `lm.load` would give it, and may return numbers for the row.
+    """
     directory, leads = RunDirectory(workdir), processes.is_leader()
     processes.start_devices()
     if config.wandb.project:
         processes.on_leader(tracking.require_client)
     processes.on_leader(lambda: branch_off(config, directory))
     commits, tokens = processes.on_all(directory.commits), RunTokens(directory.path)
+    if (original := original_of(config)) and not directory.is_run:
+        commits = original.commits | commits
+    _require_whole_weights(config, model_hooks)
     with pinned(commits):
+        files = processes.on_all(lambda: benchmarks.read_benchmarks(config.benchmarks))
         usable = min(processes.exchange(_usable_bytes()))
         config = processes.on_all(
             lambda: _for_memory(resumed(config, directory), directory, usable)
         )
-        config, data = processes.on_all(lambda: read_data(config, directory))
+        asked = config
+        config, data = processes.on_all(lambda: read_data(asked, directory))
         _require_agreement(config, processes.on_all(lambda: data.digests))
         # Process 0 plans while the others wait. They then find its tokenizer and its tokens.
         with tokens.in_use():
             own = processes.on_all(lambda: resolve(config, data, directory) if leads else None)
         with run_lock(directory.path), tokens.in_use():
-            processes.on_all(lambda: _begin(own, data, directory, commits) if own else None)
+            processes.on_all(lambda: _begin(own, asked, data, directory, commits) if own else None)
             if processes.has_joined() or storage.is_remote(directory.path):
                 processes.on_leader(tokens.save)  # A restart may be on hosts that have no cache.
             commits |= processes.on_leader(lambda: commits)
             final, plan = processes.on_all(lambda: own or _follow(config, data, directory))
             if isinstance(plan, Fitted):
-                processes.on_leader(lambda: _store(final, plan, directory))
+                processes.on_leader(lambda: _store(final, plan, directory, files, model_hooks))
                 return Run(str(directory.path), 0, 0, data)
-            outcome = _optimize(final, plan, directory, hooks)
+            scorer = _scorer(final, plan, directory, files, model_hooks)
+            outcome = _optimize(final, plan, directory, hooks, scorer)
     if outcome.signal == signal.SIGINT and in_notebook():  # Or the next cells would run regardless.
         raise KeyboardInterrupt(f"Saved at step {outcome.step}. Run the cell again to go on.")
     return Run(str(directory.path), outcome.step, outcome.signal, data)
@@ -109,8 +126,13 @@ def read_data(
     problem, setup = build(config.problem), Setup.of(config)
     if problem.can_check_early(setup):  # A mistyped setting should not wait for a large corpus.
         abstract_stepper(config, vocab_size=256, steps=1)
-    digests = directory.read()["data"] if directory and directory.is_run else {}
+    if directory and directory.is_run:
+        original, digests = None, directory.read()["data"]
+    else:
+        digests = original.digests(config) if (original := original_of(config)) else {}
     data, settings = read_as_begun(problem, setup, digests)
+    if original:
+        original.require_same_inputs(config, data.digests)
     if not data.is_split:
         setup.refuse("This kind of data", "data.folds", "data.limit")
     return with_settings(config, {**settings, **data.settings}), data
@@ -181,6 +203,17 @@ def _for_memory(config: ConfigDict, directory: RunDirectory, usable_bytes: int) 
     return with_settings(config, {"model.remat": True}) if had_remat else config
 
 
+def _require_whole_weights(config: ConfigDict, hooks: Sequence[benchmarks.ModelHook]) -> None:
+    if len(set(processes.exchange(bool(hooks)))) > 1:
+        raise processes.SharedError("Only some processes have model_hooks. Give all the same.")
+    is_split = any(size != 1 for axis, size in config.mesh.items() if axis != "data")
+    if (config.benchmarks or hooks) and is_split and jax.process_count() > 1:
+        raise processes.SharedError(
+            "Benchmarks and model_hooks need the whole model in one process, and this mesh splits "
+            "it over several. Leave them out, raise train.keep, and score each RUN@STEP afterwards."
+        )
+
+
 def _require_agreement(config: ConfigDict, digests: dict[str, str]) -> None:
     first, *others = processes.exchange({**plain(config), "content of data": digests})
     for process, other in enumerate(others, 1):
@@ -192,7 +225,11 @@ def _require_agreement(config: ConfigDict, digests: dict[str, str]) -> None:
 
 
 def _begin(
-    run: Resolved, data: Splits[Any], directory: RunDirectory, commits: dict[str, str]
+    run: Resolved,
+    asked: ConfigDict,
+    data: Splits[Any],
+    directory: RunDirectory,
+    commits: dict[str, str],
 ) -> None:
     config, record = run.config, plain(run.config)
     # Again, now that no other run can change it.
@@ -205,7 +242,8 @@ def _begin(
     # A tokenizer, counts and weights all give their text away.
     if not directory.has_begun and (sources := _sources(config)):
         storage.keep_private(directory.path, sources)
-    directory.write(*contents, builtin=builtin_of(config), valid_overlap=overlap, commits=commits)
+    more = {"builtin": builtin_of(config), "settled": settled(asked, config)}
+    directory.write(*contents, **more, valid_overlap=overlap, commits=commits)
     directory.copy_code(record)
 
 
@@ -225,11 +263,26 @@ def _follow(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
     return resolve(resumed(config, directory), data, directory)
 
 
+def _scorer(
+    config: ConfigDict,
+    plan: Plan,
+    directory: RunDirectory,
+    files: Sequence[benchmarks.Benchmark],
+    hooks: Sequence[benchmarks.ModelHook],
+) -> benchmarks.Scorer | None:
+    if not (files or hooks):
+        return None
+    contents = plain(config), plan.tokenizer, dict(plan.facts)
+    stored = Stored(directory.name, *contents, placement=as_trained(plain(config)))
+    return benchmarks.Scorer(stored, files, hooks)
+
+
 def _optimize(
     config: ConfigDict,
     plan: Plan,
     directory: RunDirectory,
     hooks: Sequence[Callable[[Metrics], None]],
+    scorer: benchmarks.Scorer | None,
 ) -> training.Outcome:
     steps = config.train.steps
     _log.info(
@@ -254,23 +307,38 @@ def _optimize(
             rollout=plan.rollout,
             prepare=plan.prepare,
             hooks=[show, warn_if_idle(config), *hooks],
+            observer=scorer,
         )
 
 
-def _store(config: ConfigDict, fit: Fitted, directory: RunDirectory) -> None:
+def _store(
+    config: ConfigDict,
+    fit: Fitted,
+    directory: RunDirectory,
+    files: Sequence[benchmarks.Benchmark],
+    hooks: Sequence[benchmarks.ModelHook],
+) -> None:
     """A model that is there stays: the user may have edited it, or built an index on it."""
-    log = RunLog(directory.path)
+    log, model = RunLog(directory.path), None
     if log.row(0) and directory.fitted.exists():
         try:
-            load_trained(directory.path, config, trust_code=False)
-            return
+            model = load_trained(directory.path, config, trust_code=False)
         except UserError as error:
             _log.warning("%s", error)
             training.Checkpoints(directory.path).set_aside(directory.fitted.name, "damaged")
-    fit.model.save(directory.fitted)
-    log.rewind(-1)
-    log.write({"step": 0, **fit.figures})
-    log.sync()
+
+    def write(row: Metrics) -> None:
+        log.rewind(-1)
+        log.write(row)
+        log.sync()
+
+    if model is None:
+        fit.model.save(directory.fitted)
+        write({"step": 0, **fit.figures})
+    if files or hooks:
+        model = model or load_trained(directory.path, config, trust_code=False)
+        benchmarks.check(model, files)
+        write(log.row(0) | benchmarks.measure(model, 0, files, hooks) | {"step": 0, **fit.figures})
 
 
 def _start(config: ConfigDict, directory: RunDirectory, has_weights: bool) -> Start:

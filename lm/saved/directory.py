@@ -1,32 +1,27 @@
 """A run directory: what it holds, and whether a config may go on in it. It needs no jax."""
 
-import datetime
 import functools
 import hashlib
-import importlib.metadata
 import json
 import logging
 import os
-import platform
 import re
-import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from etils import epath
 
-import lm
 from lm import storage
 from lm.config.names import code_of, edited_since
 from lm.config.rewards import terms_in
 from lm.config.specs import called, completed, flatten
 from lm.config.trust import TRUST, stored_config
 from lm.errors import UserError, require
+from lm.saved import provenance
 from lm.text import Tokenizer, load_tokenizer
 from lm.training.manifest import CheckpointFiles, Damaged
 
 FORMAT = 1
-LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece", "numpy")
 DATA_PATHS = tuple(
     f"data.{key}"
     for key in ("train", "mix", "valid", "train_targets", "valid_targets", "unlabelled")
@@ -38,6 +33,7 @@ _FREE_KEYS = (
     *DATA_PATHS,
     "data.encoding",
     "data.former_reading",
+    "benchmarks",
     "if_pretrained",
     "mesh",
     "wandb",
@@ -60,7 +56,7 @@ _PARTS = {
     "teacher": "teacher (distil.teacher)",
 }
 
-_ORIGINS = ("init", "vectors", "distil.teacher")  # The keys that name another model.
+ORIGINS = ("init", "vectors", "distil.teacher")  # The keys that name another model.
 _AT_STEP = re.compile(r"(.+?)/*@(\d+(?:\.[\w.-]+)?)")
 _DESCRIBING = ("config.json", "adapter_config.json", "tokenizer.json")  # An imported model.
 
@@ -75,7 +71,6 @@ class RunDirectory:
         self.fitted = self.path / "checkpoints" / "fitted"
         self.weights = self.path / "weights.safetensors"
         self._record, self._tokenizer = self.path / "config.json", self.path / "tokenizer"
-        self._provenance = self.path / "provenance.jsonl"
 
     @classmethod
     def of_model(cls, model: storage.PathLike) -> "RunDirectory":
@@ -94,7 +89,7 @@ class RunDirectory:
     @property
     def is_foreign(self) -> bool:
         """Whether `config.json` is another program's, and not a run's, whole or damaged."""
-        ours = self._provenance.exists() or not self.has_begun
+        ours = (self.path / provenance.FILE).exists() or not self.has_begun
         return not ours and b'"first_steps"' not in self._record.read_bytes()
 
     @property
@@ -142,7 +137,7 @@ class RunDirectory:
         """The built-in config that the run began as, "" for none, or None if it does not say."""
         if "builtin" in (record := self.read()):
             return str(record["builtin"])
-        first_start = next(iter(storage.read_rows(self._provenance)), {})
+        first_start = next(iter(provenance.starts(self.path)), {})
         named = re.search(r"--config[= ]([\w:]+)(?!\S)", " ".join(first_start.get("command", ())))
         return named and named[1]
 
@@ -214,7 +209,7 @@ class RunDirectory:
             "--trust_code, the run still loads with it.",
         )
         then, models = self.read().get("origins", {}), _origin_names(config)
-        for key, digest in (_origins(config) if then else {}).items():
+        for key, digest in (origin_hashes(config) if then else {}).items():
             remedy = (
                 "To go on with this run, restore that model. A new run can have this one as init."
             )
@@ -243,31 +238,27 @@ class RunDirectory:
         devices: list[str],
         **more: Any,
     ) -> None:
-        """`more` may be the `builtin` config, the Hub's `commits`, or the hash of `weights`."""
+        """`more` is kept too, such as the Hub's `commits` or the hash of `weights`."""
         digest = tokenizer and tokenizer.digest
         record = {"format": FORMAT, "config": config, "data": data, "tokenizer": digest, **more}
         if self.has_begun:
             first = self.read()
             record["config"] = config | {"init": first["config"].get("init", "")}
         else:  # One with no data is only a model, and never resumes.
-            first = {"first_steps": config["train"]["steps"], "origins": data and _origins(config)}
+            first = {
+                "first_steps": config["train"]["steps"],
+                "origins": data and origin_hashes(config),
+            }
         require(
             first.get("tokenizer", digest) == digest,
             f"The tokenizer of {self.path} is missing. Restore it from a copy.",
         )
-        record |= {key: first[key] for key in ("first_steps", "origins", "branch") if key in first}
+        kept = ("first_steps", "origins", "branch", "settled")
+        record |= {key: first[key] for key in kept if key in first}
         storage.write_json(self._record, record | {"facts": dict(facts)})
         if tokenizer and self.saved_tokenizer() is None:
             tokenizer.save(self._tokenizer)
-        start = {
-            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "command": sys.argv,
-            "versions": versions(),
-            "devices": devices,
-            "data": data,
-        }
-        earlier = self._provenance.read_bytes() if self._provenance.exists() else b""
-        storage.write_bytes(self._provenance, earlier + json.dumps(start).encode() + b"\n")
+        provenance.note_start(self.path, devices, data)
 
     def copy_code(self, config: dict[str, Any]) -> None:
         """Keeps the user's code that `config` needs, so that the run loads anywhere."""
@@ -312,10 +303,10 @@ def _rewards(config: Any) -> list[str]:
 def _origin_names(config: Any) -> dict[str, str]:
     leaves, models = flatten(config), (term.model for term in terms_in(config.get("task")))
     judges = {f"model {n} of task.reward": name for n, name in enumerate(filter(None, models), 1)}
-    return {key: leaves[key] for key in _ORIGINS if leaves.get(key)} | judges
+    return {key: leaves[key] for key in ORIGINS if leaves.get(key)} | judges
 
 
-def _origins(config: Any) -> dict[str, str]:
+def origin_hashes(config: Any) -> dict[str, str]:
     """A hash of each model that `config` names and that is there. The Hub's have commits."""
     runs = {key: RunDirectory.of_model(name) for key, name in _origin_names(config).items()}
     hashes = {key: _model_hash(run) for key, run in runs.items() if run.path.exists()}
@@ -374,8 +365,3 @@ def differences(there: dict[str, Any], here: dict[str, Any], free: Collection[st
         if old.get(key) != new.get(key) and key not in free and key.partition(".")[0] not in free
         if not key.endswith(TRUST)
     ]
-
-
-def versions() -> dict[str, str]:
-    libraries = {name: importlib.metadata.version(name) for name in LIBRARIES}
-    return {"lm": lm.__version__, "python": platform.python_version(), **libraries}

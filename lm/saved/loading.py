@@ -178,13 +178,16 @@ def _shapes(directory: RunDirectory) -> dict[str, list[int]]:
 
 
 def _read_params(directory: RunDirectory, record: Mapping[str, Any]) -> Tree:
-    """The model's own parameters, with any adapters merged in."""
+    if "weights" in record:
+        return read_arrays(directory.weights, record["weights"])
+    return as_used(trained_params(directory, record), record["config"])
+
+
+def as_used(params: Tree, config: Mapping[str, Any]) -> Tree:
+    """The model's own parameters, from the trainer's: with any adapters merged in."""
     from lm.tasks.frozen import merged
     from lm.tasks.lora import ADAPTERS, attached
 
-    if "weights" in record:
-        return read_arrays(directory.weights, record["weights"])
-    config, params = record["config"], trained_params(directory, record)
     if ADAPTERS in params:
         return merged(attached(params, config["lora"]["alpha"] / config["lora"]["rank"]))
     return merged(params) if config.get("freeze") else params

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import json
+import math
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +12,13 @@ import numpy as np
 from lm import storage
 from lm.saved.directory import RunDirectory
 from lm.training.manifest import CheckpointFiles
+
+FIGURES = "figures.json"
+
+
+class Score(NamedTuple):
+    value: float
+    better: str  # "lower" or "higher".
 
 
 class Spent(NamedTuple):
@@ -66,6 +76,25 @@ class Record:
         return self.rows[np.nanargmin(losses)] if np.isfinite(losses).any() else {"step": 0}
 
     @functools.cached_property
+    def scores(self) -> dict[str, Score]:
+        """Of the best checkpoint in validation, by metric. The first is the one that ranks."""
+        found = {}
+        for saved in (
+            storage.read_rows(RunDirectory(self.workdir).path / FIGURES) if self.workdir else ()
+        ):
+            if (saved.get("step"), saved.get("best_step")) == (self.step, self.best_row["step"]):
+                found = {name: Score(*pair) for name, pair in saved["scores"].items()}
+        row = {name: x for name, x in self.best_row.items() if _is_number(x)}
+        if "valid_reward" in row:  # A policy's loss ranks nothing.
+            return {"reward": Score(row["valid_reward"], "higher")} | found
+        if "valid_accuracy" in row or "valid_error" in row:
+            accuracy = row["valid_accuracy"] if "valid_accuracy" in row else 1 - row["valid_error"]
+            found.setdefault("accuracy", Score(accuracy, "higher"))
+        if "valid_loss" in row:
+            found.setdefault("valid_loss", Score(row["valid_loss"], "lower"))
+        return found
+
+    @functools.cached_property
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
@@ -104,6 +133,21 @@ def read_record(workdir: storage.PathLike) -> Record:
     has_no_steps = directory.fitted.exists() or ("weights" in saved and not rows)
     rows = rows or [{"step": 0}] * ("weights" in saved)
     return Record(*identity, rows, events, has_no_steps, workdir, saved.get("valid_overlap", 0.0))
+
+
+def write_figures(
+    workdir: storage.PathLike, step: int, figures: Mapping[str, Any], better: Mapping[str, str]
+) -> None:
+    """Keeps the closing `figures` that are metrics, so that runs can be ranked with no model."""
+    scores = {
+        k: [float(figures[k]), way] for k, way in better.items() if _is_number(figures.get(k))
+    }
+    row = {"step": step, "best_step": figures["best_step"], "scores": scores}
+    storage.write_bytes(RunDirectory(workdir).path / FIGURES, json.dumps(row).encode() + b"\n")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def overlap_caution(share: float) -> str:

@@ -23,7 +23,16 @@ from lm.training.logs import Metrics, RunLog
 from lm.training.optimizers import Optimizer
 from lm.training.options import Options
 from lm.training.processes import StopRequest
-from lm.training.protocols import Batches, FiniteBatches, Rollout, Task, Tree, better_of, metric_of
+from lm.training.protocols import (
+    Batches,
+    FiniteBatches,
+    Observer,
+    Rollout,
+    Task,
+    Tree,
+    better_of,
+    metric_of,
+)
 from lm.training.recovery import CheckpointManager, Progress, require_within
 from lm.training.sharding import by_rows, make_mesh, row_shards
 from lm.training.speed import total_peak_flops
@@ -57,6 +66,7 @@ def train(
     rollout: Rollout | None = None,
     prepare: Callable[[Tree], Tree] | None = None,
     hooks: Sequence[Callable[[Metrics], None]] = (),
+    observer: Observer | None = None,
 ) -> Outcome:
     """Trains to `options.steps`, going on from the newest good checkpoint in `workdir`.
 
@@ -77,6 +87,7 @@ def train(
         frozen one what the untrained model makes of the data. A resume finds that in a checkpoint.
       hooks: Each is called with every row of metrics, in process 0. One that has a method
         `after_step(step, metrics)` is also given each step's `Mean`s, which may not be ready yet.
+      observer: Is given the parameters at each validation, and adds numbers to its row.
     """
     if options.deterministic:
         xla.order_collectives()
@@ -105,8 +116,10 @@ def train(
                     state = state._replace(params=prepare(state.params)) if prepare else state
                 else:
                     _log.info("Resuming from step %d of %d.", progress.step, options.steps)
+                if observer and progress.step < options.last_step:
+                    observer.check(state.params)
                 attempt = _Attempt(
-                    stepper, data, valid, rollout, manager, log, sinks, stop, progress
+                    stepper, data, valid, rollout, observer, manager, log, sinks, stop, progress
                 )
                 if outcome := attempt.run(state):
                     manager.finish(progress)
@@ -139,6 +152,7 @@ class _Attempt:
     data: Batches
     valid: FiniteBatches | None
     rollout: Rollout | None
+    observer: Observer | None
     manager: CheckpointManager
     log: RunLog
     sinks: Sequence[Callable[[Metrics], None]]
@@ -175,12 +189,31 @@ class _Attempt:
         progress, manager = self.progress, self.manager
         is_retry, progress.unvalidated = bool(progress.unvalidated), row
         scores = self._validate(state)
+        row = self._observed(state, row | scores)
         progress.unvalidated = None
-        self._log_row(row | scores)
+        self._log_row(row)
         if is_retry:  # Its checkpoint lacks the scores.
             processes.on_leader(lambda: manager.checkpoints.delete([progress.step]))
         if is_retry or self._must_save or manager.is_best(progress, scores):
             manager.save(state, progress, scores)
+
+    def _observed(self, state: TrainState, row: Metrics) -> Metrics:
+        if self.observer is None:
+            return row
+        with self._saved_on_error(state):
+            added = self.observer(self.progress.step, state.params)
+            if taken := sorted(added.keys() & row.keys()):
+                raise processes.SharedError(f"The run logs its own {taken[0]}. Rename your metric.")
+        return row | dict(added)
+
+    @contextlib.contextmanager
+    def _saved_on_error(self, state: TrainState) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if jax.process_count() == 1 or isinstance(error, processes.SharedError):
+                self.manager.save_failed(state, self.progress, error)
+            raise
 
     def _advance(
         self, state: TrainState, batches: Iterator[Tree], until: int
@@ -266,12 +299,8 @@ class _Attempt:
         rollout, step = self.rollout, self.progress.step
         if hasattr(rollout, "at"):
             rollout = rollout.at(step, self.options.steps)
-        try:
+        with self._saved_on_error(state):
             batch, metrics = rollout(state.params, prompts, self.stepper.rollout_key(*place))
-        except UserError as error:
-            if jax.process_count() == 1 or isinstance(error, processes.SharedError):
-                self.manager.save_failed(state, self.progress, error)
-            raise
         metrics = dict(metrics)
         if (samples := metrics.pop("samples", None)) and place == (0,):  # Validation's first.
             self.log.keep_samples(step, samples)

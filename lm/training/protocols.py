@@ -72,6 +72,19 @@ class Rollout(Protocol):
     ) -> tuple[Tree, Mapping[str, Any]]: ...
 
 
+class Observer(Protocol):
+    """Looks at the weights, and changes nothing. All processes call it together.
+
+    The next step consumes `params`, so it must not keep them.
+    """
+
+    def check(self, params: Tree) -> None:
+        """Before the first step, refuses what would otherwise fail at a validation."""
+
+    def __call__(self, step: int, params: Tree) -> Mapping[str, float]:
+        """Numbers for a validation's row. If it raises a `UserError`, the run is saved first."""
+
+
 class Metric(NamedTuple):
     name: str
     sign: int  # -1 if higher is better, so that the signed value is always a loss.

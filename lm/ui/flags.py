@@ -141,7 +141,8 @@ def refuse_argument(argument: str, flags: FlagValues) -> NoReturn:
 
 
 def define_config(flags: FlagValues, default: str) -> None:
-    text = "A built-in config or a .py file, and perhaps a :variant. --config.KEY=VALUE sets a key."
+    text = "A built-in config or a .py file, and perhaps a :variant, or an earlier run. "
+    text += "--config.KEY=VALUE sets a key."
     define(flags, "config", default, text)
 
 

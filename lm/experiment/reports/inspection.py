@@ -10,19 +10,20 @@ from lm.config.overrides import with_settings
 from lm.config.specs import completed, from_plain, plain
 from lm.data.formats.hub import is_on_hub
 from lm.errors import UserError, require
+from lm.experiment.again import with_paths_found
 from lm.experiment.configs import base_config
 from lm.experiment.reports.studies import Run
 from lm.experiment.resuming import read_as_begun
 from lm.hub import pinned
 from lm.kinds import show_for
 from lm.problem import Setup
-from lm.problem.corpora import data_names
+from lm.problem.corpora import data_files, data_names
 from lm.problem.panels import Inspected
 from lm.readable import harmless
 from lm.saved.directory import RunDirectory
 from lm.saved.loading import open_stored
 from lm.saved.placement import as_trained
-from lm.saved.stored import Stored
+from lm.saved.stored import DATA_DEFAULTS, Stored
 from lm.ui.panels import Figures, Note, Panel, number
 
 _log = logging.getLogger(__name__)
@@ -54,6 +55,12 @@ def inspect_run(listed: Run, trust_code: bool) -> list[Panel]:
     return panels
 
 
+def quoted_files(listed: Run) -> list[storage.PathLike]:
+    """Those whose text `inspect_run` may show."""
+    data = from_plain({"data": DATA_DEFAULTS | listed.record.config["data"]})
+    return list(data_files(with_paths_found(data, RunDirectory(listed.path)).data))
+
+
 def closing_figures(run: Inspected) -> Iterator[Panel]:
     """Those that `lm train` ends with."""
     if run.data is not None:
@@ -72,6 +79,7 @@ def _note(what: str, error: Exception) -> Note:
 def open_inspected(directory: RunDirectory, trust_code: bool) -> Inspected:
     stored = open_stored(directory.path, trust_code)
     config = from_plain(completed(stored.config, plain(base_config())))
+    config = with_paths_found(config, directory)
     stored = dataclasses.replace(stored, placement=as_trained(stored.config))
     # A teacher may be far away, or hold code.
     unused = {"train.microbatches": 1, "distil.teacher": "", "data.unlabelled": ""}

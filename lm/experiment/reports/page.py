@@ -13,9 +13,8 @@ from lm import storage
 from lm.errors import require
 from lm.experiment.reports import overview
 from lm.experiment.reports.curves import AXES, measured_curves, training_curves
-from lm.experiment.reports.inspection import inspect_run
+from lm.experiment.reports.inspection import inspect_run, quoted_files
 from lm.experiment.reports.studies import COLOURS, Run, Study, best_first, find_studies
-from lm.problem.corpora import data_files
 from lm.readable import excerpt, harmless
 from lm.ui.panels import Figures, Note, Panel, counted
 
@@ -53,7 +52,7 @@ def report(
         wanted = list(_worth_a_look(study)) if models else []
         looks = [Look(run, inspect_run(run, trust_code)) for run in wanted[:left]]
         left -= len(looks)
-        quoted += [file for look in looks for file in data_files(look.run.record.config["data"])]
+        quoted += [file for look in looks for file in quoted_files(look.run)]
         sections.append(_section(study, looks) | {"unseen": wanted[len(looks) :]})
     with storage.output_file(output, ours=_OURS) as file:
         if quoted:

@@ -19,7 +19,7 @@ from lm.config import build
 from lm.config.moved import BEFORE_KEY, first_name
 from lm.config.specs import flatten
 from lm.errors import require
-from lm.experiment.configs import config_module
+from lm.experiment.configs import config_module, names_a_run
 from lm.experiment.resuming import read_as_begun
 from lm.experiment.run import read_data, train
 from lm.experiment.sweeps.checks import (
@@ -165,6 +165,8 @@ def _with_reading(recipe: Recipe, entry: Entry) -> Entry:
 
 
 def _carried(recipe: Recipe) -> Sweep:
+    if names_a_run(recipe.config):
+        return Sweep()
     plan = getattr(config_module(recipe.config), "SWEEP", Sweep())
     require(isinstance(plan, Sweep), f"SWEEP in {recipe.config} must be an lm.experiment.Sweep.")
     return plan

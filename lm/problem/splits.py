@@ -15,8 +15,12 @@ Kind = TypeVar("Kind", bound=Splits[Any])
 
 
 def split(
-    setup: Setup, given: Any, valid: Any = None, kind: type[Kind] = Splits, **more: Any
-) -> Kind:  # type: ignore[assignment]
+    setup: Setup,
+    given: Any,
+    valid: Any = None,
+    kind: type[Kind] = Splits,  # type: ignore[assignment]
+    **more: Any,
+) -> Kind:
     """A problem's data, as `data.folds` and `data.limit` ask. Without `valid`, a tenth is held out.
 
     A part is a `Corpus`, or has `hold_out`, `groups` (a text for each row, whose copies stay in one

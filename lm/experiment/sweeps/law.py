@@ -78,7 +78,7 @@ def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike) -> Fit:
     """
     from scipy import optimize
 
-    sizes, target = np.log([parameters, tokens]), np.log(losses)
+    sizes, target = np.log(np.stack([parameters, tokens])), np.log(losses)
     count, centre = len(target), sizes.mean(1)
     require(count >= FEWEST_POINTS, f"A law needs at least {FEWEST_POINTS} runs, not {count}.")
     # About the centre, a term's height hardly depends on its exponent, so the search is easy.

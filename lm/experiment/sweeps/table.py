@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -177,7 +177,7 @@ def _gathered(
 
 def _with_means(variant: VariantResult, design: Design) -> VariantResult:
     runs = variant.runs
-    means = {name: _mean(runs, name) for name in (*design.better, *BUDGETS)}
+    means: dict[str, Any] = {name: _mean(runs, name) for name in (*design.better, *BUDGETS)}
     values = _by_fold([run for run in runs if design.metric in run.figures], design)
     verdict = "stopped" if runs[0].status == "stopped" else "baseline"
     return dataclasses.replace(
@@ -203,14 +203,14 @@ def _scaling(
     variants: Sequence[VariantResult], design: Design, flops: Sequence[float]
 ) -> Scaling | None:
     assert design.rungs
-    *points, held_out = ((v.parameters, v.tokens, v.mean) for v in variants)
-    if len(finished := [point for point in points if all(point)]) < FEWEST_POINTS:
+    points = [(v.parameters, v.tokens, v.mean) for v in variants[:-1] if v.tokens]
+    if len(points) < FEWEST_POINTS:
         return None
-    fit = fit_law(*np.array(finished).T)
-    if not all(held_out):  # It is predicted all the same.
-        size = np.polyval(design.rungs.counts, int(variants[-1].settings["model.width"]))
-        held_out = size, design.rungs.budgets[-1] / 6 / size, None
-    return scaling_of(fit, design.rungs, *held_out, flops)  # type: ignore[arg-type]
+    # The held-out run is predicted even before it has finished.
+    last, rungs = variants[-1], design.rungs
+    size = last.parameters or float(np.polyval(rungs.counts, int(last.settings["model.width"])))
+    tokens = last.tokens or rungs.budgets[-1] / 6 / size
+    return scaling_of(fit_law(*np.array(points).T), rungs, size, tokens, last.mean, flops)
 
 
 def _rung(v: VariantResult, law: Law) -> list[str]:

@@ -27,7 +27,7 @@ from lm_eval.tasks import TaskManager
 from lm.data import read_records
 from lm.data.download import data_path
 from lm.harness import HarnessModel
-from lm.inference import LanguageModel, TextModel
+from lm.inference import TextModel
 from lm.text import ByteTokenizer
 
 TIMEOUT = 10.0  # Seconds for the tests of one answer.
@@ -35,7 +35,7 @@ TIMEOUT = 10.0  # Seconds for the tests of one answer.
 RAMBLING = "\nprint(1 / 0)\n"
 
 
-class Replay(LanguageModel):
+class Replay:
     """Continues each prompt with its text, byte by byte. A row's state is what is left to write."""
 
     tokenizer = ByteTokenizer()
@@ -43,9 +43,6 @@ class Replay(LanguageModel):
 
     def __init__(self, texts: dict[str, str]):
         self.texts = texts
-
-    def score(self, tokens: Any, mask: Any) -> Any:
-        raise NotImplementedError("It only generates.")
 
     def start(self, prompt: Any, mask: Any, capacity: int) -> tuple[np.ndarray, np.ndarray]:
         prompts = (self.tokenizer.decode(ids[real]) for ids, real in zip(prompt, mask, strict=True))
@@ -65,7 +62,7 @@ def read_problems() -> list[dict[str, Any]]:
 
 
 def replaying(problems: Sequence[dict[str, Any]]) -> TextModel:
-    model = Replay({p["prompt"]: p["canonical_solution"] + RAMBLING for p in problems})
+    model: Any = Replay({p["prompt"]: p["canonical_solution"] + RAMBLING for p in problems})
     return TextModel(model, model.tokenizer, parameters=0, name="the canonical solutions")
 
 

@@ -152,7 +152,7 @@ def _from_records(table: Table) -> Iterator[tuple[_Tree, list[int]]]:
 
         def column(field: str, record: Any = record) -> list[str]:
             found, names = listed(record.fields.get(field)), table.declared.get(field, ())
-            values = table.text(record, field).split() if found is None else found
+            values: list[Any] = table.text(record, field).split() if found is None else found
             return [names[x] if x in range(len(names)) else str(x) for x in values]
 
         words, heads, relations = map(column, fields[:3])

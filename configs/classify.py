@@ -3,6 +3,8 @@
 With no name it is a linear model that tunes itself or, with `--config.init=M`, that network.
 """
 
+from collections.abc import Mapping
+
 from ml_collections import ConfigDict
 
 from lm.classical.classifiers import fit_generative, fit_linear, fit_perceptron, fit_rules
@@ -26,19 +28,27 @@ VARIANTS = (*filter(None, FITTED), *NETWORKS)
 
 
 def get_config(name: str = "") -> ConfigDict:
-    require_choice("variant", name or "linear", VARIANTS)
+    return for_targets(name, Classification, Classify, FITTED, "error")
+
+
+def for_targets(
+    name: str, problem: type, task: type, fitted: Mapping[str, ConfigDict], best_by: str
+) -> ConfigDict:
+    """What `classify`, `multilabel` and `regress` share. `fitted` are not networks."""
+    if name:
+        require_choice("variant", name, [*filter(None, fitted), *NETWORKS])
     config = base_config()
     with config.unlocked():
         config.vectors = ""
-    config.problem = spec(Classification, refit=not name)
-    config.task = section(call=spec(Classify).call)
+    config.problem = spec(problem, refit=not name)
+    config.task = section(call=spec(task).call)
     config.tokenizer.update(kind="terms", lowercase=True)
     config.data.context = 256
-    config.train.update(steps=0, epochs=0.0, batch_size=32, best_by="error")
+    config.train.update(steps=0, epochs=0.0, batch_size=32, best_by=best_by)
     config.train.update(eval_every=100, checkpoint_every=500)
     config.optimizer.update(learning_rate=2e-3, warmup=0.1, weight_decay=0.1)
-    if name in FITTED:
-        config.model = section(**FITTED[name])
+    if name in fitted:
+        config.model = section(**fitted[name])
     else:
         _set_network(config, name)
     tuning = {"learning_rate": 1e-4, "weight_decay": 0.01}

@@ -52,6 +52,7 @@ def files(size):
         "valid.txt": sentences(8, 3),
         **dict.fromkeys(("another.txt", "notes.txt", "prompts.txt"), test),
         "stars.csv": ["text,label", *(f"{text},{stars(text)}" for text in train)],
+        "tags.csv": ["text,labels", *(f"{t},{label(t)};{t.split()[2]}" for t in train)],
         "new.csv": ["text", *test],
         "pairs.tsv": [f"{german(text)}\t{text}" for text in train],
         "copies.tsv": [f"{text}\t{text}" for text in test],

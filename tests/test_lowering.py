@@ -42,6 +42,8 @@ LARGE = 2**20  # Multiplications in one product.
 FILES = {
     "Classification": {"train": "reviews.csv"},
     "Contrast": {"train": "pairs.csv"},
+    "MultiLabelling": {"train": "tags.csv"},
+    "Regression": {"train": "stars.csv"},
     "Parsing": {"train": "train.conllu"},
     "Tagging": {"train": "train.conllu"},
     "Translation": {"train": "pairs.tsv"},

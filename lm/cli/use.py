@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from absl.flags import FlagValues
 
 from lm.errors import UserError, require
+from lm.experiment.comparing import (
+    TABLE_FORMATS,
+    compare,
+    comparison_table,
+    kind_to_compare,
+    load_rivals,
+)
 from lm.experiment.sweeps import is_sweep
 from lm.experiment.sweeps.scoring import score_sweep
-from lm.experiment.use import compare, load_rivals
 from lm.kinds import KINDS, show_for
-from lm.metrics import Interval
-from lm.metrics.intervals import Comparison, Ranked
 from lm.metrics.scores import figures_of
 from lm.saved.loading import load
 from lm.ui.decoding_flags import decoding_from, define_decoding
@@ -148,6 +152,9 @@ def run_chat(flags: FlagValues) -> None:
 
 def define_compare(flags: FlagValues) -> None:
     define_model_list(flags)
+    define(flags, "metric", str, "The figure that ranks. Default: by the kind of model.")
+    define(flags, "format", "text", "Of the table.", choices=["text", "json", *TABLE_FORMATS])
+    define(flags, "names", [], "What the table calls the models, with commas between.")
     define(flags, "seed", 0, "Of the bootstrap.")
     _define_by_kind("compare", flags)
 
@@ -155,50 +162,30 @@ def define_compare(flags: FlagValues) -> None:
 def run_compare(flags: FlagValues, arguments: list[str]) -> None:
     """Rank models on one text, with paired bootstrap intervals.
 
-    usage: lm compare M1 M2 ... --data=FILE [--split=file|lines] [--targets=FILE]
+    usage: lm compare M1 M2 ... --data=FILE [--metric=NAME] [--format=markdown|csv|latex]
+
+    A side may be a sweep, for its best run, or a file with another tool's predictions.
     """
-    models = load_rivals(positional(flags, arguments), flags.trust_code, **placement(flags))
-    own = _settle_flags("compare", models[0], flags)
-    settings = given(flags, ["split", "text_field", *own])
-    comparison = compare(models, flags.data, seed=flags.seed, **settings)
-    if flags.json:
+    agreed = not (flags.json and flags["format"].present and flags.format != "json")
+    require(agreed, f"Give --json or --format={flags.format}, not both.")
+    sides = load_rivals(positional(flags, arguments), flags.trust_code, **placement(flags))
+    kind = kind_to_compare(sides, given(flags, flags))
+    stand_in = SimpleNamespace(name="Each side", kind=kind)
+    own = _settle_flags("compare", next((m for m in sides if m.kind == kind), stand_in), flags)
+    settings = given(flags, ["split", "text_field", "metric", "names", *own])
+    comparison = compare(sides, flags.data, seed=flags.seed, **settings)
+    if flags.json or flags.format == "json":
         result = dataclasses.asdict(comparison)
         for row, ranked in zip(result["models"], comparison.models, strict=True):
             del row["evaluation"]
             row.update(figures_of(ranked.evaluation))
         print_json(result)
-        return
-    rows = [_row(ranked, comparison) for ranked in comparison.models]
-    print_table((list(row.values()) for row in rows), list(rows[0]))
-    print(
-        f"\nIn brackets: {comparison.confidence:.0%} intervals from a paired bootstrap over "
-        f"{comparison.units} {comparison.unit}."
-    )
-    for note in comparison.notes:
-        print_text(note)
-
-
-def _row(ranked: Ranked, comparison: Comparison) -> dict[str, Any]:
-    digits = 2 if comparison.measure in ("perplexity", "bleu") else 4
-    return {
-        **({"group": ranked.group} if comparison.models[-1].group > 1 else {}),
-        "rank": ranked.rank,
-        "model": ranked.model,
-        "parameters": ranked.parameters,
-        **{name: getattr(ranked.evaluation, name) for name in comparison.beside},
-        comparison.measure: _bracketed(ranked.value, ranked.interval, f".{digits}f"),
-        "behind the best": _bracketed(
-            ranked.difference, ranked.difference_interval, f"+.{digits}f"
-        ),
-        "verdict": ranked.verdict,
-    }
-
-
-def _bracketed(value: float | None, interval: Interval | None, form: str) -> str | None:
-    if value is None:
-        return None
-    bounds = f" [{interval.low:{form}}, {interval.high:{form}}]" if interval else ""
-    return f"{value:{form}}{bounds}"
+    elif flags.format == "text":
+        header, rows = comparison.cells()
+        print_table(rows, header)
+        print_text("\n".join(["", *comparison.captions]))
+    else:
+        print_text(comparison_table(comparison, flags.format), end="")
 
 
 def _define_by_kind(command: str, flags: FlagValues) -> None:

@@ -28,6 +28,7 @@ BEFORE_KEY: dict[str, dict[str, Any]] = {
         "hub_tokens": 0,
     },
     "lm.classical.classifiers.fit_linear": {"rivals": 0},
+    "lm.kinds.classifier.Classification": {"balance": False},
     "lm.kinds.language_model.LanguageModelling": {"join": False, "too_long": "drop"},
     "lm.kinds.sentence_encoder.Contrast": {"too_long": "cut"},
     "lm.kinds.translator.Translation": {"too_long": "drop"},

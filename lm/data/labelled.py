@@ -7,7 +7,7 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from lm.text.tokenizer import TwoTexts
 
 _ENOUGH_HELD_OUT = 200
 _MOST_LONE_LABELS = 100
+
+Rows = TypeVar("Rows", bound="Labelled")
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +57,15 @@ class Labelled:
     def classes(self) -> list[str]:
         return in_order(self.labels)
 
+    @property
+    def fields(self) -> Fields:
+        return Fields(self.text_field, self.label_field)
+
+    @property
+    def strata(self) -> "Labelled":
+        """With the classes that a split deals out evenly."""
+        return self
+
     @functools.cached_property
     def digest(self) -> str:
         parts = (part.encode() for part in (*self.labels, *self.texts))
@@ -65,7 +76,7 @@ class Labelled:
         index = {label: i for i, label in enumerate(classes)}
         return np.array([index.get(label, -1) for label in self.labels], np.int32)
 
-    def select(self, rows: Sequence[int] | np.ndarray) -> "Labelled":
+    def select(self, rows: Sequence[int] | np.ndarray) -> Self:
         texts, labels = ([part[row] for row in rows] for part in (self.texts, self.labels))
         return dataclasses.replace(self, texts=texts, labels=labels)
 
@@ -79,10 +90,10 @@ class Labelled:
         Each class is dealt out evenly, and copies of a text stay together. The only text of its
         class is in no fold, -1, so that it is always trained on.
         """
-        spelt = one_spelling(self.texts, group_copies)
-        pairs = sorted(set(zip(spelt, self.labels, strict=True)))
+        spelt, strata = one_spelling(self.texts, group_copies), self.strata
+        pairs = sorted(set(zip(spelt, strata.labels, strict=True)))
         owners = dict(pairs)
-        members: dict[str, list[str]] = {label: [] for label in self.classes}
+        members: dict[str, list[str]] = {label: [] for label in strata.classes}
         for text in sorted(owners, key=lambda text: zlib.crc32(text.encode())):
             members[owners[text]].append(text)
         needed = {text for text, label in pairs if len(members[label]) < 2}
@@ -103,11 +114,11 @@ class Labelled:
     def overlap(self, train: "Labelled") -> float:
         return share_of_copies(train.texts, self.texts)
 
-    def trials(self, valid: "Labelled") -> list[tuple["Labelled", "Labelled"]]:
-        """Pairs to fit and to test on: these and `valid`, and if both are few, five folds too."""
+    def trials(self, valid: "Labelled", more: bool = False) -> list[tuple["Labelled", "Labelled"]]:
+        """Pairs to fit and test on: these and `valid`, and if those are few or `more`, 5 folds."""
         # Each row has a score for every class, so with many classes fewer rows say enough.
         enough = _ENOUGH_HELD_OUT if len(self.classes) < 100 else _ENOUGH_HELD_OUT // 4
-        if len(valid) >= enough or len(self) >= 10 * enough:
+        if not more and (len(valid) >= enough or len(self) >= 10 * enough):
             return [(self, valid)]
         folds = self.folds(5)
         return [(self, valid), *(self._split(folds == fold) for fold in range(folds.max() + 1))]
@@ -187,21 +198,29 @@ def read_labelled(
             labels = unify(labels, known, name, numbered=True, merge=True)
         else:
             labels = settle(labels, [row.line for row in rows], known, name, relabel, numbered)
+    return labelled_rows(Labelled, rows, [label or None for label in labels], name)
+
+
+def labelled_rows(kind: type[Rows], rows: list[Example], labels: list[Any], name: str) -> Rows:
+    """Those whose label is not None. The others are counted and reported."""
     require(
         len({isinstance(row.text, TwoTexts) for row in rows}) == 1,
         f"Only some files of {name} hold pairs of texts. Give one sort, or set text_field.",
     )
-    whole = Labelled([row.text for row in rows], labels, name, *rows[0].found)
-    kept = [index for index, label in enumerate(whole.labels) if label]
+    require(
+        len(rows) == len(labels),
+        f"{name}: there are {len(rows):,} texts and {len(labels):,} labels. Give one for each.",
+    )
+    kept = [index for index, label in enumerate(labels) if label is not None]
     require(kept, f"No row of {name} has a label. Fill them in, or set label_field.")
     if unlabelled := len(rows) - len(kept):
-        line = rows[whole.labels.index("")].line
+        line = next(row.line for row, label in zip(rows, labels, strict=True) if label is None)
         _log.warning(
             "Left out %d of the %d rows of %s, which have no label. The first is on line %d.",
             *(unlabelled, len(rows), name, line),
         )
-    first_line = rows[kept[0]].line
-    return dataclasses.replace(whole.select(kept), first_line=first_line, unlabelled=unlabelled)
+    texts, own = [rows[index].text for index in kept], [labels[index] for index in kept]
+    return kind(texts, own, name, *rows[0].found, rows[kept[0]].line, unlabelled)
 
 
 def read_unlabelled(source: Source, text_field: str = "", usual: str = "") -> list[Example]:

@@ -34,6 +34,13 @@ def clean_label(value: str | float | None) -> str:
     return whole[1] if whole and not _THOUSANDS.fullmatch(text) else text
 
 
+def is_missing(label: str) -> bool:
+    """Whether it says, among numbers, that there is none."""
+    return not label or any(
+        x.fullmatch(label) for x in (_MISSING, _SPREADSHEET_ERROR, _PERHAPS_MISSING)
+    )
+
+
 def in_order(labels: Iterable[str]) -> list[str]:
     """Each once: numbers by their value, and then the others."""
     return sorted(set(labels), key=lambda x: (float(x) if _NUMBER.fullmatch(x) else math.inf, x))
@@ -117,7 +124,7 @@ def _doubts(
     fractions = [x for x in new if _REAL.fullmatch(x) and not re.fullmatch(r"[-+]?\d+", x)]
     if is_real and fractions and len(new) > min(_MOST_FRACTIONS, max(sum(counts.values()) / 2, 4)):
         cause = f"the labels are {len(counts):,} real numbers, such as {fractions[0]}, not classes"
-        yield fractions[0], cause, f"Put them in ranges, or check label_field. {exact}"
+        yield fractions[0], cause, f"Use --config=regress, or check label_field. {exact}"
     are_numbers = ({bool(_NUMBER.fullmatch(label)) for label in side} for side in (counts, known))
     if sorted(map(tuple, are_numbers)) == [(False,), (True,)]:
         theirs, ours = in_order(counts)[:10], known[:10]
@@ -126,7 +133,7 @@ def _doubts(
         yield theirs[0], cause, f"Say which is which, with --relabel={guess}."
     for label in _with_several(new, [*counts, *known]):
         cause = f"{label[:80]!r} holds several labels, and a classifier gives one"
-        yield label, cause, f"Keep one, or train a classifier for each. {exact}"
+        yield label, cause, f"Keep one, or use --config=multilabel. {exact}"
     for label in filter(_PERHAPS_MISSING.fullmatch, new):
         others = [other for other in [*counts, *known] if other != label]
         is_code = label == "NA" and all(re.fullmatch("[A-Z]{2}", other) for other in others)

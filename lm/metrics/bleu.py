@@ -1,4 +1,4 @@
-"""BLEU and chrF as sacreBLEU gives them, and the paired bootstrap on BLEU."""
+"""BLEU and chrF as sacreBLEU gives them, and the paired bootstrap on them."""
 
 import dataclasses
 import re
@@ -58,6 +58,21 @@ def bleu_per_sentence(
         return np.array([score.score for score in scores])
 
     values = np.array(list(map(counts, hypotheses, references)))
+    return PerExample(values, of_sums, digest, "sentences", resamples=2000, grouped=False)
+
+
+def chrf_per_sentence(
+    hypotheses: Sequence[str], references: Sequence[str], digest: str = ""
+) -> PerExample:
+    """As `bleu_per_sentence`. These are the methods that sacreBLEU's own bootstrap calls."""
+    import sacrebleu
+
+    chrf = sacrebleu.CHRF()
+
+    def of_sums(sums: np.ndarray) -> np.ndarray:
+        return np.array([chrf._compute_score_from_stats(s).score for s in sums.tolist()])
+
+    values = np.array(chrf._extract_corpus_statistics(hypotheses, [references]))
     return PerExample(values, of_sums, digest, "sentences", resamples=2000, grouped=False)
 
 

@@ -109,6 +109,12 @@ def calibrated(scores: np.ndarray, targets: np.ndarray) -> Calibrated:
     return Calibrated(float(spread * np.exp(best.x)), float(best.fun))
 
 
+def calibrated_marks(scores: np.ndarray, truth: np.ndarray) -> Calibrated:
+    """`calibrated`, for labels that each apply or do not: `[N, K]` twice."""
+    both = np.stack([np.zeros(scores.size), scores.ravel()], 1)
+    return calibrated(both, truth.ravel().astype(int))
+
+
 def _derivatives(predictions: Predictions, inverse: float) -> tuple[float, float]:
     """The first and second of the summed loss, with respect to 1 / temperature."""
     slope = curvature = 0.0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm.errors import require
+from lm.readable import as_html
 
 CONFIDENCE = 0.95
 FEWEST_UNITS = 5
@@ -50,6 +51,15 @@ def bootstrap_interval(resampled: np.ndarray, units: int, confidence: float = 0.
     return Interval(*np.quantile(resampled, [tail, 1 - tail]).tolist())
 
 
+def bootstrap_p_value(differences: np.ndarray, units: int) -> float:
+    """One less the confidence at which the `bootstrap_interval` of `[R]` differences reaches 0."""
+    from scipy import special
+
+    beyond = min(np.count_nonzero(differences <= 0), np.count_nonzero(differences >= 0))
+    tail = min((beyond + 1) / (len(differences) + 1), 0.5)
+    return float(2 * special.stdtr(units - 1, special.ndtri(tail) * math.sqrt(1 - 1 / units)))
+
+
 def paired_interval(
     baseline: Sequence[float], other: Sequence[float], confidence: float = 0.95, least: float = 0.0
 ) -> Interval:
@@ -80,7 +90,8 @@ class Ranked:
     difference_interval: Interval | None  # Paired.
     verdict: str  # "best", "worse", "cannot tell" or "not comparable".
     evaluation: Any  # As `lm.evaluate` gives for its kind.
-    parameters: int
+    parameters: int | None  # None for a file of predictions.
+    p_value: float | None = None  # Two-sided, of the difference.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +104,43 @@ class Comparison:
     models: tuple[Ranked, ...]  # By group, then best first.
     notes: tuple[str, ...]  # What a reader must know before quoting the figures.
     beside: tuple[str, ...] = ()  # The other figures that a table of it shows.
+
+    def cells(self) -> tuple[list[str], list[list[str]]]:
+        """A table's header and rows."""
+        rows = list(map(self._row, self.models))
+        return list(rows[0]), [list(row.values()) for row in rows]
+
+    @property
+    def captions(self) -> list[str]:
+        how = f"{self.confidence:.0%} intervals from a paired bootstrap over {self.units}"
+        return [f"In brackets: {how} {self.unit}.", *self.notes]
+
+    def _repr_html_(self) -> str:
+        return as_html([self.cells(), *self.captions])
+
+    def _row(self, ranked: Ranked) -> dict[str, str]:
+        form = ".2f" if self.measure in ("perplexity", "bleu", "chrf") else ".4f"
+        form = ".3g" if 0 < abs(self.models[0].value) < 1e-3 else form
+        p = ranked.p_value
+        return {
+            **({"group": str(ranked.group)} if self.models[-1].group > 1 else {}),
+            "rank": _figure(ranked.rank),
+            "model": ranked.model,
+            "parameters": _figure(ranked.parameters),
+            **{name: _figure(getattr(ranked.evaluation, name)) for name in self.beside},
+            self.measure: _figure(ranked.value, form, ranked.interval),
+            "behind the best": _figure(ranked.difference, f"+{form}", ranked.difference_interval),
+            "p": "<0.001" if p is not None and p < 0.001 else _figure(p, ".3f"),
+            "verdict": ranked.verdict,
+        }
+
+
+def _figure(value: float | None, form: str = "", interval: Interval | None = None) -> str:
+    if value is None or math.isnan(value):
+        return "-"
+    form = form or ("," if isinstance(value, int) else ",.4f")
+    bounds = f" [{interval.low:{form}}, {interval.high:{form}}]" if interval else ""
+    return f"{value:{form}}{bounds}"
 
 
 def rank(
@@ -107,7 +155,7 @@ def rank(
     """One group, best first, by a `measure` of their `evaluations` that was resampled, `[M, R]`."""
     sign = 1 if better == "lower" else -1
     values = [getattr(each, measure) for each in evaluations]
-    order = sorted(range(len(values)), key=lambda index: sign * values[index])
+    order = sorted(range(len(values)), key=lambda i: (math.isnan(values[i]), sign * values[i]))
     best, ordered = order[0], [values[index] for index in order]
     with np.errstate(invalid="ignore"):  # An infinite loss gets no interval.
         gaps = resampled - resampled[best]
@@ -135,6 +183,7 @@ def rank(
             verdict=verdict,
             evaluation=evaluations[index],
             parameters=models[index].parameters,
+            p_value=bootstrap_p_value(gaps[index], units) if paired else None,
         )
 
     return tuple(map(ranked, order))

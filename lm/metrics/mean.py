@@ -7,13 +7,16 @@ import numpy as np
 
 
 class Mean(NamedTuple):
-    """Sum the parts over microbatches, devices and hosts, and divide once at the end."""
+    """Sum the parts over microbatches, devices and hosts, and divide once at the end.
+
+    In validation, a subclass with a `value` of its own may have an array for its total.
+    """
 
     total: Any
     weight: Any
 
     def plus(self, other: "Mean") -> "Mean":
-        return Mean(self.total + other.total, self.weight + other.weight)
+        return type(self)(self.total + other.total, self.weight + other.weight)
 
     @property
     def value(self) -> float:

@@ -25,7 +25,7 @@ def _pearson(sums: np.ndarray) -> np.ndarray:
 class PerExample:
     """A metric as a function of sums over examples, as accuracy, F1, BLEU and perplexity are."""
 
-    values: np.ndarray  # [N, K]
+    values: Any  # [N, K], dense or one of SciPy's sparse arrays.
     of_sums: Callable[[np.ndarray], np.ndarray] = ratio  # [R, K] -> [R]
     digest: str = ""  # Of the examples. Only equal ones are compared.
     unit: str = "examples"
@@ -44,16 +44,26 @@ class PerExample:
         return cls(np.stack([x, y, x * x, y * y, x * y, np.ones_like(x)], 1), _pearson, **fields)
 
     @property
+    def size(self) -> int:
+        return int(self.values.shape[0])
+
+    @property
+    def value(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(self.of_sums(self.values.sum(0)[None])[0])
+
+    @property
     def units(self) -> int:
-        return min(len(self.values), MOST_UNITS) if self.grouped else len(self.values)
+        return min(self.size, MOST_UNITS) if self.grouped else self.size
 
     def resample(self, seed: int = 0) -> np.ndarray:
         """`[R]`: the metric on examples drawn with replacement. One seed gives paired draws."""
         sums = self.values
         if self.grouped:
-            sums = np.zeros((self.units, self.values.shape[1]))
-            groups = np.random.default_rng(seed).permutation(len(self.values)) % MOST_UNITS
-            np.add.at(sums, groups, self.values)
+            from scipy import sparse
+
+            groups = np.random.default_rng(seed).permutation(self.size) % MOST_UNITS
+            sums = sparse.csr_array((np.ones(self.size), (groups, np.arange(self.size)))) @ sums
         with np.errstate(all="ignore"):  # What is not finite gets no interval.
             return self.of_sums(bootstrap_draws(self.units, self.resamples, seed) @ sums)
 
@@ -70,6 +80,13 @@ class Scores:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
+
+
+class Figures(Scores):
+    """Scores with any names."""
+
+    def __init__(self, **figures: Any):
+        vars(self).update(figures)
 
 
 class Averages(Scores):

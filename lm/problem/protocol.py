@@ -60,6 +60,7 @@ class Setup:
     vectors: str
     distil: FrozenConfigDict
     context_is_set: bool = True  # By the user or an earlier start, so that data cannot raise it.
+    best_by_is_set: bool = True  # Likewise.
     lora_scale: float = 0.0  # What `lm.tasks.lora.attached` takes, or 0 with no adapters.
     steps: int = 0  # 0 if the run's length follows from its data.
 
@@ -76,6 +77,7 @@ class Setup:
             config.get("vectors", ""),
             FrozenConfigDict(config.distil),
             "context" in given_keys(config.data),
+            "best_by" in given_keys(config.train),
             config.lora.alpha / config.lora.rank if config.lora.rank else 0.0,
             config.train.steps,
         )

@@ -2,8 +2,9 @@
 
 Each kind's `show.py` has this form: `compare`, `PANELS`, `LOSS_PER_TOKEN`, and for each command
 that it serves (eval, predict, score, generate) a `define_COMMAND` and a `run_COMMAND`.
-`define_compare` gives the flags that are passed on to `compare`. It may have `own_data(model)`,
-which makes data for `lm quantize` to measure on if it is given none.
+`define_compare` gives the flags that are passed on to `compare`. It may have
+`hosts(sides, settings)`, which says whether that takes these sides though they are not all of the
+kind, and `own_data(model)`, which makes data for `lm quantize` to measure on if it is given none.
 """
 
 import inspect
@@ -14,7 +15,7 @@ import numpy as np
 from absl.flags import FlagValues
 
 from lm.data.formats.texts import Example, Fields, read_examples
-from lm.errors import require
+from lm.errors import require, require_choice
 from lm.metrics.intervals import CONFIDENCE, Comparison, rank
 from lm.metrics.scores import figures_of
 from lm.problem.panels import Inspected, attention
@@ -81,31 +82,43 @@ def require_settings(function: Callable[..., Any], model: Model, names: Iterable
         require(allowed, f"{name} does not apply to {model.name}. Leave it out.")
 
 
-def compare(models: Sequence[Model], data: Any, seed: int = 0, **settings: Any) -> Comparison:
-    """Ranks them by their first metric, with a paired bootstrap over the examples."""
+def compare(
+    models: Sequence[Model], data: Any, seed: int = 0, metric: str | None = None, **settings: Any
+) -> Comparison:
+    """Ranks them by a metric, with a paired bootstrap over the examples."""
+    if metric:  # Scoring may be slow.
+        require_choice("metric", metric, models[0].metrics)
     scores = [evaluate(model, data, **settings) for model in models]
-    return ranked_by(models[0].metrics, models, scores, data, seed)
+    return ranked_by(models[0].metrics, models, scores, data, seed, metric)
 
 
 def ranked_by(
-    metrics: Mapping[str, str], models: Sequence[Model], scores: Sequence[Any], data: Any, seed: int
+    metrics: Mapping[str, str],
+    models: Sequence[Any],
+    scores: Sequence[Any],
+    data: Any,
+    seed: int,
+    metric: str | None = None,
 ) -> Comparison:
-    """By the first of `metrics` that their `scores` on `data` have."""
+    """By `metric`, or else by the first of `metrics` that their `scores` on `data` have."""
     require(
         all(getattr(each, "per_example", None) for each in scores),
         f"{models[0].name} gives no values for each example, so there can be no interval. Make its "
         "`evaluate` return an lm.metrics.Averages.",
     )
-    metric, *others = (name for name in metrics if name in figures_of(scores[0]))
+    known = [name for name in metrics if getattr(scores[0], name, None) is not None]
+    require_choice("metric", metric := metric or known[0], known)
+    others = [name for name in known if name != metric]
     found = [each.per_example.get(metric) for each in scores]
+    require(any(found), f"{models[0].name} gives no {metric} for each example. Choose another.")
     require(
-        len({values and (values.digest, len(values.values)) for values in found}) == 1,
+        len({values and (values.digest, values.size) for values in found}) == 1,
         f"The models are not scored on the same examples of {data}, so their figures do not "
         "compare. They may read different fields (set text_field and label_field), or have "
         "different vocabularies.",
     )
     first, resampled = found[0], np.stack([values.resample(seed) for values in found])
     ranked = rank(models, scores, metric, metrics[metric], resampled, first.units)
-    size = len(first.values)
+    size = first.size
     unit = first.unit if first.units == size else f"groups of the {size:,} {first.unit}"
     return Comparison(metric, "lines", CONFIDENCE, first.units, unit, ranked, (), tuple(others))

@@ -72,7 +72,7 @@ def _limited(part: Any, limit: int, seed: int) -> Any:
         return part.sample(limit, seed)
     turns = np.random.default_rng(seed).permutation(size)
     if isinstance(part, Labelled):
-        classes = part.targets(part.classes)
+        classes = part.strata.targets(part.strata.classes)
         sizes = np.bincount(classes)
         require(
             limit >= len(sizes),

@@ -67,6 +67,7 @@ def taught_by(setup: Setup, plan: Plan, teacher: Stored) -> Plan:
 def soft_labels(teacher: Any, texts: Sequence[str], labels: Sequence[str]) -> np.ndarray:
     """The teacher's log-probabilities, `[N, K]`. It may be a classifier of any kind."""
     require_kind(teacher, ["classifier"])
+    require(hasattr(teacher, "logprobs"), f"The teacher, {teacher.name}, must give one label.")
     theirs = unify(teacher.labels, labels, teacher.name)
     require(
         sorted(theirs) == sorted(labels),

@@ -8,7 +8,7 @@ from lm.config import spec
 from lm.config.names import resolve
 from lm.config.specs import plain
 from lm.data.batches.texts import Prompts
-from lm.errors import require
+from lm.errors import require, warn_once
 from lm.pretrained import Pretrained, read_pretrained, write_pretrained
 from lm.pretrained.family import Task
 from lm.pretrained.gguf import write_gguf
@@ -119,4 +119,11 @@ def _task(stored: Stored, reader: str) -> Task:
         f"{stored.name} cannot be written for {reader}, which has no place for its {kind}. "
         "To move or share it as it is, copy its directory, which is self-contained.",
     )
+    require(
+        "gives" not in stored.facts,
+        f"{stored.name} gives {stored.facts.get('gives')}, and {reader} would take its outputs for "
+        "a classifier's. To move or share it, copy its directory, which is self-contained.",
+    )
+    if stored.facts.get("tuned", {}).get("shift"):
+        warn_once(f"{reader} will take the likeliest label, without the rare classes' thresholds.")
     return _TASKS[kind, labelled]

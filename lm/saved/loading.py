@@ -163,10 +163,19 @@ def _open_run(directory: RunDirectory, trust_code: bool) -> Stored:
     record = directory.read(trust_code)
     fitted = directory.fitted if directory.fitted.exists() else None
     read_params = None if fitted else functools.partial(_read_params, directory, record)
-    contents = record["config"], directory.tokenizer(), record["facts"], read_params
+    contents = record["config"], directory.tokenizer(), _facts(directory, record), read_params
     if not fitted:
         require_sizes(directory.name, record["config"]["model"], _shapes(directory))
     return Stored(directory.name, *contents, fitted)
+
+
+def _facts(directory: RunDirectory, record: Mapping[str, Any]) -> dict[str, Any]:
+    """With what validation chose for the checkpoint that loads."""
+    facts, files = dict(record["facts"]), CheckpointFiles(directory.path)
+    if "tuned" in facts and (step := directory.checkpoint or files.best()):
+        with contextlib.suppress(Damaged):  # Reading its weights will say so.
+            facts["tuned"] = facts["tuned"] | files.manifest(step).get("tuned", {})
+    return facts
 
 
 def _shapes(directory: RunDirectory) -> dict[str, list[int]]:

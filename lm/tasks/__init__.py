@@ -4,7 +4,7 @@ from lm.layers.losses import forward, with_layer_losses
 from lm.tasks.contrast import InBatchNegatives
 from lm.tasks.distil import Distil
 from lm.tasks.grpo import GRPO
-from lm.tasks.labels import Classify, Tag
+from lm.tasks.labels import Classify, MarkLabels, Regress, Tag
 from lm.tasks.lora import LoRA
 from lm.tasks.masked_lm import MaskedTokens
 from lm.tasks.next_token import BothWays, NextToken, Translate
@@ -23,9 +23,11 @@ __all__ = [
     "ExtractSpan",
     "InBatchNegatives",
     "LoRA",
+    "MarkLabels",
     "MaskedTokens",
     "NextToken",
     "Parse",
+    "Regress",
     "Tag",
     "Translate",
     "Word2Vec",

@@ -277,8 +277,9 @@ class _Attempt:
         for cursor, prompts in zip(cursors, self._feed(valid, cursors, 0), strict=True):
             batch, rolled = self._roll_out(state, prompts, cursor)
             metrics, carry = self.stepper.validate(state.params, carry, batch)
-            for name, (total, weight) in (rolled | jax.device_get(metrics)).items():
-                totals[name] = totals.get(name, Mean(0, 0)).plus(Mean(float(total), float(weight)))
+            for name, mean in (rolled | jax.device_get(metrics)).items():
+                mean = jax.tree.map(np.float64, mean)
+                totals[name] = totals[name].plus(mean) if name in totals else mean
         if totals:
             best_by = metric_of(self.stepper.task, self.options.best_by)
             require_choice("train.best_by", best_by.name, totals)

@@ -18,6 +18,9 @@ class Task(Protocol):
     It may have an attribute `better`, such as `{"reward": "higher"}`, which says whether "lower"
     or "higher" is better for a metric. The first is the one that recovery watches, and by default
     `best_by`. Without it that is `loss`, and lower is better for all.
+
+    A metric `tuned_NAME` of validation, such as a threshold, is kept with that step's checkpoint.
+    If the run has a fact `tuned`, it loads as `facts["tuned"][NAME]`.
     """
 
     def init(self, key: Array, batch: Tree) -> tuple[Tree, Tree]:

@@ -29,6 +29,8 @@ _SMOOTHING = 0.05
 _SETTLING_STEPS = 20  # The gradient norm moves fast at first, and is not judged until then.
 _CALM_STEPS = 100  # Getting this far past a spike counts as having got over it.
 
+_TUNED = "valid_tuned_"
+
 _log = logging.getLogger(__name__)
 
 
@@ -266,6 +268,7 @@ class CheckpointManager:
         self._run_log.sync()  # A checkpoint must never be ahead of the metrics.
         loss = self._criterion(progress, scores)
         self._best_loss = min(self._best_loss, loss)
+        tuned = {name.removeprefix(_TUNED): x for name, x in scores.items() if _TUNED in name}
         self.checkpoints.save(
             progress.step,
             state,
@@ -273,6 +276,7 @@ class CheckpointManager:
             self._frozen,
             valid_loss=_finite(loss),
             progress=progress.to_json(),
+            **({"tuned": tuned} if tuned else {}),
         )
 
     def save_failed(self, state: TrainState, progress: Progress, error: Exception) -> None:

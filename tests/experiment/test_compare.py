@@ -8,7 +8,7 @@ from toy_models import constant, counted
 
 from lm.data import Corpus
 from lm.errors import UserError
-from lm.experiment.use import compare
+from lm.experiment.comparing import compare
 from lm.inference import TextModel, evaluate
 from lm.kinds.language_model.compare import information_lost, unit_sizes
 from lm.metrics import resample_ratios

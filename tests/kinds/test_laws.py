@@ -21,6 +21,7 @@ from support import ROOT, call_lm
 ORDINAL = str(ROOT / "examples" / "ordinal.py")
 SHORT = {"train.steps": 8, "train.batch_size": 4, "train.log_every": 1, "train.eval_batches": 1}
 SMALL = SHORT | {"data.context": 16, "model.width": 8, "model.layers": 1, "optimizer.name": "sgd"}
+BAG = SMALL | {"model.layers": 0}
 WORDS = {"data.train": "book.txt", "data.split": "lines", "tokenizer.kind": "words"}
 PREFERENCES = {"data.train": "preferences.jsonl", "tokenizer.kind": "words"}
 LSTM = {"model.mixer.mixer.hidden": 4, "model.character_width": 4}
@@ -47,6 +48,10 @@ CASES = {
     "LanguageModelling": Case("text", SMALL | WORDS, "book.txt"),
     "TwoWayModelling": Case("elmo", SMALL | WORDS, "book.txt"),
     "Classification": Case("classify:cnn", SMALL | {"data.train": "reviews.csv"}, "test.csv"),
+    "MultiLabelling": Case("multilabel:cbow", BAG | {"data.train": "tags.csv"}, "tags.csv"),
+    "Regression": Case("regress:cbow", BAG | {"data.train": "stars.csv"}, "stars.csv"),
+    "linear_labels": Case("multilabel", {"data.train": "tags.csv"}, "tags.csv"),
+    "ridge": Case("regress", {"data.train": "stars.csv"}, "stars.csv"),
     "Tagging": Case("tag", SMALL | LSTM | {"data.train": "train.conllu"}, "test.conllu"),
     "Parsing": Case(
         "parse",

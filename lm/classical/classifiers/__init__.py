@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lm.classical.classifiers.generative import Generative, fit_generative
 from lm.classical.classifiers.linear import Linear, fit_linear, fit_perceptron
 from lm.classical.classifiers.rules import Rules, fit_rules
+from lm.classical.classifiers.targets import fit_multilabel, fit_ridge
 
 __all__ = [
     "Generative",
@@ -17,7 +18,9 @@ __all__ = [
     "Rules",
     "fit_generative",
     "fit_linear",
+    "fit_multilabel",
     "fit_perceptron",
+    "fit_ridge",
     "fit_rules",
 ]
 
@@ -31,6 +34,8 @@ class Family(NamedTuple):
 FAMILIES = (
     Family(Linear, fit_linear),
     Family(Linear, fit_perceptron, ("seed",)),
+    Family(Linear, fit_multilabel),
+    Family(Linear, fit_ridge),
     Family(Generative, fit_generative, ("tokenizer",)),
     Family(Rules, fit_rules),
 )

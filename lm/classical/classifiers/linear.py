@@ -174,7 +174,6 @@ def fit_linear(
         the n-grams of its own examples. 0: all. -1: 24 if the labels are many, or else all.
     """
     require_choice("loss", loss, LOSSES)
-    require(0 <= cost < math.inf, f"model.cost must be 0 or more, not {cost}.")
     require(0 <= bayes < math.inf or bayes == -1, f"model.bayes must be 0 or more, not {bayes}.")
     require(0 <= balance <= 1, f"model.balance must be from 0 to 1, not {balance}.")
     require(max_steps >= 1, f"model.max_steps must be at least 1, not {max_steps}.")
@@ -197,14 +196,34 @@ def fit_linear(
         targets = data.targets(labels)
         sizes = np.bincount(targets).astype(np.float32)
         counted = np.maximum(sizes.mean() / 2 / sizes, 1)[targets, None] ** balance
-        solver: _Fitter | RivalsFitter
+        solver: Fitter | RivalsFitter
         if rivals:
             binary = binary_logistic if loss == "logistic" else LOSSES[loss]
             solver = RivalsFitter(x, targets, counted, binary, max_steps, rivals)
         else:
-            solver = _Fitter(x, targets, counted, LOSSES[loss], max_steps, bayes)
+            truth = np.eye(targets.max() + 1, dtype=np.float32)[targets]
+            solver = Fitter(x, truth, counted, LOSSES[loss], max_steps, bayes)
         return lambda cost: Linear(labels, features, solver.fit(cost), chosen)
 
+    def loss_of(scores: np.ndarray, targets: np.ndarray) -> float:
+        """After calibration, which is far less noisy than the accuracy."""
+        return calibrated(scores, targets).loss
+
+    # A sample's high costs converge slowly.
+    return tuned(fitter, train, valid, cost, chosen, loss_of, 3 if rivals else len(COSTS))
+
+
+def tuned(
+    fitter: Callable[[Labelled], Callable[[float], Linear]],
+    train: Labelled,
+    valid: Labelled | None,
+    cost: float,
+    chosen: dict[str, float],
+    loss_of: Callable[[np.ndarray, np.ndarray], float],
+    tries: int = len(COSTS),
+) -> Linear:
+    """The model at `cost` or, if that is 0, at the best by `loss_of`, which joins `chosen`."""
+    require(0 <= cost < math.inf, f"model.cost must be 0 or more, not {cost}.")
     fit = fitter(train)
     if cost:
         return fit(cost)
@@ -213,26 +232,25 @@ def fit_linear(
     trials = [(fit if part is train else fitter(part), held) for part, held in train.trials(valid)]
     # With few examples a low cost leaves all to the bias, and too few are held out to show that.
     # With many labels the loss is flat at low costs, which would end the search too soon.
-    least = min(max(100 / len(train), len(labels) / 200), 0.5)
-    costs = COSTS[least <= COSTS][: 3 if rivals else None]  # A sample's high costs converge slowly.
-    chosen["cost"] = cost = _best_cost(trials, costs.tolist())
+    least = min(max(100 / len(train), len(train.classes) / 200), 0.5)
+    costs = COSTS[least <= COSTS][:tries]
+    chosen["cost"] = cost = _best_cost(trials, costs.tolist(), loss_of)
     _log.info("The held-out rows choose model.cost=%g.", cost)
     return fit(cost)
 
 
-class _Fitter:
+class Fitter:
     """Fits a weight for every n-gram and label at any cost, starting from the last solution."""
 
     def __init__(
         self,
         x: Matrix,
-        targets: np.ndarray,
+        truth: np.ndarray,
         example_weights: np.ndarray,
         loss: LossFunction,
         max_steps: int,
         bayes: float,
     ):
-        truth = np.eye(targets.max() + 1, dtype=np.float32)[targets]
         self._problem, self._example_weights = (x, truth, loss), example_weights
         self._variances, self._max_steps = _variances(x, truth, bayes), max_steps
         self._weights = np.zeros_like(self._variances)
@@ -244,9 +262,10 @@ class _Fitter:
 
 
 def _best_cost(
-    trials: Sequence[tuple[Callable[[float], Linear], Labelled]], costs: Sequence[float]
+    trials: Sequence[tuple[Callable[[float], Linear], Labelled]],
+    costs: Sequence[float],
+    loss_of: Callable[[np.ndarray, np.ndarray], float],
 ) -> float:
-    """By the loss after calibration, which is far less noisy than the accuracy."""
     best, least, vectors = costs[0], math.inf, list[Matrix]()
     for cost in costs:
         models = [(fit(cost), held) for fit, held in trials]
@@ -255,7 +274,7 @@ def _best_cost(
             scores_of(x, model.weights) for x, (model, _) in zip(vectors, models, strict=True)
         ]
         targets = [held.targets(model.labels) for model, held in models]
-        loss = calibrated(np.concatenate(scores), np.concatenate(targets)).loss
+        loss = loss_of(np.concatenate(scores), np.concatenate(targets))
         if loss > (1 - MIN_IMPROVEMENT) * least:
             break
         best, least = cost, loss
@@ -268,6 +287,8 @@ def _variances(x: Matrix, truth: np.ndarray, bayes: float) -> np.ndarray:
         return np.ones((x.shape[1] + 1, truth.shape[1]), np.float32)
     inside = x.presence().transposed_times(truth)
     totals = inside.sum(1, keepdims=True)
+    if (truth.sum(1) != 1).any():  # A row has several labels, or none.
+        totals = x.presence().transposed_times(np.ones_like(truth[:, :1]))
     own, others = inside + PSEUDOCOUNT, totals - inside + PSEUDOCOUNT
     ratios = np.log(own / own.sum(0)) - np.log(others / others.sum(0))
     variances = (1 + bayes * np.abs(ratios)) ** 2

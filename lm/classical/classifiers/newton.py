@@ -52,6 +52,10 @@ def binary_logistic(scores: np.ndarray, truth: np.ndarray) -> Loss:
     return Loss(np.logaddexp(0, scores) - truth * scores, p - truth, lambda d: p * (1 - p) * d)
 
 
+def squared_error(scores: np.ndarray, truth: np.ndarray) -> Loss:
+    return Loss((scores - truth) ** 2 / 2, scores - truth, lambda d: d)
+
+
 LossFunction = Callable[[np.ndarray, np.ndarray], Loss]
 LOSSES = {"hinge": hinge, "squared_hinge": squared_hinge, "logistic": logistic}
 

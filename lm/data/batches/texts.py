@@ -47,7 +47,7 @@ class Prompts(NamedTuple):
 class LabelBatch(NamedTuple):
     tokens: np.ndarray  # [B, T]
     positions: np.ndarray  # [B, T], -1 on padding.
-    labels: np.ndarray  # [B], -1 for padding and for a label that the model lacks.
+    labels: np.ndarray  # [B] or [B, K]. -1 for padding, and for a label that the model lacks.
     inputs: Mapping[str, np.ndarray] = {}  # For the network too, by keyword.
 
 
@@ -71,7 +71,7 @@ class Passages(NamedTuple):
 
         def collate(indices: np.ndarray, length: int) -> LabelBatch:
             rows = padded_rows(self.tokens, indices, length)
-            own = np.where(indices >= 0, labels[self.owners[indices]], -1)
+            own = np.where(indices >= 0, labels[self.owners[indices]].T, -1).T
             return LabelBatch(rows.tokens, rows.positions, own, segments_of(rows.tokens, separator))
 
         return ExampleBatches(self.lengths, collate, batch_size, seed=seed, shapes=shapes)

@@ -1,6 +1,7 @@
 """A text for each line, record or file, perhaps with its label. All are read as they arrive."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -26,6 +27,7 @@ _FIRST, _SECOND = (
     Role(f"{noun} text", "text_field", names, TEXT.tests)
     for noun, names in zip(("first", "second"), zip(*PAIR_NAMES, strict=True), strict=True)
 )
+BETWEEN_LABELS = "\t"  # No label holds one.
 _BARS, _MARK = "|||", "__label__"
 _MARKED = re.compile(rf"(?<!\S){_MARK}(\S*)")
 
@@ -132,6 +134,8 @@ def read_examples(
     whole_files: bool = False,
     encoding: str = "",
     pairs: bool = False,
+    role: Role = LABEL,
+    several: bool = False,
 ) -> Iterator[Example]:
     """The rows of a table or of JSON, lines as `label ||| text` or fastText's, or labelled folders.
 
@@ -144,14 +148,16 @@ def read_examples(
       whole_files: Whether a file of plain text in a folder or an archive is one text.
       encoding: That of a file that is not Unicode.
       pairs: Whether a text may be `TwoTexts`: of the fields "FIRST,SECOND", or of `PAIR_NAMES`.
+      role: How the field of the labels is found.
+      several: Whether a row may have several labels. They get `BETWEEN_LABELS`.
     """
-    label = LABEL.given(asked.label, usual.label)
+    label, most = role.given(asked.label, usual.label), math.inf if several else 1
     label = label if labels == "needed" else label.optional(by_name_only=labels == "unread")
     roles = [TEXT.given(asked.text, usual.text), label]
     if pairs and two_fields(asked.text or usual.text):
         names = zip(*(two_fields(field.text) or ("", "") for field in (asked, usual)), strict=True)
         roles = [
-            *(role.given(*own) for role, own in zip((_FIRST, _SECOND), names, strict=True)),
+            *(side.given(*own) for side, own in zip((_FIRST, _SECOND), names, strict=True)),
             label,
         ]
     files = find_inputs(source, encoding)
@@ -161,7 +167,7 @@ def read_examples(
     def examples(file: File) -> Iterator[Example]:
         opened, name = Input(file), str(file) if file.gathered or len(files) > 1 else ""
         if split := _line_format(opened):
-            return _line_examples(opened, split, labels != "unread", name)
+            return _line_examples(opened, split, labels != "unread", name, most)
         may_pair = pairs and len(roles) == 2 and not (asked.text or file.reading.former)
         # Roles that are not needed only help to find the header.
         hints = [_FIRST.optional(), _SECOND.optional()] if may_pair else []
@@ -170,7 +176,7 @@ def read_examples(
             own = roles
             if (both := next(named, None)) and not table.find(usual.text):
                 own = [_FIRST.given("", both[0]), _SECOND.given("", both[1]), label]
-            return _record_examples(table, own, labels != "unread", known, name)
+            return _record_examples(table, own, labels != "unread", known, name, most)
         require(
             labels != "needed" or opened.is_blank(),
             f"{file}, line 1: found no labels. Write each line as 'label ||| text' or as "
@@ -180,7 +186,7 @@ def read_examples(
             return iter([Example(1, "".join(opened.text()).strip(), file=name)])
         if opened.is_blank():
             return iter(())
-        return _line_examples(opened, lambda line: ([], line), False, name)
+        return _line_examples(opened, lambda line: ([], line), False, name, most)
 
     return _not_empty((example for file in files for example in examples(file)), source)
 
@@ -239,18 +245,32 @@ def _split_marks(line: str) -> tuple[list[str], str]:
 
 
 def _line_examples(
-    opened: Input, split: Callable[[str], tuple[list[str], str]], labelled: bool, name: str
+    opened: Input,
+    split: Callable[[str], tuple[list[str], str]],
+    labelled: bool,
+    name: str,
+    most: float,
 ) -> Iterator[Example]:
     for number, line in enumerate(opened, 1):
         labels, text = split(line := line.lstrip("\ufeff"))
         if not labelled:
             yield Example(number, text, file=name)
         elif line.strip():
-            yield Example(number, text, _one_label(labels, opened.name, number), file=name)
+            yield Example(
+                number,
+                text,
+                BETWEEN_LABELS.join(_labels(labels, opened.name, number, most)),
+                file=name,
+            )
 
 
 def _record_examples(
-    table: Table, roles: Sequence[Role], labelled: bool, known: Sequence[str], name: str
+    table: Table,
+    roles: Sequence[Role],
+    labelled: bool,
+    known: Sequence[str],
+    name: str,
+    most: float,
 ) -> Iterator[Example]:
     if labelled:
         table.ahead()  # In a sorted file, the first rows have but one label.
@@ -263,19 +283,22 @@ def _record_examples(
     names |= {"-1": ""} if declared and "-1" not in known else {}
     for record in table:
         value = record.fields.get(found.label) if found.label else None
-        own = _one_label(value if isinstance(value, list) else [value], table.name, record.line)
+        own = _labels(value if isinstance(value, list) else [value], table.name, record.line, most)
+        label = BETWEEN_LABELS.join(names.get(each, each) for each in own)
         words = [table.text(record, field, clean_label) for field in texts]
         text = TwoTexts(*words) if len(words) == 2 else words[0]
-        yield Example(record.line, text, names.get(own, own), record.fields, found, name)
+        yield Example(record.line, text, label, record.fields, found, name)
 
 
-def _one_label(values: list[Any], name: str, line: int) -> str:
-    if len(values) > 1 or (values and isinstance(values[0], list | dict)):
+def _labels(values: list[Any], name: str, line: int, most: float) -> list[str]:
+    if any(isinstance(value, list | dict) for value in values) and most > 1:
+        raise UserError(f"{name}, line {line}: {str(values)[:80]} is no list of labels. Give one.")
+    if len(values) > most or (values and isinstance(values[0], list | dict)):
         raise UserError(
             f"{name}, line {line}: the row has several labels, {str(values)[:80]}, and a "
-            "classifier gives one. Keep one, or train a classifier for each."
+            "classifier gives one. Keep one, or use --config=multilabel."
         )
-    return _clean_label(values[0]) if values else ""
+    return list(map(_clean_label, values))
 
 
 def _are_in_class_folders(files: Sequence[File], roles: Sequence[Role]) -> bool:

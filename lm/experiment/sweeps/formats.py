@@ -1,28 +1,13 @@
 """A sweep's table as text, JSON, CSV and LaTeX. A variant's name, whatever it is, stays text."""
 
-import csv
 import dataclasses
-import io
-import re
 from collections.abc import Callable
 from typing import Any
 
-from lm.data.formats.spreadsheet import inert
 from lm.experiment.sweeps.law import Estimate, Scaling
 from lm.experiment.sweeps.table import BUDGETS, Table
-from lm.readable import one_line, short
-
-# OT1, which is LaTeX's default encoding, would print the last three as other characters.
-_LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "[": "{[}",  # At the start of a row, these two would be read as options of the `\\` before.
-    "*": "{*}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-}
+from lm.readable import short
+from lm.ui.tables import csv_table, latex_table
 
 
 def to_json(table: Table) -> dict[str, Any]:
@@ -40,25 +25,17 @@ def to_csv(table: Table) -> str:
     others = sorted({name for v in table.variants for name in v.figures} - {table.metric})
     header = ["variant", "chosen", "verdict", "finished", "diverged", "failed", "metric", "mean"]
     header += ["low", "high", "difference", "difference_low", "difference_high", *others, *BUDGETS]
-    rows: list[list[Any]] = [header]
+    rows: list[list[Any]] = []
     for v in table.variants:
         counts = [sum(run.status == status for run in v.runs) for status in header[3:6]]
         row: list[Any] = [v.name, v.settings.get(v.tuned), v.verdict, *counts, table.metric, v.mean]
         row += [*(v.interval or [None] * 2), v.difference, *(v.difference_interval or [None] * 2)]
         rows.append([*row, *map(v.figures.get, others), *(getattr(v, name) for name in BUDGETS)])
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
-    return text.getvalue()
+    return csv_table(header, rows)
 
 
 def to_latex(table: Table) -> str:
-    """A `tabular` that needs no package. The warnings follow it as comments."""
-    header, rows = table.cells()
-    columns = "".join("l" if name in ("variant", "runs", "verdict") else "r" for name in header)
-    first, *rest = (" & ".join(map(_latex, row)) + r" \\" for row in [header, *rows])
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", first, r"\hline", *rest, r"\hline"]
-    comments = [f"% {_latex(warning)}" for warning in table.warnings]
-    return "\n".join([*lines, r"\end{tabular}", *comments]) + "\n"
+    return latex_table(*table.cells(), ("variant", "runs", "verdict"), table.warnings)
 
 
 def to_text(table: Table) -> list[str | tuple[list[str], list[list[str]]]]:
@@ -98,12 +75,3 @@ def _law(scaling: Scaling, metric: str) -> list[Any]:
         f"The best size grows as FLOPs to the power {shown(scaling.growth, '{:.2f}'.format)}:",
         (["FLOPs", "parameters", "tokens", metric, "model.width"], advice),
     ]
-
-
-def _inert(cell: Any) -> Any:
-    return inert(one_line(cell)) if isinstance(cell, str) else cell
-
-
-def _latex(text: str) -> str:
-    escaped = "".join(_LATEX.get(character, character) for character in one_line(text))
-    return re.sub(r"(?<!\S)-(?=\d)", "$-$", escaped)

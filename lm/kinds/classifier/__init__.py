@@ -1,4 +1,4 @@
-"""Models that give each text a label."""
+"""Models that give each text a label, several labels or a number."""
 
 import lazy_loader
 

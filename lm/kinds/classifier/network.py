@@ -40,7 +40,8 @@ def plan_network(
     labels = unify(earlier, train.classes, "the first model", merge=True) if same else []
     same = sorted(labels) == sorted(train.classes)
     labels = labels if same else train.classes
-    train = train.with_unlabelled(unlabelled)
+    facts = {"labels": labels, **problem.facts(setup, train, labels)}
+    train = train.with_unlabelled(unlabelled) if unlabelled else train
     tokenizer, body, weights = start_body(setup, start, train.texts)
     require(
         setup.data.context <= body.context,
@@ -54,10 +55,12 @@ def plan_network(
             params["head"] = _kept_head(start.origin, network.head, same)
     soft = soft_labels(teacher, train.texts, labels) if teacher else None
     reading = tokenizer, problem.too_long, separator_for(train.texts, network, tokenizer)
-    batches = _batches(setup, train, labels, *reading, soft)
-    valid_batches = _batches(setup, valid, labels, *reading)
+    batches = _batches(setup, train, problem.targets(train, facts), *reading, soft)
+    valid_batches = _batches(setup, valid, problem.targets(valid, facts), *reading)
     epochs = float(np.clip(round(problem.aim_steps / len(batches)), FEWEST_EPOCHS, MOST_EPOCHS))
-    task, facts = build(setup.task, model=network), {"labels": labels}
+    task = build(setup.task, model=network)
+    if hasattr(task, "rarity"):
+        task = dataclasses.replace(task, rarity=tuple(facts.get("rarity", ())))
     plan = Plan(task, batches, valid_batches, len(batches), tokenizer, facts, params, epochs=epochs)
     return plan if soft is None else distilled(setup, plan)
 
@@ -65,7 +68,8 @@ def plan_network(
 def load_network(stored: Stored, too_long: str) -> NeuralClassifier:
     assert stored.tokenizer is not None, "a network has a tokenizer"
     labels = stored.facts["labels"]
-    require(len(labels) > 1, f"{stored.name} gives one score, and no labels. Use a classifier.")
+    is_meant = len(labels) > 1 or "gives" in stored.facts
+    require(is_meant, f"{stored.name} gives one score, and no labels. Use a classifier.")
     network = _headed(stored.network(), stored.config["head"], labels)
     reading = stored.tokenizer, stored.config["data"]["context"], stored.parameters, too_long
     return NeuralClassifier(labels, network, stored.device_params(), *reading)
@@ -84,7 +88,7 @@ def _kept_head(origin: Stored, head: Any, same_labels: bool) -> dict[str, Any]:
 def _batches(
     setup: Setup,
     data: Labelled,
-    labels: Sequence[str],
+    targets: np.ndarray,
     tokenizer: Tokenizer,
     too_long: str,
     separator: int | None,
@@ -95,9 +99,7 @@ def _batches(
     shapes = int(
         np.clip(len(passages.owners) * setup.model.get("width", 128) // WORK_PER_SHAPE, 1, 4)
     )
-    batches = passages.batches(
-        data.targets(labels), setup.batch_size, setup.seed, shapes, separator
-    )
+    batches = passages.batches(targets, setup.batch_size, setup.seed, shapes, separator)
     if soft is None:
         return batches
 

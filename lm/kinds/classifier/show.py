@@ -4,21 +4,25 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from absl.flags import FlagValues
 
 from lm.data.formats.spreadsheet import extended, require_new_csv, write_csv
 from lm.data.formats.texts import Example
-from lm.kinds.classifier.model import Classifier, Prediction
+from lm.errors import require
+from lm.kinds.classifier.compare import compare as compare
+from lm.kinds.classifier.compare import hosts as hosts
+from lm.kinds.classifier.model import Classifier, Prediction, Predictor
+from lm.kinds.classifier.targets import Labels
 from lm.metrics.classification import ClassificationScores
 from lm.problem.panels import Inspected, affordable_rows, attention, error_panels
 from lm.problem.show import arriving_rows
-from lm.problem.show import compare as compare
-from lm.readable import visible
+from lm.readable import excerpt, visible
 from lm.ui.flags import define, define_label_field, define_too_long, given
 from lm.ui.output import print_json, print_table, print_text
-from lm.ui.panels import Panel
+from lm.ui.panels import Listing, Panel
 
 FLAG_GROUP = "For a classifier"
 LOSS_PER_TOKEN = False
@@ -36,7 +40,12 @@ def define_eval(flags: FlagValues) -> None:
     define_too_long(flags)
 
 
-define_compare = define_eval
+def define_compare(flags: FlagValues) -> None:
+    define_eval(flags)
+    text = "Prompt the models that are no classifiers, as `lm choose` does: 0=bad,1=good."
+    define(flags, "labels", [], text)
+    define(flags, "template", str, "Their prompt, with {text} for the text.")
+    define(flags, "hypothesis", str, "For a model of entailment, a sentence with {} for the label.")
 
 
 def define_predict(flags: FlagValues) -> None:
@@ -47,25 +56,34 @@ def define_predict(flags: FlagValues) -> None:
     define_too_long(flags)
 
 
-def run_eval(model: Classifier, flags: FlagValues) -> None:
+def run_eval(model: Predictor, flags: FlagValues) -> None:
     scores = model.evaluate(flags.data, **given(flags, _READING))
     # With thousands of labels, a deep copy of the matrix would take longer than all the rest.
-    figures = dataclasses.asdict(dataclasses.replace(scores, confusion=[]))
-    figures["confusion"] = scores.confusion
+    figures = dict(vars(scores))
+    if classes := figures.get("classes"):
+        figures["classes"] = {label: vars(own) for label, own in classes.items()}
     if flags.json:
         print_json(figures)
         return
     print_table(row for row in figures.items() if not isinstance(row[1], dict | list))
-    print()
-    print_table(
-        ((label, *dataclasses.astuple(own)) for label, own in scores.classes.items()),
-        ("label", "precision", "recall", "f1", "support"),
-    )
-    print()
-    _print_confusion(scores)
+    if classes:
+        print()
+        rows = ((label, *dataclasses.astuple(own)) for label, own in classes.items())
+        print_table(rows, ("label", "precision", "recall", "f1", "support"))
+    if "confusion" in figures:
+        print()
+        _print_confusion(scores)
 
 
-def run_predict(model: Classifier, flags: FlagValues) -> None:
+class _Shown(NamedTuple):
+    """A prediction as JSON, as the cells of a line, and as columns of a CSV file."""
+
+    fields: dict[str, Any]
+    cells: list[str]
+    columns: dict[str, object]
+
+
+def run_predict(model: Predictor, flags: FlagValues) -> None:
     model = model.with_too_long(flags.too_long)
     answers = _printed_answers(model, flags)
     if flags.output:
@@ -75,30 +93,38 @@ def run_predict(model: Classifier, flags: FlagValues) -> None:
         collections.deque(answers, maxlen=0)
 
 
-def _printed_answers(model: Classifier, flags: FlagValues) -> Iterator[tuple[Example, Prediction]]:
+def _printed_answers(model: Any, flags: FlagValues) -> Iterator[tuple[Example, _Shown]]:
+    settings = {"words": flags.words} if isinstance(model, Classifier) else {}
+    require(settings or not flags["words"].present, "--words is for one label. Leave it out.")
     for rows in arriving_rows(
         flags, model.text_field, model.paired is not False, len(model.labels)
     ):
-        predictions = model.predict([row.text for row in rows], flags.words)
-        for row, prediction in zip(rows, predictions, strict=True):
-            label, probabilities, words = prediction
+        predictions = model.predict([row.text for row in rows], **settings)
+        for row, shown in zip(rows, map(_shown, predictions), strict=True):
             if flags.json:
-                fields = {"file": row.file or None} | prediction._asdict()
+                fields = {"file": row.file or None} | shown.fields
                 print_json({name: value for name, value in fields.items() if value is not None})
             elif not flags.output:
-                cells = [row.file, label, f"{probabilities[label]:.4f}", ", ".join(words or ())]
-                print_text("\t".join(map(visible, filter(None, cells))))
-            yield row, prediction
+                print_text("\t".join(map(visible, filter(None, [row.file, *shown.cells]))))
+            yield row, shown
 
 
-def _record(row: Example, prediction: Prediction) -> dict[str, object]:
-    record = dict(row.fields or {"text": row.text})
+def _shown(prediction: Prediction | Labels | float) -> _Shown:
+    if isinstance(prediction, float):
+        return _Shown({"value": prediction}, [f"{prediction:.8g}"], {"predicted": prediction})
+    chances = {f"p({label})": round(p, 6) for label, p in prediction.probabilities.items()}
+    if isinstance(prediction, Labels):
+        joined = "; ".join(prediction.labels)
+        return _Shown(prediction._asdict(), [joined], {"predicted": joined, **chances})
+    label, probabilities, words = prediction
+    deciding = {} if words is None else {"deciding words": ", ".join(words)}
+    cells = [label, f"{probabilities[label]:.4f}", *deciding.values()]
+    return _Shown(prediction._asdict(), cells, {"predicted": label, **chances, **deciding})
+
+
+def _record(row: Example, shown: _Shown) -> dict[str, object]:
     added: dict[str, object] = {"file": row.file} if row.file else {}
-    added["predicted"] = prediction.label
-    added |= {f"p({label})": round(p, 6) for label, p in prediction.probabilities.items()}
-    if prediction.words is not None:
-        added["deciding words"] = ", ".join(prediction.words)
-    return extended(record, added)
+    return extended(dict(row.fields or {"text": row.text}), added | shown.columns)
 
 
 def _print_confusion(scores: ClassificationScores) -> None:
@@ -123,10 +149,21 @@ def classifier_errors(run: Inspected) -> Iterator[Panel]:
         # The saved model has learned these very rows, so it would be flattered.
         model = run.problem.before_refit(run.setup, run.data)
         unit += ", for the model before it was fitted to them too"
-    logprobs = model.logprobs(valid.texts)
-    predicted = [model.labels[index] for index in logprobs.argmax(1)]
-    answers = valid.labels, predicted, np.exp(logprobs.max(1))
-    yield from error_panels(*answers, model.labels, unit, lambda row: valid.texts[row])
+    if isinstance(model, Classifier):
+        answers = valid.labels, *model.decide(model.logprobs(valid.texts))
+        yield from error_panels(*answers, model.labels, unit, lambda row: valid.texts[row])
+        return
+    predictions = model.predict(valid.texts)
+    if isinstance(predictions[0], Labels):
+        true = list(map("; ".join, valid.sets))
+        errors = [len({*a} ^ {*b.labels}) for a, b in zip(valid.sets, predictions, strict=True)]
+    else:
+        true, errors = valid.labels, np.abs(valid.values - predictions).tolist()
+    worst = [row for row in np.argsort(np.negative(errors), kind="stable")[:10] if errors[row]]
+    rows = [(excerpt(valid.texts[i]), true[i], _shown(predictions[i]).cells[0]) for i in worst]
+    if rows:
+        caption = f"Of {len(valid):,} {unit}. Some may be wrongly labelled."
+        yield Listing("Worst errors", caption, ("text", "label", "predicted"), rows)
 
 
 PANELS = [classifier_errors, attention]

@@ -14,7 +14,7 @@ import numpy as np
 from lm.data import Corpus
 from lm.data.chats import holds_chats, read_chats
 from lm.data.formats.files import Source
-from lm.errors import require
+from lm.errors import require, require_choice
 from lm.inference import Evaluation, TextModel
 from lm.inference.scoring import score_documents, summarize
 from lm.inference.text_model import common_corpus
@@ -90,23 +90,31 @@ def compare(
     split: str | None = None,
     text_field: str | None = None,
     stride: int = 0,
+    metric: str | None = None,
     **others: Any,
 ) -> Comparison:
     require(not others, f"{', '.join(others)} does not apply to a language model. Leave it out.")
     if preferences := models[0].preferences(data, text_field):
         scores = [model.evaluate(preferences, split, stride=stride) for model in models]
         metrics = {"accuracy": "higher", "accuracy_norm": "higher"}
-        return ranked_by(metrics, models, scores, data, seed)
+        return ranked_by(metrics, models, scores, data, seed, metric)
     if not isinstance(data, Corpus) and holds_chats(data, text_field or "", over_text=False):
         for model in models[1:]:
             unlike = vocabulary_difference(models[0].tokenizer, model.tokenizer)
             require(not unlike, f"Chats compare models of one vocabulary ({unlike}). Use lm eval.")
         chats = read_chats(data, text_field or "")
         scores = [model.evaluate(chats, split, stride=stride) for model in models]
-        return ranked_by({"perplexity": "lower"}, models, scores, data, seed)
+        return ranked_by({"perplexity": "lower"}, models, scores, data, seed, metric)
+    require_choice("metric", metric or "perplexity", models[0].metrics)
     corpus = common_corpus(models, data, split, text_field)
     entries = [_score(model, corpus, stride) for model in models]
-    if all(map(entries[0].shares_vocabulary, entries)):
+    is_shared = all(map(entries[0].shares_vocabulary, entries))
+    require(
+        is_shared or metric != "perplexity",
+        "The models have different tokenizers, so their perplexities do not compare. Set "
+        "metric=bits_per_byte.",
+    )
+    if is_shared and metric != "bits_per_byte":
         measure, sizes = "perplexity", entries[0].tokens
     else:
         measure, sizes = "bits_per_byte", _unit_bytes(corpus)
@@ -116,7 +124,7 @@ def compare(
         for number, group in enumerate(groups, 1)
         for ranked in _rank(group, number, measure, sizes, seed)
     ]
-    notes = tuple(_notes(groups, corpus, measure, len(sizes)))
+    notes = tuple(_notes(groups, corpus, is_shared, len(sizes)))
     return Comparison(
         measure,
         corpus.split,
@@ -168,10 +176,10 @@ def _rank(
 
 
 def _notes(
-    groups: Sequence[Sequence[_Entry]], corpus: Corpus, measure: str, units: int
+    groups: Sequence[Sequence[_Entry]], corpus: Corpus, is_shared: bool, units: int
 ) -> Iterator[str]:
     entries = [entry for group in groups for entry in group]
-    if measure != "perplexity":
+    if not is_shared:
         yield (
             "The models have different tokenizers, so their perplexities per token are not "
             "comparable. The measure is bits per byte."

@@ -23,7 +23,7 @@ from lm.inference.decoding.search import Decoding, Hypothesis
 from lm.inference.scoring import Scored
 from lm.inference.text_model import TextModel
 from lm.metrics import score_translations
-from lm.metrics.bleu import TranslationScores, bleu_per_sentence
+from lm.metrics.bleu import TranslationScores, bleu_per_sentence, chrf_per_sentence
 from lm.metrics.scores import Scores
 from lm.models import EncoderDecoder, NeuralLM
 from lm.models.running import apply
@@ -245,7 +245,8 @@ class Translator:
             source_oov=source_oov,
             unfinished=sum(not each.ended for each in found),
         ).with_examples(
-            bleu=bleu_per_sentence(translations, pairs.targets, bleu_tokenizer, pairs.digest)
+            bleu=bleu_per_sentence(translations, pairs.targets, bleu_tokenizer, pairs.digest),
+            chrf=chrf_per_sentence(translations, pairs.targets, pairs.digest),
         )
 
     def read(

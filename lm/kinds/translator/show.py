@@ -1,7 +1,7 @@
 """What the commands and a report show of a model from text to text."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
@@ -9,15 +9,22 @@ from absl.flags import FlagValues
 from lm.data.formats.decoding import each_file
 from lm.data.formats.files import shown
 from lm.data.formats.texts import Fields
-from lm.data.parallel import Pairs, stream_pairs
-from lm.errors import require
+from lm.data.parallel import Pairs, read_pairs, stream_pairs
+from lm.errors import require, require_choice
 from lm.inference import complete
 from lm.inference.answering import MAX_TOKENS, Found, Query
-from lm.metrics.bleu import BLEU_TOKENIZERS
+from lm.metrics.bleu import (
+    BLEU_TOKENIZERS,
+    bleu_per_sentence,
+    chrf_per_sentence,
+    score_translations,
+)
 from lm.metrics.intervals import Comparison
-from lm.metrics.rouge import ROUGE_TOKENIZERS
+from lm.metrics.rouge import ROUGE_TOKENIZERS, ROUGES, choose_rouge_tokenizer, score_summaries
+from lm.metrics.scores import Figures, Scores
 from lm.problem import show
 from lm.problem.panels import Inspected, attention_panels
+from lm.problem.predictions import Written
 from lm.readable import excerpt
 from lm.ui.decoding_flags import decoding_from, define_decoding
 from lm.ui.flags import define, define_label_field, define_too_long, given
@@ -30,6 +37,7 @@ if TYPE_CHECKING:
 
 FLAG_GROUP = "For a translator"
 LOSS_PER_TOKEN = True
+_OVERLAPS = ("bleu", "chrf")
 _EXAMPLES = 6
 _SOURCES_AT_ONCE = 4096
 
@@ -66,18 +74,58 @@ def run_eval(model: "Translator", flags: FlagValues) -> None:
 define_compare = define_eval
 
 
+def hosts(sides: Sequence[Any], settings: Mapping[str, Any]) -> bool:
+    """Whether they are translators and files of translations."""
+    kinds = {side.kind for side in sides if not isinstance(side, Written)}
+    return kinds == {"translator"} if kinds else settings.get("metric") in (*_OVERLAPS, *ROUGES)
+
+
 def compare(
-    models: Sequence["Translator"], data: Any, seed: int = 0, **settings: Any
+    models: Sequence[Any], data: Any, seed: int = 0, metric: str | None = None, **settings: Any
 ) -> Comparison:
-    """By ROUGE, if any of them summarises."""
+    """Unless `metric` says, by ROUGE if any of them summarises."""
+    require_choice("metric", metric or "bleu", (*_OVERLAPS, *ROUGES))
+    real = [model for model in models if not isinstance(model, Written)]
     asked = "rouge_tokenizer" in settings or _asks_to_summarize(settings.get("prefix"))
-    by_rouge = asked or any("rouge1" in model.metrics for model in models)
-    rivals = list(map(_summarizer, models)) if by_rouge else models
-    comparison = show.compare(rivals, data, seed, **settings)
+    summarises = asked or any("rouge1" in model.metrics for model in real)
+    by_rouge = metric in ROUGES if metric else summarises
+
+    def scored(model: Any) -> Any:
+        if not isinstance(model, Written):
+            rival = _summarizer(model) if by_rouge or summarises else model
+            return show.evaluate(rival, data, **settings)
+        fields = (settings.get(name) or "" for name in ("text_field", "label_field"))
+        pairs = (real[0].read if real else read_pairs)(data, settings.get("targets"), *fields)
+        return _written_scores(model, pairs, by_rouge, settings)
+
+    metrics = dict.fromkeys(ROUGES if by_rouge else _OVERLAPS, "higher")
+    comparison = show.ranked_by(metrics, models, list(map(scored, models)), data, seed, metric)
     best = comparison.models[0].evaluation
-    note = f"BLEU's signature is {best.bleu_signature}."
-    note = f"ROUGE's tokenizer is {best.rouge_tokenizer}." if by_rouge else note
+    if by_rouge:
+        note = f"ROUGE's tokenizer is {best.rouge_tokenizer}."
+    elif metric == "chrf":
+        note = f"chrF's signature is {best.chrf_signature}."
+    else:
+        note = f"BLEU's signature is {best.bleu_signature}."
     return dataclasses.replace(comparison, notes=(note,))
+
+
+def _written_scores(
+    file: Written, pairs: Pairs, by_rouge: bool, settings: Mapping[str, Any]
+) -> Scores:
+    both = file.read(pairs.sources, pairs.name, is_text=True)[0], pairs.targets
+    if by_rouge:
+        tokenizer = choose_rouge_tokenizer(pairs.targets, settings.get("rouge_tokenizer", "auto"))
+        scores: Scores = score_summaries(*both, tokenizer)
+        vars(scores).update(rouge_tokenizer=tokenizer)
+        own = scores.per_example.items()
+        parts = {k: dataclasses.replace(x, digest=pairs.digest, unit="summaries") for k, x in own}
+        return scores.with_examples(**parts)
+    tokenizer = settings.get("bleu_tokenizer", "auto")
+    return Figures(**vars(score_translations(*both, tokenizer))).with_examples(
+        bleu=bleu_per_sentence(*both, tokenizer, pairs.digest),
+        chrf=chrf_per_sentence(*both, pairs.digest),
+    )
 
 
 def answer(

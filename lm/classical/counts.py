@@ -65,14 +65,22 @@ def count_ngrams(tokens: np.ndarray, order: int, vocab_size: int, bos_id: int) -
         for _ in range(order - 1):
             # The occurrences are sorted by context, so blocks of whole contexts sort separately.
             cuts = np.unique(ngrams.searchsorted(ngrams[BLOCK::BLOCK]))
-            blocks = pool.map(extend, np.split(ngrams, cuts), np.split(ends, cuts))
-            keys, counts, suffixes, ends = map(np.concatenate, zip(*blocks, strict=True))
-            shorter = levels[-1]
+            # Room that is never written takes no memory.
+            columns = [np.empty(len(ends), dtype) for dtype in (np.int64, np.int32, np.int32)]
+            size = kept = 0
+            for *parts, after in pool.map(extend, np.split(ngrams, cuts), np.split(ends, cuts)):
+                new = np.arange(size, size := size + len(parts[0]), dtype=np.int32)
+                for column, part in zip(columns, parts, strict=True):
+                    column[size - len(new) : size] = part
+                # No block grows, so this overwrites only those that are done.
+                places = slice(kept, kept := kept + len(after))
+                ends[places], ngrams[places] = after, new.repeat(parts[1])
+            keys, counts, suffixes = (column[:size] for column in columns)
+            ends, ngrams, shorter = ends[:kept], ngrams[:kept], levels[-1]
             bounds = [shorter.opening.start * vocab_size, shorter.opening.stop * vocab_size]
             opening = slice(*keys.searchsorted(bounds).tolist())
             levels.append(Counts(keys, counts, suffixes, opening, len(shorter.keys)))
             if len(levels) < order:
-                ngrams = np.repeat(np.arange(len(keys), dtype=np.int32), counts)
                 list(pool.map(ending_at.put, np.split(ends, cuts), np.split(ngrams, cuts)))
     return levels
 

@@ -5,15 +5,17 @@ to a uniform distribution. So a method is only a rule for `alpha` and `gamma`, a
 a back-off model that ARPA holds exactly. A context that no token followed has a `gamma` of 1.
 """
 
+import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from lm.classical.counts import Counts, count_ngrams, read_documents
+from lm.classical.counts import BLOCK, THREADS, Counts, count_ngrams, read_documents
 from lm.classical.ngram import ABSENT, Level, NGram, find_all
 from lm.data import TokenStore
 from lm.errors import UserError, require, require_choice
@@ -55,20 +57,20 @@ def fit_ngram(
     bos_id = tokenizer.bos_id
     levels = count_ngrams(read_documents(train, bos_id), order, tokenizer.vocab_size, bos_id)
     if smoothing == "mle":
-        coefficients = interpolated(levels, [1.0] * order)
+        rules = interpolated(levels, [1.0] * order)
     elif smoothing == "additive":
-        coefficients = additive(levels, pseudocount)
+        rules = additive(levels, pseudocount)
     elif smoothing == "interpolated":
         if valid is None or not len(valid):
             raise UserError("Interpolation fits its weights on held-out text. Set data.valid.")
         weights = fit_weights(levels, read_documents(valid, bos_id, MAX_HELD_OUT), bos_id)
         _log.info("Interpolation weights, from order 1: %s", " ".join(f"{w:.3f}" for w in weights))
-        coefficients = interpolated(levels, weights)
+        rules = interpolated(levels, weights)
     elif smoothing == "absolute":
-        coefficients = absolute(levels, discount)
+        rules = absolute(levels, discount)
     else:
-        coefficients = kneser_ney(levels, discount)
-    return build_model(levels, coefficients, bos_id)
+        rules = kneser_ney(levels, discount)
+    return build_model(levels, list(rules), bos_id)
 
 
 def _check_settings(order: int, smoothing: str, pseudocount: float, discount: float) -> None:
@@ -87,63 +89,92 @@ def _check_settings(order: int, smoothing: str, pseudocount: float, discount: fl
         _log.warning("The discount has no effect on %s smoothing.", smoothing)
 
 
-class Coefficients(NamedTuple):
+class Rule(NamedTuple):
     """How the contexts of one order divide their probability."""
 
-    alpha: np.ndarray  # [N], each n-gram's own, discounted probability.
-    gamma: np.ndarray  # [contexts], the back-off weight: what is left for the order below.
+    counts: np.ndarray  # [N]
+    taken: Callable[[np.ndarray], np.ndarray]  # From some counts, for the order below.
+    added: float = 0.0  # To each context's total, also for the order below.
+
+    def coefficients(
+        self, contexts: np.ndarray, size: int, part: slice = slice(None)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`alpha` for a `part` of the n-grams, and `gamma` for their `size` contexts."""
+        counts = self.counts[part]
+        taken = self.taken(counts)
+        totals = np.bincount(contexts, counts, size) + self.added
+        gamma = np.bincount(contexts, taken, size) + self.added
+        gamma = np.divide(gamma, totals, out=np.ones(size), where=totals > 0)
+        return (counts - taken) / totals[contexts], gamma
 
 
-def build_model(
-    levels: Sequence[Counts], coefficients: Iterable[Coefficients], bos_id: int
-) -> NGram:
+def build_model(levels: list[Counts], rules: list[Rule], bos_id: int) -> NGram:
+    """Empties both lists as it goes, so that their memory is reused."""
     vocab_size = len(levels[0].keys)
     lower = np.array([1 / (vocab_size - 1)])  # Uniform over all but the start token.
     built = []
-    for level, (alpha, gamma) in zip(levels, coefficients, strict=True):
-        lower = lower[level.suffixes]
-        lower *= gamma[level.keys // vocab_size]
-        lower += alpha
-        built.append(Level(level.keys, _log32(lower), _log32(gamma)))
+    while levels:
+        level, lower = _smoothed(levels.pop(0), rules.pop(0), lower, vocab_size)
+        built.append(level)
     built[0].log_probs[bos_id] = -np.inf
     return NGram(built)
 
 
-def interpolated(levels: Sequence[Counts], weights: Iterable[float]) -> Iterator[Coefficients]:
+def _smoothed(
+    level: Counts, rule: Rule, lower: np.ndarray, vocab_size: int
+) -> tuple[Level, np.ndarray]:
+    """Also gives its float64 probabilities, as `lower` has those of the order below."""
+    keys, probs = level.keys, np.empty(len(level.keys))
+    log_probs, log_backoffs = np.empty(len(keys), np.float32), np.empty(level.contexts, np.float32)
+
+    def fill(first: int, last: int) -> None:
+        """For some contexts, few enough to stay in the processor's cache."""
+        part = slice(*keys.searchsorted([first * vocab_size, last * vocab_size]))
+        contexts = keys[part] // vocab_size - first
+        alpha, gamma = rule.coefficients(contexts, last - first, part)
+        probs[part] = lower[level.suffixes[part]] * gamma[contexts] + alpha
+        log_probs[part], log_backoffs[first:last] = _log32(probs[part]), _log32(gamma)
+
+    edges = np.unique([0, *keys[BLOCK::BLOCK] // vocab_size, level.contexts]).tolist()
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(fill, edges, edges[1:]))
+    return Level(keys, log_probs, log_backoffs), probs
+
+
+def interpolated(levels: Sequence[Counts], weights: Iterable[float]) -> Iterator[Rule]:
     """Jelinek-Mercer: each order's frequencies have its weight. All ones is maximum likelihood."""
     for level, weight in zip(levels, weights, strict=True):
-        yield _coefficients(level, len(levels[0].keys), level.counts, (1 - weight) * level.counts)
+        yield Rule(level.counts, functools.partial(np.multiply, 1 - weight))
 
 
-def additive(levels: Sequence[Counts], pseudocount: float) -> Iterator[Coefficients]:
+def additive(levels: Sequence[Counts], pseudocount: float) -> Iterator[Rule]:
     """Lidstone: `(c(h w) + pseudocount) / (c(h) + pseudocount * V)`, for the longest history."""
-    vocab_size = len(levels[0].keys)
-    added = pseudocount * (vocab_size - 1)
     for level in levels:
         counts = level.counts
         if level is not levels[-1]:
             # Lower orders stay uniform, but for a history that the start of the document cut short.
             counts = np.zeros_like(counts)
             counts[level.opening] = level.counts[level.opening]
-        contexts = level.keys // vocab_size
-        totals = np.bincount(contexts, counts, level.contexts) + added
-        yield Coefficients(counts / totals[contexts], added / totals)
+        yield Rule(counts, np.zeros_like, added=pseudocount * (len(levels[0].keys) - 1))
 
 
-def absolute(levels: Sequence[Counts], discount: float) -> Iterator[Coefficients]:
+def absolute(levels: Sequence[Counts], discount: float) -> Iterator[Rule]:
     """Takes one discount from every count of an order. With 0, it is estimated."""
-    return _discounted(levels, [level.counts for level in levels], discount, kinds=1)
+    return _discounted([level.counts for level in levels], discount, kinds=1)
 
 
-def kneser_ney(levels: Sequence[Counts], discount: float) -> Iterator[Coefficients]:
-    """Modified Kneser-Ney, as KenLM estimates it. With a `discount`, the unmodified form."""
-    adjusted = []
+def kneser_ney(levels: Sequence[Counts], discount: float) -> Iterator[Rule]:
+    """Modified Kneser-Ney, as KenLM estimates it. With a `discount`, the unmodified form.
+
+    It overwrites the counts of the lower orders.
+    """
     for level, longer in itertools.pairwise(levels):
         # A lower order counts the distinct tokens before an n-gram, where there can be any.
-        counts = np.bincount(longer.suffixes, minlength=len(level.keys)).astype(np.int32)
-        counts[level.opening] = level.counts[level.opening]
-        adjusted.append(counts)
-    return _discounted(levels, [*adjusted, levels[-1].counts], discount, kinds=3)
+        opening = level.counts[level.opening].copy()
+        level.counts[:] = 0
+        np.add.at(level.counts, longer.suffixes, np.int32(1))
+        level.counts[level.opening] = opening
+    return _discounted([level.counts for level in levels], discount, kinds=3)
 
 
 def fit_weights(levels: Sequence[Counts], held_out: np.ndarray, bos_id: int) -> np.ndarray:
@@ -154,7 +185,8 @@ def fit_weights(levels: Sequence[Counts], held_out: np.ndarray, bos_id: int) -> 
     frequency = np.zeros((len(levels), len(targets)))
     followed = np.ones(frequency.shape, bool)  # Whether the order has seen the target's context.
     for n, level in enumerate(levels):
-        alpha, gamma = _coefficients(level, vocab_size, level.counts, np.zeros(len(level.keys)))
+        frequencies = Rule(level.counts, np.zeros_like)
+        alpha, gamma = frequencies.coefficients(level.keys // vocab_size, level.contexts)
         ngrams = found[n][targets]
         frequency[n, ngrams != ABSENT] = alpha[ngrams[ngrams != ABSENT]]
         if n:
@@ -181,9 +213,7 @@ def fit_weights(levels: Sequence[Counts], held_out: np.ndarray, bos_id: int) -> 
     return weights
 
 
-def _discounted(
-    levels: Sequence[Counts], counts: Sequence[np.ndarray], fixed: float, kinds: int
-) -> Iterator[Coefficients]:
+def _discounted(counts: Sequence[np.ndarray], fixed: float, kinds: int) -> Iterator[Rule]:
     """Discounts of `kinds` sizes: for a count of 1, of 2, ..., and of `kinds` or more."""
     discounts = [(fixed,) * kinds if fixed else _estimate_discounts(c, kinds) for c in counts]
     fallback = FALLBACK_DISCOUNTS[:kinds]
@@ -194,9 +224,8 @@ def _discounted(
             ", ".join(failed),
             ", ".join(map(str, fallback)),
         )
-    for level, level_counts, found in zip(levels, counts, discounts, strict=True):
-        taken = np.array([0.0, *(found or fallback)]).take(level_counts, mode="clip")
-        yield _coefficients(level, len(levels[0].keys), level_counts, taken)
+    for own, found in zip(counts, discounts, strict=True):
+        yield Rule(own, functools.partial(np.array([0.0, *(found or fallback)]).take, mode="clip"))
 
 
 def _estimate_discounts(counts: np.ndarray, kinds: int) -> tuple[float, ...] | None:
@@ -207,17 +236,6 @@ def _estimate_discounts(counts: np.ndarray, kinds: int) -> tuple[float, ...] | N
     y = n[1] / (n[1] + 2 * n[2])
     discounts = tuple(c - (c + 1) * y * n[c + 1] / n[c] for c in range(1, kinds + 1))
     return discounts if min(discounts) > 0 else None
-
-
-def _coefficients(
-    level: Counts, vocab_size: int, counts: np.ndarray, taken: np.ndarray
-) -> Coefficients:
-    """Relative frequencies, after `taken` has gone from each of `counts` to the order below."""
-    contexts = level.keys // vocab_size
-    totals = np.bincount(contexts, counts, level.contexts)
-    gamma = np.bincount(contexts, taken, level.contexts)
-    gamma = np.divide(gamma, totals, out=np.ones(level.contexts), where=totals > 0)
-    return Coefficients((counts - taken) / totals[contexts], gamma)
 
 
 def _log32(values: np.ndarray) -> np.ndarray:

@@ -89,10 +89,12 @@ def set_up_process(
     """
     # Outside the training loop, which has its own handler, there is nothing to save.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(errors.EXIT_RESTART))
+    from lm.saved.stored import is_neural
     from lm.training import MeshShape, cpu
 
     config = lm.load_config(name, overrides, workdir, trust_code)
-    cpu.set_up(MeshShape(**config.mesh) if alone else None)
+    if is_neural(config):  # Counting has no steps that could reuse the memory it frees.
+        cpu.set_up(MeshShape(**config.mesh) if alone else None)
     return config
 
 

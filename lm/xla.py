@@ -1,10 +1,14 @@
 """The device that programs are traced for, and how they are compiled."""
 
+import functools
 import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend
 
 
 class Device(NamedTuple):
@@ -72,3 +76,30 @@ def compiler_options(repeatable: bool = False) -> dict[str, Any]:
             "xla_gpu_enable_triton_gemm": False,
         }
     return {}
+
+
+def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """`jax.jit` with `compiler_options`, except inside another, where jax refuses them."""
+    inner = jax.jit(function, **settings)
+
+    @functools.cache
+    def outer(platform: str) -> Callable[..., Any]:
+        return jax.jit(function, compiler_options=compiler_options(), **settings)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        trace = jax.extend.core.get_opaque_trace_state()
+        with jax.core.eval_context():
+            is_outermost = trace == jax.extend.core.get_opaque_trace_state()
+        return (outer(platform()) if is_outermost else inner)(*arguments, **keywords)
+
+    return call
+
+
+def in_pairs(work: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
+    """`map`. One CPU device takes two batches at a time, as a small product uses only one core."""
+    if platform() != "cpu" or jax.device_count() > 1 or len(batches) < 2:
+        yield from map(work, batches)
+        return
+    with ThreadPoolExecutor(2) as pool:
+        yield from pool.map(work, batches)

@@ -5,6 +5,7 @@ Nothing here changes a value by more than rounding.
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ Tree = TypeVar("Tree")
 
 _AXES = {"data", "fsdp", "tensor"}
 _MANY_KEYS = 256  # From here on, attention's weights are much of a step's memory.
+FEW_ROWS = range(1, 33)  # Are quicker `on_the_left`. Even a single one gains, by about 8%.
 
 
 # On a mesh: activations are constrained, so that the compiler moves weights and not them.
@@ -78,6 +80,10 @@ def pinned(x: Tree) -> Tree:
     return jax.lax.optimization_barrier(x) if xla.platform() == "cpu" else x
 
 
+def on_one_cpu() -> bool:
+    return xla.platform() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
+
+
 def masked(scores: Array, visible: Array) -> Array:
     """Hidden scores become the lowest float. With -inf, a row that sees nothing would give NaN."""
     # A CPU reads a mask of floats several times as fast as one of booleans.
@@ -129,8 +135,8 @@ def over_rows(work: Callable[..., Array], *arrays: Any, separable: bool) -> Arra
 
     XLA gives a batch of small products to one core, but runs independent operations at once.
     """
-    rows, devices = len(jax.tree.leaves(arrays)[0]), jax.sharding.get_abstract_mesh().size
-    if not separable or xla.platform() != "cpu" or devices > 1 or rows < 2:
+    rows = len(jax.tree.leaves(arrays)[0])
+    if not separable or not on_one_cpu() or rows < 2:
         return work(*arrays)
     leaves, tree = jax.tree.flatten(arrays)
     halves = zip(*(jnp.split(x, [rows // 2]) for x in leaves), strict=True)
@@ -139,7 +145,22 @@ def over_rows(work: Callable[..., Array], *arrays: Any, separable: bool) -> Arra
 
 def product(x: Array, kernel: Array) -> Array:
     """`[N, in]` and `[in, out]` -> `[N, out]`."""
-    return _cpu_product(x, kernel) if xla.platform() == "cpu" else x @ kernel
+    if xla.platform() != "cpu":
+        return x @ kernel
+    if x.dtype == kernel.dtype == jnp.bfloat16:
+        return _widening("ni,io->no", x, kernel).astype(x.dtype)
+    return _cpu_product(x, kernel)
+
+
+def on_the_left(matrix: Array, x: Array) -> Array:
+    """`[out, in]` and `[N, in]` -> float32 `[N, out]`, in a form that is quick for `FEW_ROWS`.
+
+    A CPU repacks the right side of a product on every call. For a batch of 8 tokens, repacking the
+    matrix takes longer than the arithmetic.
+    """
+    # Without the barriers, XLA folds the transposes in and so swaps the sides back.
+    barrier = jax.lax.optimization_barrier
+    return barrier(to_float32("oi,in->on", matrix, barrier(x.T))).T
 
 
 def kernel_tangent(x: Array, d_kernel: Array) -> Array:
@@ -177,7 +198,8 @@ def to_float32(subscripts: str, x: Array, y: Array) -> Array:
     """
     if x.dtype == jnp.float32:
         return _einsum(subscripts, x, y.astype(x.dtype))
-    return _narrow(subscripts, x, y.astype(x.dtype))
+    widens = xla.platform() == "cpu" and x.dtype == jnp.bfloat16 and x.ndim == y.ndim == 2
+    return (_widening if widens else _narrow)(subscripts, x, y.astype(x.dtype))
 
 
 def _einsum(subscripts: str, x: Array, y: Array) -> Array:
@@ -193,6 +215,27 @@ def _narrow_tangent(subscripts: str, primals: Any, tangents: Any) -> tuple[Array
     pairs = (p for p in ((d_x, y), (x, d_y)) if not any(isinstance(a, SymbolicZero) for a in p))
     first, *rest = (jnp.einsum(subscripts, *pair) for pair in pairs)
     return _narrow(subscripts, x, y), sum(rest, first).astype(jnp.float32)
+
+
+# A CPU uses its bfloat16 instructions only where the result is float32, in the backward pass too.
+_widening = jax.custom_vjp(_einsum, nondiff_argnums=(0,))
+
+
+def _widening_forward(subscripts: str, x: Array, y: Array) -> tuple[Array, Any]:
+    return _einsum(subscripts, x := pinned(x), y), (x, y)
+
+
+def _widening_backward(subscripts: str, saved: Any, d_out: Array) -> tuple[Array, Array]:
+    (x, y), (left, right, out) = saved, re.split(",|->", subscripts)
+    d_out = pinned(d_out.astype(x.dtype))
+    d_x = _einsum(f"{out},{right}->{left}", d_out, y)
+    # As in `kernel_tangent`. Unless it is flat, XLA only relabels it, and widens the product.
+    stored = pinned(x.T.ravel()).reshape(x.T.shape)
+    d_y = pinned(jnp.matmul(stored, d_out, preferred_element_type=jnp.float32))
+    return d_x.astype(x.dtype), (d_y if right[0] == left[1] else d_y.T).astype(y.dtype)
+
+
+_widening.defvjp(_widening_forward, _widening_backward)
 
 
 # On a GPU: the gradient of a look-up is a scatter, whose additions race. To make it deterministic

@@ -14,11 +14,12 @@ from lm import xla
 from lm.data.batches.buckets import Padded, bucket_length
 from lm.errors import require
 from lm.layers import State
-from lm.layers.timeline import Cache
+from lm.layers.device import FEW_ROWS
+from lm.layers.timeline import Cache, Unused
 from lm.layers.weights import takes_weights
 from lm.models.likelihood import target_logprobs, token_logprobs
 from lm.models.networks import UNLIMITED, Decoder, compute_dtype
-from lm.models.running import FEW_ROWS, apply, for_few_rows, running
+from lm.models.running import apply, for_few_rows, running
 
 _STREAM_CHUNK = 1024  # Tokens of a row that a model with no limit on its context reads at once.
 _OUTPUT_ROWS = 512  # Predictions that are made at once, to bound the size of the logits.
@@ -136,7 +137,9 @@ class NeuralLM:
         require(
             capacity >= mask.sum(1).max(), f"A capacity of {capacity} does not hold the prompt."
         )
-        return self._in_parts(None, prompt, mask, capacity)
+        # A translator is bound anew for each batch, and would copy its weights each time.
+        reader = self.for_steps(prompt.size) if self.memory is None else self
+        return reader._in_parts(None, prompt, mask, capacity)
 
     def step(self, state: DecoderState, token: Array) -> tuple[Array, DecoderState]:
         return self.extend(state, token[:, None], np.ones((len(token), 1), bool))
@@ -182,7 +185,7 @@ class NeuralLM:
     def _for_few_rows(self) -> "NeuralLM":
         return dataclasses.replace(self, params=for_few_rows(self.params))
 
-    @functools.partial(jax.jit, static_argnames="capacity")
+    @functools.partial(xla.jit, static_argnames="capacity")
     def _read(
         self, tokens: Array, positions: Array, state: State, capacity: int
     ) -> tuple[Array, State]:
@@ -194,11 +197,12 @@ class NeuralLM:
         with running(self.decoder, self.params) as decoder:
             if state is None:
                 state = decoder.init_state(len(tokens), UNLIMITED if self.streams else capacity)
+                state = _retyped(state, Cache, Unused)
             bound = decoder.bind({"params": self.params})
             read = bound.read(tokens, positions, state=state, memory=memory, memory_mask=mask)
-        return read.final, read.state
+        return read.final, _retyped(read.state, Unused, Cache)
 
-    @functools.partial(jax.jit, static_argnames=("capacity", "each"))
+    @functools.partial(xla.jit, static_argnames=("capacity", "each"))
     def _extend(
         self, state: Any, tokens: Array, mask: Array, capacity: int, each: bool = False
     ) -> tuple[Array, DecoderState]:
@@ -228,7 +232,7 @@ class NeuralLM:
             logprobs = jnp.where(mask[:, part.start, None], latest, logprobs)
         return logprobs, state
 
-    @jax.jit
+    @xla.jit
     def _judge(self, vectors: Array, targets: Array) -> tuple[Array, Array]:
         logits = self._logits(vectors)
         own = jnp.take_along_axis(logits, targets[:, None], 1)[:, 0]
@@ -262,3 +266,7 @@ class NeuralLM:
 
 def _is_cache(part: State) -> bool:
     return isinstance(part, Cache)
+
+
+def _retyped(state: State, old: type[Cache], new: type[Cache]) -> State:
+    return jax.tree.map(lambda x: new(*x) if type(x) is old else x, state, is_leaf=_is_cache)

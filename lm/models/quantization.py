@@ -7,14 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.lax import dynamic_slice_in_dim, dynamic_update_slice_in_dim, optimization_barrier
 
 from lm.errors import require
-from lm.layers.device import pinned, to_float32
+from lm.layers.device import FEW_ROWS, on_one_cpu, on_the_left, pinned, to_float32
 from lm.layers.weights import Weight
 from lm.roles import Role, Roles, role_of
 
 GROUP = 16  # Weights that share a range, in 4 bits.
 _NARROWEST = 1e-3
+_CACHED = 2**20  # Unpacked weights that a CPU's cache holds.
+_MANY_ROWS = 128  # With more, the arithmetic outweighs a trip to memory.
 
 
 class Int8(Weight):
@@ -75,14 +78,33 @@ class Int8(Weight):
     def _unpacking_product(self, x: Array) -> Array:
         # XLA would unpack every matrix ahead of time, outside any decoding loop, and so hold the
         # whole model as floats. Codes that seem to depend on `x` are unpacked as they are used.
-        zero = ((x[0, 0] < 0) & (x[0, 0] > 0)).astype(self.codes.dtype)
-        steps = self.replace(codes=self.codes + zero)._decode(slice(None), x.dtype)
-        stretched = pinned(x * self.spread.astype(x.dtype))  # Or each output would make it again.
-        if len(x) == 1:  # In just this spelling, the CPU fuses the unpacking into the product.
-            y = jnp.matmul(stretched, steps.T, preferred_element_type=jnp.float32)
-        else:  # With the matrix on the left, it is not transposed as well as unpacked.
-            y = pinned(to_float32("oi,in->on", steps, pinned(stretched.T))).T
+        codes, stretched = optimization_barrier((self.codes, x * self.spread.astype(x.dtype)))
+        y = self.replace(codes=codes)._in_blocks(stretched)
         return y * self.scale + jnp.sum(x * self.centre, -1, keepdims=True)
+
+    def _in_blocks(self, x: Array) -> Array:
+        """`_steps_times`. A CPU unpacks only as many outputs at a time as its cache holds."""
+        outputs, size = len(self.codes), max(_CACHED // len(self.centre), 1)
+        if outputs <= size or len(x) > _MANY_ROWS or not on_one_cpu():
+            return self._steps_times(x)
+        by_output = {name: part for name, part in vars(self).items() if np.ndim(part) > 1}
+
+        def block(index: Array, y: Array) -> Array:  # The last one is moved back until it fits.
+            cut = jax.tree.map(lambda a: dynamic_slice_in_dim(a, index * size, size), by_output)
+            part = self.replace(**cut)._steps_times(x)
+            return dynamic_update_slice_in_dim(y, part, index * size, 1)
+
+        zeros = jnp.zeros((len(x), outputs), jnp.float32)
+        return jax.lax.fori_loop(0, -(-outputs // size), block, zeros)
+
+    def _steps_times(self, x: Array) -> Array:
+        """`[N, in]` -> float32 `[N, out]`."""
+        steps = self._decode(slice(None), x.dtype)
+        if len(x) == 1:  # In just this spelling, the CPU fuses the unpacking into the product.
+            return jnp.matmul(x, steps.T, preferred_element_type=jnp.float32)
+        if len(x) in FEW_ROWS:
+            return on_the_left(steps, x)
+        return to_float32("ni,oi->no", x, steps)
 
     @staticmethod
     def _encode(steps: np.ndarray) -> dict[str, Any]:
@@ -113,11 +135,12 @@ class Int4(Int8):
 
     def _decode(self, index: Array | slice, dtype: Any) -> Array:
         codes, low, high = (jnp.asarray(part)[index] for part in (self.codes, self.low, self.high))
-        # Shifting by both amounts at once is quicker than joining two halves.
-        halves = codes[..., None, :, :] >> np.array([[[0]], [[4]]], np.uint8) & 15
-        levels = halves.reshape(*codes.shape[:-2], GROUP, -1)
-        steps = low + levels * ((high.astype(jnp.float32) - low) / 15)
-        return steps.reshape(*steps.shape[:-2], -1)[..., : len(self.centre)].astype(dtype)
+        outer, low = codes.shape[:-2], low.astype(jnp.float32)
+        # A CPU has vector instructions for each of these stages, but not for their fusion.
+        low, gap = pinned((low, (high - low) / 15))
+        levels = pinned(codes.reshape(*outer, 1, -1) >> np.array([[0], [4]], np.uint8) & 15)
+        steps = pinned((low + levels.reshape(*outer, GROUP, -1) * gap).astype(dtype))
+        return steps.reshape(*outer, -1)[..., : len(self.centre)]
 
 
 BY_BITS: dict[int, type[Int8]] = {8: Int8, 4: Int4}

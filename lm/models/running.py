@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
 from jax import Array
-from jax.lax import optimization_barrier
 
 from lm import xla
+from lm.layers.device import on_the_left
 from lm.layers.weights import Weight
+from lm.models.fixed_point import in_fixed_point
 from lm.models.heads import Headed
+from lm.models.quantization import BY_BITS
 from lm.roles import Role, role_of
 
 Network = TypeVar("Network", bound=nn.Module)
-FEW_ROWS = range(1, 33)  # More rows repay the packing. Even a single one gains, by about 8%.
 
 
 @contextlib.contextmanager
@@ -48,11 +49,7 @@ def apply(network: nn.Module, params: Any, *inputs: Any, **options: Any) -> Any:
 
 
 class _OnTheLeft(Weight):
-    """A layout in which a CPU is quick to multiply a matrix by a few rows.
-
-    XLA repacks the right side of a product on every call. For a batch of 8 tokens that takes longer
-    than the arithmetic, unless the matrix is on the left, which needs it stored as `[out, in]`.
-    """
+    """The layout that `on_the_left` reads."""
 
     values: Array  # [out, in]
     is_kernel: bool = struct.field(pytree_node=False)  # Then it stands for the transpose.
@@ -67,16 +64,16 @@ class _OnTheLeft(Weight):
         return super().times_transposed(x) if self.is_kernel else self._product(x)
 
     def _product(self, x: Array) -> Array:
-        # Without the barriers, XLA folds the transposes in and so swaps the sides back.
-        left, right = self.values.astype(x.dtype), optimization_barrier(x.T)
-        return optimization_barrier(jnp.matmul(left, right, preferred_element_type=jnp.float32)).T
+        return on_the_left(self.values.astype(x.dtype), x)
 
 
 def for_few_rows(params: Any) -> Any:
-    """`params` with a transposed copy of each kernel. Embedding tables are shared, not copied."""
+    """`params` with a transposed copy of each float kernel, and quantized ones in fixed point."""
 
     def arranged(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
+        if type(leaf) in BY_BITS.values():
+            return in_fixed_point(leaf)
         if isinstance(leaf, Weight) or not (role := role_of(name, leaf.shape)).is_linear_map:
             return leaf
         is_kernel = role is not Role.EMBEDDING

@@ -10,6 +10,7 @@ from lm.layers import LSTM, MLP, Attention
 from lm.layers.weights import rows, times, times_transposed, unpacked
 from lm.models import Decoder
 from lm.models.quantization import Int4, Int8, quantized
+from lm.models.running import for_few_rows
 
 
 def normal(*shape, seed=0):
@@ -103,3 +104,37 @@ def test_bad_bits_and_broken_weights_are_refused():
         quantized({}, 2)
     with pytest.raises(UserError, match="up/kernel are not finite"):
         quantized({"up": {"kernel": np.full((16, 16), np.nan)}}, 8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"), [(Int8, 1), (Int8, 6), (Int8, 7), (Int8, 17), (Int4, 1), (Int4, 2)]
+)
+def test_the_products_of_decoding_are_those_of_the_rounded_matrix(kind, count):
+    weight = kind.of(normal(203, 170) + 3, is_kernel=True)
+    x = normal(count, 203) * 10.0 ** np.arange(count, dtype=np.float32)[:, None]
+    x[0, 5] = 40
+    matrix, quick = by_hand(weight).T, for_few_rows({"kernel": weight})["kernel"]
+    assert type(quick) is not kind
+    wrong = jax.jit(times)(x, quick) - x @ matrix
+    assert (np.abs(wrong).max(1) < 1e-3 * np.linalg.norm(x, axis=1)).all()
+    np.testing.assert_array_equal(jax.jit(times)(0 * x, quick), 0)
+    assert np.isnan(jax.jit(times)(x * np.nan, quick)).all()
+
+
+@pytest.mark.parametrize("kind", [Int8, Int4])
+def test_the_largest_sum_of_integers_does_not_overflow(kind):
+    matrix = np.ones((4096, 16), np.float32) * (-1) ** np.arange(16)
+    quick = for_few_rows({"kernel": kind.of(matrix, is_kernel=True)})["kernel"]
+    found = jax.jit(times)(np.ones((1, 4096), np.float32), quick)
+    np.testing.assert_allclose(found[0], matrix.sum(0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [Int8, Int4])
+def test_a_large_table_is_never_unpacked_whole(kind):
+    weight, x = kind.of(normal(70_001, 64), is_kernel=False), normal(3, 64)
+    program = jax.jit(times_transposed).lower(x, weight).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2 * 70_001 * 64
+    table = np.asarray(jax.jit(unpacked)(weight))
+    np.testing.assert_allclose(program(x, weight), x @ table.T, atol=1e-4)
+    gradient = jax.jit(jax.grad(lambda x, w: times_transposed(x, w).sum()))(x, weight)
+    np.testing.assert_allclose(gradient[0], table.sum(0, np.float64), atol=0.01)

@@ -37,7 +37,7 @@ def beam_search(
     width = settings[0].beams
     require(all(own.beams == width for own in settings), "A batch has one number of beams.")
     bounds = Limits.of(model.vocab_size, prompts, settings, ends, banned, limits, width)
-    return last(explore(model, prompts, _Beams.of(bounds, settings))).hypotheses()
+    return last(explore(model, prompts, _Beams.of(bounds, settings), watched=False)).hypotheses()
 
 
 class _Beams(NamedTuple):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lm.inference.protocol import State, map_rows
-from lm.xla import compiler_options
+from lm.xla import jit
 
 xp = jnp
 loop = jax.lax.while_loop
@@ -18,12 +18,7 @@ top = jax.lax.top_k
 
 @functools.cache
 def compiled(function: Callable[..., Any], donated: str | None = None) -> Callable[..., Any]:
-    return jax.jit(
-        function,
-        static_argnames="backend",
-        donate_argnames=donated,
-        compiler_options=compiler_options(),
-    )
+    return jit(function, static_argnames="backend", donate_argnames=donated)
 
 
 def gumbel(seeds: Array, steps: Array, size: int, needed: Array) -> Array:

@@ -74,7 +74,7 @@ def stream(model: TextModel, prompt: Prompt, decoding: Decoding) -> Iterator[str
     request = _request(model, prompt, decoding, "The prompt")
     if decoding.beams > 1:
         return (best.text for [best] in _searched(model, [request], 1))
-    return (piece for [piece], _ in _sampled(model, [request], 1) if piece)
+    return (piece for [piece], _ in _sampled(model, [request], 1, streamed=True) if piece)
 
 
 def complete(
@@ -221,13 +221,14 @@ def _completed(
 
 
 def _sampled(
-    model: TextModel, requests: list[_Request], batch_size: int
+    model: TextModel, requests: list[_Request], batch_size: int, streamed: bool = False
 ) -> Iterator[tuple[list[str], list[Completion]]]:
     """Each row's new text, and its whole text so far, every few tokens."""
     texts = [TextStream(model.tokenizer, r.ids, r.spaced, r.decoding.stop) for r in requests]
     prompts, _, settings, draws = zip(*_filled(requests, batch_size), strict=True)
     quick, (ends, banned) = for_generation(model.model), ends_and_banned(model)
-    for latest in sample_gradually(quick, prompts, settings, ends, banned, draws=draws):
+    watched = streamed or any(own.stop for own in settings)
+    for latest in sample_gradually(quick, prompts, settings, ends, banned, None, draws, watched):
         pieces, results, over = [], [], True
         for text, row, own in zip(texts, latest, settings, strict=False):
             final = row.ended or len(row.tokens) == own.max_tokens

@@ -40,7 +40,7 @@ def sample(
       limits: The most tokens for each row, in place of `decoding.max_tokens`.
       draws: A number for each row. Rows differ in their luck if these or their prompts differ.
     """
-    results = last(sample_gradually(model, prompts, decoding, ends, banned, limits, draws))
+    results = last(sample_gradually(model, prompts, decoding, ends, banned, limits, draws, False))
     require(all(np.isfinite(result.logprob) for result in results), DEAD_END)
     return results
 
@@ -53,12 +53,13 @@ def sample_gradually(
     banned: Sequence[int] = (),
     limits: Sequence[int] | np.ndarray | None = None,
     draws: Sequence[int] | None = None,
+    watched: bool = True,
 ) -> Iterator[list[Hypothesis]]:
     """`sample`, as it stands every few tokens. A row at a dead end has no finite `logprob`."""
     search = Samples.of(model.vocab_size, prompts, decoding, ends, banned, limits, draws)
     if len(prompts) == 1 and hasattr(model, "speculate"):
         return map(Samples.hypotheses, model.speculate(prompts[0], search))
-    return map(Samples.hypotheses, explore(model, prompts, search))
+    return map(Samples.hypotheses, explore(model, prompts, search, watched))
 
 
 def sampling_distribution(

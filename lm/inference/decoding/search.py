@@ -23,6 +23,7 @@ from lm.inference.sliding import in_view
 LONG_PROMPT = ("auto", "cut", "refuse")
 _MOST_TOKENS, _MOST_BEAMS, _LONGEST_NGRAM = 1_000_000, 4096, 100
 _BURST = 8  # Steps between two looks from the host, which streams text and finds stop strings.
+_LONG_BURST = 64  # If it does neither. Each look hands all the weights over again.
 _SHORT_CONTEXT = 64  # Is read whole: that costs less than another program once the window slides.
 
 DEAD_END = (
@@ -200,12 +201,14 @@ S = TypeVar("S", bound=Search)
 T = TypeVar("T")
 
 
-def explore(model: LanguageModel, prompts: Sequence[np.ndarray], search: S) -> Iterator[S]:
+def explore(
+    model: LanguageModel, prompts: Sequence[np.ndarray], search: S, watched: bool = True
+) -> Iterator[S]:
     """`search` now and every few steps, until it is done. Past the context, the window slides."""
     backend = backend_of(model)
     advance, run = backend.compiled(advance_once), backend.compiled(run_steps, donated="state")
     width, most = len(search.tokens) // len(prompts), int(search.limits.lengths.max())
-    stepper = for_steps(model, len(search.tokens))
+    stepper, burst = for_steps(model, len(search.tokens)), _BURST if watched else _LONG_BURST
     yield search
     while not (done := np.asarray(search.done)).all():
         steps, added = np.asarray(search.steps), np.asarray(search.tokens)
@@ -220,10 +223,10 @@ def explore(model: LanguageModel, prompts: Sequence[np.ndarray], search: S) -> I
             logprobs, state = backend.repeat((logprobs, state), width)
         search = advance(search, logprobs, backend)
         yield search
-        for used in range(1, room, _BURST):
+        for used in range(1, room, burst):
             if np.asarray(search.done).all():
                 return
-            search, state = run(stepper, search, state, np.int32(min(_BURST, room - used)), backend)
+            search, state = run(stepper, search, state, np.int32(min(burst, room - used)), backend)
             yield search
 
 

@@ -210,7 +210,7 @@ def cautions(
         )
     for budget in dict.fromkeys(rungs.budgets[:-1]):
         own = [x for b, x in zip(rungs.budgets, losses, strict=True) if b == budget and x]
-        if own and min(own) in (own[0], own[-1]):
+        if len(own) == rungs.budgets.count(budget) and min(own) in (own[0], own[-1]):
             end = "smallest" if min(own) == own[0] else "largest"
             yield f"At {budget:.3g} FLOPs the {end} model won, so the best size may lie beyond it."
     for advice in scaling.advice:

@@ -39,6 +39,7 @@ nav:
           - docs/posttraining.md
           - docs/quantization.md
       - Experiments:
+          - docs/study.md
           - docs/sweeps.md
           - docs/reports.md
           - docs/experiments.md

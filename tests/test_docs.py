@@ -33,7 +33,7 @@ NOT_RUN = {
     r"--config=(scaling|mup)": "It takes minutes. tests/experiment/test_scaling.py has its parts.",
     r"--launcher|Jobs\(": "It starts processes, or submits jobs. tests/launch has stand-ins.",
     r"config\.branch=": "It needs a long run. tests/experiment/test_branches.py has a short one.",
-    r"^lm data get": "It downloads a data set.",
+    r"^lm data get|^export LM_DATA_DIR|runs/study": "It downloads a data set, or needs that one.",
     r"--dry_run": "Its virtual devices need a new process, which tests/cli/test_train.py starts.",
     r"lm_eval|lm\.harness": "lm-eval downloads its tasks. tests/test_harness.py has local ones.",
     r"launch_slurm\(|^(sudo|kubectl|gcloud) ": "It needs a cluster, or root.",

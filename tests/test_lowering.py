@@ -121,6 +121,8 @@ def recipes():
     """Those with a network, less any that differ from another only in their data or rates."""
     distinct = {}
     for name, config in variants():
+        if re.match(r"(multilabel|regress):(?!cbow)", name):  # Their networks are `classify`'s.
+            continue
         if is_neural(config) or config.init:
             keys = "problem.call", "init", "model", "head", "task", "lora", "optimizer.name"
             sizes = config.data.context, config.data.carry, config.train.batch_size

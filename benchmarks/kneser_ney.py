@@ -1,9 +1,10 @@
 """Estimating a 5-gram model of five million words beside KenLM's `lmplz`, from a text to a file.
 
 Ours is `lm.train` with `text:ngram`, an empty token cache, and the validation that `lmplz` does not
-do. The whole command, with its imports and closing figures, is timed once more for a note.
+do. The whole command also has its imports and its closing figures.
 """
 
+import dataclasses
 import gzip
 import itertools
 import math
@@ -59,8 +60,20 @@ def ours(folder: Path) -> Work:
 
 def command(folder: Path) -> Work:
     flags = [f"--config.{key}={value}" for key, value in settings(folder).items()]
-    flags.append(f"--workdir={folder}/run")
-    return lambda: run(*LM, "train", "--config=text:ngram", *flags, LM_CACHE_DIR=folder / "cache")
+
+    def work() -> str:
+        cache = tempfile.mkdtemp(dir=folder)
+        run(
+            *LM,
+            "train",
+            "--config=text:ngram",
+            *flags,
+            f"--workdir={cache}/run",
+            LM_CACHE_DIR=cache,
+        )
+        return f"{cache}/run"
+
+    return work
 
 
 def peer(folder: Path) -> Work:
@@ -97,12 +110,17 @@ def rows(options: Options) -> Iterator[Row]:
         raise CannotRun("KenLM's lmplz is not on PATH. Build it with `.ci/install-kenlm DIR`.")
     folder, words = options.scratch, 50_000 if options.tiny else WORDS
     notes: dict[str, object] = {"text": write_text(folder, words)}
-    with Side(ours, folder, warm_up=False) as side, Side(peer, folder, warm_up=False) as theirs:
-        take_turns([side, theirs], 1)
-        notes["n-grams"] = require_same_model(side.result, folder / "kenlm.arpa")
-        take_turns([side, theirs], options.rounds(3) - 1)
-    if not options.tiny:
-        with Side(command, folder, warm_up=False) as whole:
-            whole.take_turn()
-        notes["seconds_for_the_whole_command"] = round(whole.seconds[0], 1)
+    with (
+        Side(ours, folder, warm_up=False) as side,
+        Side(command, folder, warm_up=False) as whole,
+        Side(peer, folder, warm_up=False) as theirs,
+    ):
+        take_turns([side, whole, theirs], 1)
+        notes["n-grams"] = require_same_model(whole.result, folder / "kenlm.arpa")
+        take_turns([side, whole, theirs], options.rounds(3) - 1)
     yield compare(f"5-gram of {words:,} words", "lmplz", 1.0, side, theirs, **notes)
+    yield (row := compare("the whole 5-gram command", "lmplz", 1.5, whole, theirs))
+    ratio = row.theirs.peak_megabytes / row.ours.peak_megabytes
+    yield dataclasses.replace(
+        row, work="its peak memory", target=1 / 1.5, ratio=ratio, ratio_range=(ratio, ratio)
+    )

@@ -5,6 +5,8 @@ must give the same losses.
 """
 
 import contextlib
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +40,7 @@ class Case(NamedTuple):
     width: int
     shape: tuple[int, int, int]  # Rows, tokens in each, and the vocabulary.
     steps: int  # In a turn.
+    dtype: str = "float32"
 
 
 def ours(case: Case, file: Path) -> Work:
@@ -50,7 +53,12 @@ def ours(case: Case, file: Path) -> Work:
     from lm.training import make_optimizer
 
     rows, length, vocab_size = case.shape
-    sizes = {"model.width": case.width, "train.batch_size": rows, "data.context": length}
+    sizes: dict[str, Any] = {
+        "model.width": case.width,
+        "train.batch_size": rows,
+        "data.context": length,
+    }
+    sizes["model.dtype"] = case.dtype
     config = load_as_the_command("shakespeare", ARCHITECTURES[case.architecture] | sizes).unlock()
     if case.architecture == "LSTM":
         config.model.mixer = spec(LSTM)
@@ -76,6 +84,8 @@ def peer(case: Case, file: Path, compiled: bool) -> Work:
     else:
         model = torch_models.Transformer(weights, LAYERS, HEADS, inputs.shape[1])
     optimizer = torch_models.adamw(model.parameters(), RATE, BETAS, WEIGHT_DECAY)
+    if case.dtype == "bfloat16":
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
     model = torch.compile(model) if compiled else model
 
     def work() -> float:
@@ -113,6 +123,27 @@ def transformer_rows(options: Options) -> Iterator[Row]:
         for width, steps in [(128, 8), (256, 3)]:
             case = Case(architecture, width, (12, 64, 68), steps)
             yield from measure(case, f"step of {architecture}, width {width}", targets, options)
+
+
+def bfloat16_rows(options: Options) -> Iterator[Row]:
+    """Beside the quicker of the peer's two precisions, if the CPU has bfloat16 instructions."""
+    described = Path("/proc/cpuinfo")
+    if not options.tiny and not (described.exists() and re.search("bf16", described.read_text())):
+        print("This CPU lists no bfloat16 instructions, so that row is left out.", file=sys.stderr)
+        return
+    size = (16, (2, 8, 68), 1) if options.tiny else (256, (12, 64, 68), 3)
+    case, file = Case("shakespeare", *size, "bfloat16"), options.scratch / "start.npz"
+    with (
+        Side(ours, case, file) as mine,
+        Side(peer, case, file, not options.tiny) as narrow,
+        Side(peer, case._replace(dtype="float32"), file, not options.tiny) as wide,
+    ):
+        if not np.allclose(mine.result, [narrow.result, wide.result], rtol=0.02):
+            raise CannotRun(f"Our loss is {mine.result}, and PyTorch's {narrow.result}.")
+        take_turns([mine, narrow, wide], options.rounds(21))
+    best = min(narrow, wide, key=lambda side: side.cost().seconds)
+    name = f"torch.compile, {'bfloat16' if best is narrow else 'float32'}"
+    yield compare(f"step in bfloat16, width {case.width}", name, 1.2, mine, best)
 
 
 def lstm_rows(options: Options) -> Iterator[Row]:

@@ -87,4 +87,4 @@ def rows(options: Options) -> Iterator[Row]:
         raise CannotRun(f"Only {same:,} of the {len(pairs):,} translations are the same.")
     bleu = [round(score_translations(s.result, pairs.targets).bleu, 2) for s in (side, theirs)]
     notes = {"sentences": len(pairs), "same_translations": same, "BLEU": bleu}
-    yield compare("T5 translating, 4 beams", "transformers", 1.0, side, theirs, **notes)
+    yield compare("T5 translating, 4 beams", "transformers", 1.5, side, theirs, **notes)

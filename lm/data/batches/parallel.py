@@ -13,7 +13,7 @@ from lm.data.batches.windows import TokenBatch
 from lm.text import Tokenizer
 from lm.text.wrappers import sides
 
-_BATCHES_PER_SHAPE = 16  # Compiling a search takes about as long as running it on so many.
+_BATCHES_PER_SHAPE = 8  # Compiling a search takes about as long as running it on so many.
 _MOST_SHAPES = 6
 
 

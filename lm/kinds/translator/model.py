@@ -29,6 +29,7 @@ from lm.models import EncoderDecoder, NeuralLM
 from lm.models.running import apply
 from lm.readable import brief
 from lm.text import Tokenizer
+from lm.xla import in_pairs, jit
 
 BEAMS = 5
 BATCH_TOKENS = 4096  # Source tokens times beams.
@@ -284,14 +285,19 @@ class Translator:
         prompt, ends = np.array(self.format.decoder_prompt), self.format.tokenizer.stop_ids
         lengths, longest = {i: len(ids) for i, ids in sources.items()}, self._extended.context
         budget, again = BATCH_TOKENS // (decoding.beams * stretch), {}
-        for indices, rows, width in bucket_by_length(lengths, budget, longest):
+
+        def search(batch: tuple[list[int], int, int]) -> tuple[int, list[list[Hypothesis]]]:
+            indices, rows, width = batch
             room = (
                 cache_length(stretch * (max(width, 32, decoding.min_tokens) + 16)) - len(prompt) + 1
             )
             limits = np.resize(most[indices], rows).clip(max=room)
             model = self.bind(pad([sources[i] for i in indices], rows, width))
             prompts = [prompt] * len(indices) + [prompt[:0]] * (rows - len(indices))
-            results = beam_search(model, prompts, decoding, ends, limits=limits)
+            return room, beam_search(model, prompts, decoding, ends, limits=limits)
+
+        batches = list(bucket_by_length(lengths, budget, longest))
+        for (indices, *_), (room, results) in zip(batches, in_pairs(search, batches), strict=True):
             for index, found in zip(indices, results, strict=False):
                 if most[index] <= room or all(hypothesis.ended for hypothesis in found):
                     yield index, found
@@ -360,7 +366,7 @@ def cut_source(ids: np.ndarray, format: PairFormat, context: int) -> np.ndarray:
     return np.delete(ids, slice(max(context - after, 0), len(ids) - after))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _encode(network: EncoderDecoder, params: Any, source: jax.Array, positions: jax.Array) -> Any:
     return apply(network, params, source, positions, method="encode")
 

@@ -183,18 +183,35 @@ class Stack(nn.Module):
         if self.scan and ctx.train and stages and not self.is_initializing():
             return self._scanned(stages[0], x, state, ctx)
         layers, states, blend = [x], list(state), self._blend(x)
+        shared = self._traced_once(stages, x, ctx)
         for index, template in enumerate(stages):
             stage = template.clone(parent=self, name=f"layer_{index}")
             if isinstance(stage, Block):
                 x = blend(x, index)
                 if self.value_residual and ctx.first_values is None and _attends(template):
                     ctx = ctx.replace(first_values=stage.values(x))
-                call = nn.remat(type(stage).__call__) if self.remat else type(stage).__call__
-                x, states[index] = call(stage, x, state[index], ctx)
+                if shared:
+                    x, states[index] = shared[index](self._variables(index), x, state[index], ctx)
+                else:
+                    call = nn.remat(type(stage).__call__) if self.remat else type(stage).__call__
+                    x, states[index] = call(stage, x, state[index], ctx)
             else:
                 x, ctx = stage(x, ctx)
             layers.append(x)
         return Stacked(tuple(layers), tuple(states), ctx)
+
+    @nn.nowrap
+    def _traced_once(self, stages: list[Any], x: Array, ctx: Context) -> list[Callable[..., Any]]:
+        """Each stage's `apply`, shared by equal ones, if they are pure and are being compiled.
+
+        Tracing every layer is most of a short command's time. XLA still sees them unrolled.
+        """
+        assert self.scope is not None
+        is_pure = not (ctx.train or self.remat or self.scope.mutable or self.scope.rngs)
+        if not (is_pure and isinstance(x, jax.core.Tracer) and takes_weights(stages)):
+            return []
+        applies = [jax.jit(functools.partial(stage.apply)) for stage in stages]
+        return [applies[stages.index(stage)] for stage in stages]
 
     @nn.nowrap
     def _blend(self, first: Array) -> Callable[[Array, Any], Array]:

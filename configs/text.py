@@ -23,6 +23,7 @@ from lm.layers import (
 
 FAMILIES = (
     "transformer",
+    "fast",
     "lstm",
     "rnn",
     "cnn",
@@ -84,7 +85,7 @@ def get_config(family: str = "transformer") -> ConfigDict:
     model.update(width=128, layers=3, dropout=0.1, embedding_std=0.05, output_bias=True)
     model.mlp = spec(MLP, ratio=3.0, activation="squared_relu", zero_init=True)
     attention = {"query_key_norm": True, "zero_init": True}
-    if family in ("transformer", "gguf"):
+    if family in ("transformer", "fast", "gguf"):
         model.mixer = spec(Attention, **attention)
         # Many small steps under strong decay: this is what makes it generalise from little text.
         model.dropout = 0.05
@@ -93,7 +94,7 @@ def get_config(family: str = "transformer") -> ConfigDict:
         if family == "gguf":  # Qwen3's shape, which llama.cpp runs, with as many parameters.
             model.mlp.update(ratio=2.0, activation="silu", gated=True)
             model.output_bias = False
-        else:
+        elif family == "fast":
             _add_speedrun_parts(config)
     elif family == "moe":
         # As many active parameters as the Transformer, in a form that `lm export` can write.
@@ -128,11 +129,9 @@ def get_config(family: str = "transformer") -> ConfigDict:
 
 
 def _add_speedrun_parts(config: ConfigDict) -> None:
-    """Those that pay in the sweep `speedrun`, and the smaller model and budget that they allow."""
+    """Those that pay most in the sweep `speedrun`. Over many epochs, value embeddings overfit."""
     model = config.model
-    # No family that can be exported has either, so turning the bias off is all that it takes.
-    model.value_embeddings = model.get_ref("output_bias") & True  # One way, and it can be pickled.
-    model.update(layers=2, embedding_std=0.07)
+    model.update(layers=2, embedding_std=0.07, value_embeddings=True)
     model.mixer.heads = 2
     config.optimizer.update(learning_rate=0.009, weight_decay=0.4, momentum_warmup=300)
     config.train.update(epochs=8.0, max_flops=4.9e12, eval_every=300)

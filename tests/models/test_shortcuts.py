@@ -1,7 +1,5 @@
 """The speedruns' parts: value residual, value embeddings, embedding shortcut and logit cap."""
 
-import pickle
-
 import jax
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ from lm.models import Decoder, NeuralLM
 from lm.models.likelihood import target_logprobs
 from lm.models.quantization import Int8, quantized
 from lm.training.sharding import AXES, weight_shardings
+from support import made_up_prose, resolved
 
 VOCAB, LENGTH, CAP = 20, 6, 1.5
 TOKENS, COUNT = np.random.default_rng(0).integers(VOCAB, size=(4, LENGTH)), count(4, LENGTH)
@@ -96,10 +95,12 @@ def test_in_a_hybrid_they_reach_attention_alone_and_keep_the_precision():
         shapes(MODEL.clone(logit_cap=-1.0), TOKENS, COUNT)
 
 
-def test_text_has_value_embeddings_unless_it_is_made_exportable_or_told_otherwise():
-    def has_them(**model):
-        config = lm.load_config("text", {f"model.{key}": x for key, x in model.items()})
-        return pickle.loads(pickle.dumps(config)).model.value_embeddings
-
-    assert has_them() and has_them(output_bias="False", value_embeddings="True")
-    assert not has_them(output_bias="False") and not has_them(value_embeddings="False")
+def test_value_embeddings_do_not_shorten_a_run_of_given_flops(tmp_path):
+    (tmp_path / "book.txt").write_text(made_up_prose(400))
+    keys = {"data.train": str(tmp_path / "book.txt"), "tokenizer.kind": "bytes"}
+    keys |= {"train.max_flops": 2e10, "model.layers": 1}
+    configs = (
+        lm.load_config("text:fast", keys | {"model.value_embeddings": x}) for x in (True, False)
+    )
+    with_them, without = (resolved(c, tmp_path / "run").config.train.steps for c in configs)
+    assert 1 < with_them == without < 40

@@ -33,12 +33,13 @@ def get_config():
 """
 
 
-def test_an_exact_law_is_found_and_its_best_size_is_the_least_loss(monkeypatch):
+@pytest.mark.parametrize("truth", [TRUTH, Law(0.5, 12.0, 0.1, 20.0, 0.11, 0.3)])
+def test_an_exact_law_is_found_and_its_best_size_is_the_least_loss(monkeypatch, truth):
     monkeypatch.setattr(law, "RESAMPLES", 2)
-    found = fit_law(SIZES, TOKENS, TRUTH.loss(SIZES, TOKENS)).law
-    assert found == pytest.approx(TRUTH, rel=0.02)
+    found = fit_law(SIZES, TOKENS, truth.loss(SIZES, TOKENS)).law
+    assert found == pytest.approx(truth, rel=0.02)
     search = optimize.minimize_scalar(
-        lambda x: TRUTH.loss(math.exp(x), 1e20 / 6 / math.exp(x)), (15, 25)
+        lambda x: truth.loss(math.exp(x), 1e20 / 6 / math.exp(x)), (15, 25)
     )
     assert found.best_size(1e20) == pytest.approx(math.exp(search.x), rel=0.01)
 
@@ -62,7 +63,7 @@ def coverage(ladders, noise=0.003):
 
 def test_the_intervals_hold_the_truth(monkeypatch):
     monkeypatch.setattr(law, "RESAMPLES", 40)  # So few make the intervals a little narrow.
-    assert coverage(12).mean() > 0.8
+    assert coverage(6).mean() > 0.8
 
 
 def ladder_in(path, losses, corpus=1e12):

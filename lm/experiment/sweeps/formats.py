@@ -68,7 +68,8 @@ def _law(scaling: Scaling, metric: str) -> list[Any]:
     ]
     return [
         "",
-        f"{metric} = E + A / parameters^alpha + B / tokens^beta, with 95% intervals:",
+        f"{metric} = E + ((A / parameters^alpha)^(1/gamma) + (B / tokens^beta)^(1/gamma))^gamma",
+        "with these constants and 95% intervals:",
         ([], [[name, shown(each, short)] for name, each in scaling.law.items()]),
         f"{held_out}.",
         "",

@@ -1,4 +1,4 @@
-"""A scaling law, L = E + A / N^alpha + B / D^beta (Hoffmann et al., 2022), and what it advises."""
+"""A scaling law, fitted with bootstrap intervals, and what it advises."""
 
 import dataclasses
 import itertools
@@ -13,29 +13,37 @@ from lm.errors import require
 from lm.metrics.intervals import Interval, bootstrap_interval
 from lm.readable import short
 
-FEWEST_POINTS = 8  # For five constants, and some measure of their noise.
+FEWEST_POINTS = 8  # For six constants, and some measure of their noise.
 RESAMPLES = 300
 EXPONENTS = 0.02, 3.0  # The range that is searched.
+GAMMAS = 0.1, 2.0
 TOLERANCE = 0.02  # A law that misses the held-out run by more than this share is not to be trusted.
 FURTHEST = 10  # Advice for more than so many times the held-out run's FLOPs gets a warning.
 
 
 class Law(NamedTuple):
-    """N counts parameters, D counts tokens, and training takes 6 N D FLOPs."""
+    """L = E + ((A / N^alpha)^(1 / gamma) + (B / D^beta)^(1 / gamma))^gamma.
+
+    N counts parameters, D counts tokens, and training takes 6 N D FLOPs. With a gamma of 1 it is
+    the law of Hoffmann et al. (2022), and with no E it has the form of Kaplan et al.'s (2020). In
+    small runs the scarcer of N and D counts for more than the first of these allows.
+    """
 
     E: float
     A: float
     alpha: float
     B: float
     beta: float
+    gamma: float = 1.0
 
     def loss(self, parameters: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         size, data = np.asarray(parameters, float), np.asarray(tokens, float)
-        return np.asarray(self.E + self.A / size**self.alpha + self.B / data**self.beta)
+        terms = self.A / size**self.alpha, self.B / data**self.beta
+        return np.asarray(self.E + sum(term ** (1 / self.gamma) for term in terms) ** self.gamma)
 
     def best_size(self, flops: float) -> float:
         """The parameters that give the least loss for these FLOPs."""
-        balance = math.log(self.alpha * self.A / (self.beta * self.B))
+        balance = self.gamma * math.log(self.alpha / self.beta) + math.log(self.A / self.B)
         return math.exp((balance + self.beta * math.log(flops / 6)) / (self.alpha + self.beta))
 
 
@@ -74,7 +82,7 @@ class Fit:
 def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike) -> Fit:
     """Least squares in the logarithm of the loss, with a bootstrap of the residuals.
 
-    To resample the runs themselves would leave too few distinct ones for five constants.
+    To resample the runs themselves would leave too few distinct ones for six constants.
     """
     from scipy import optimize
 
@@ -82,37 +90,48 @@ def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike) -> Fit:
     count, centre = len(target), sizes.mean(1)
     require(count >= FEWEST_POINTS, f"A law needs at least {FEWEST_POINTS} runs, not {count}.")
     # About the centre, a term's height hardly depends on its exponent, so the search is easy.
-    x, y = sizes - centre[:, None]
+    offsets = sizes - centre[:, None]
 
-    def terms(alpha: float, beta: float) -> np.ndarray:
-        return np.stack([np.ones(count), np.exp(-alpha * x), np.exp(-beta * y)], 1)
+    def parts(p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The logarithms of the two terms, and of what they come to.
+
+        `p` is E, the terms' logarithms at the centre, alpha, beta and gamma.
+        """
+        terms = p[1:3, None] - p[3:5, None] * offsets
+        return terms, p[5] * np.logaddexp(*terms / p[5])
 
     def logs(p: np.ndarray) -> np.ndarray:
-        """`p` is the three terms' heights at the centre, and the two exponents."""
-        return np.log(terms(*p[3:]) @ p[:3])
+        return np.asarray(np.log(p[0] + np.exp(parts(p)[1])))
 
     def slopes(p: np.ndarray) -> np.ndarray:
-        each = terms(*p[3:])
-        by_exponent = -each[:, 1:] * p[1:3] * np.stack([x, y], 1)
-        return np.asarray(np.hstack([each, by_exponent]) / (each @ p[:3])[:, None])
+        terms, joint = parts(p)
+        shares, rest = np.exp((terms - joint) / p[5]), np.exp(joint)
+        by_gamma = (joint - (shares * terms).sum(0)) / p[5]
+        inner = np.vstack([shares, -shares * offsets, by_gamma]) * rest
+        return np.asarray(np.vstack([np.ones(count), inner]) / (p[0] + rest)).T
 
-    least = 1e-6 * math.exp(target.min())
-    bounds = [0, least, least, *[EXPONENTS[0]] * 2], [*[np.inf] * 3, *[EXPONENTS[1]] * 2]
+    bounds = np.transpose([(0, np.inf), *[(-20, 20)] * 2, EXPONENTS, EXPONENTS, GAMMAS])
 
     def solve(start: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        found = optimize.least_squares(lambda p: logs(p) - wanted, start, slopes, bounds, ftol=1e-6)
+        found = optimize.least_squares(
+            lambda p: logs(p) - wanted, start, slopes, tuple(bounds), ftol=1e-4, max_nfev=200
+        )
         return np.asarray(found.x)
 
-    def linear(exponents: tuple[float, float]) -> tuple[float, list[float]]:
-        heights, error = optimize.nnls(terms(*exponents) / np.exp(target)[:, None], np.ones(count))
-        return error, [*np.maximum(heights, 2 * least), *exponents]
+    def additive(exponents: tuple[float, float]) -> tuple[float, list[float]]:
+        """With a gamma of 1 and these exponents, the rest is linear."""
+        terms = np.vstack([np.ones(count), np.exp(-np.array(exponents)[:, None] * offsets)])
+        heights, error = optimize.nnls((terms / np.exp(target)).T, np.ones(count))
+        return error, [heights[0], *np.log(np.maximum(heights[1:], 1e-6)), *exponents, 1]
 
     def law(p: np.ndarray) -> Law:
-        a, b = p[1:3] * np.exp(p[3:] * centre)
-        return Law(*map(float, (p[0], a, p[3], b, p[4])))
+        a, b = np.exp(p[1:3] + p[3:5] * centre)
+        return Law(*map(float, (round(p[0], 8), a, p[3], b, *p[4:])))
 
     grid = itertools.product(np.geomspace(*EXPONENTS, 14)[1:-1], repeat=2)
-    best = solve(np.array(min(map(linear, grid))[1]), target)
+    starts = min(map(additive, grid))[1], [0, *[target.mean() - 0.2] * 2, 0.2, 0.2, 0.3]
+    found = (solve(np.array(start), target) for start in starts)
+    best = min(found, key=lambda p: float(np.square(logs(p) - target).sum()))
     freedom, rng = count - len(best), np.random.default_rng(0)
     residuals = (target - logs(best)) * math.sqrt(count / freedom)
     draws = rng.choice(residuals - residuals.mean(), (RESAMPLES, count + 1))
@@ -151,7 +170,7 @@ class Advice:
 class Scaling:
     """The law of a ladder. Each figure has its bootstrap interval."""
 
-    law: dict[str, Estimate]  # E, A, alpha, B and beta.
+    law: dict[str, Estimate]  # The constants of a `Law`.
     growth: Estimate  # The best size grows as this power of the FLOPs.
     predicted: Estimate  # For the largest run, which the fit has not seen.
     measured: float | None

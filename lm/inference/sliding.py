@@ -118,6 +118,7 @@ class Sliding(Composite):
         used = bucket_length(int(window.mask.sum(1).max()), self.size)
         logprobs, inner = model.start(window.tokens[:, :used], window.mask[:, :used], self.size)
         if len(idle):
+            idle = np.resize(idle, len(rows))  # One shape, however many there are.
             inner = put_rows(inner, idle, take_rows(state.inner, idle))
         return logprobs, _Window(inner, *window)
 

@@ -10,26 +10,27 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
+import numpy as np
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from lm.errors import UserError
-from lm.inference.vectors import Embedder
 from lm.serving.engine import Engine, Full, Update
 from lm.serving.replies import ChatCompletion, Completion, Json, Reply
 from lm.serving.requests import Body, ChatBody, CompletionBody, EmbeddingBody, Refusal
 
 MOST_BYTES = 1 << 21  # Of a body.
 BODY_SECONDS = 30  # For it to arrive.
+TEXTS_AT_ONCE = 128  # To embed. Between two such groups, the other requests have their turn.
 GONE = 499  # The status of a reply that no client waits for.
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-def make_app(name: str, served: Engine | Embedder, key: str, queue: int) -> FastAPI:
-    """With no `key`, it answers only to the names of this machine's loopback."""
+def make_app(name: str, served: Any, key: str, queue: int) -> FastAPI:
+    """`served` is an `Engine` or an embedder. With no `key`, only loopback's names reach it."""
 
     async def guard(request: Request) -> None:
         _check_caller(request, key)
@@ -75,13 +76,17 @@ def make_app(name: str, served: Engine | Embedder, key: str, queue: int) -> Fast
         if len(embeddings_asked) > queue:
             raise _busy()
         embeddings_asked.add(request)
+        texts, vectors = [body.input] if isinstance(body.input, str) else body.input, []
         try:
-            async with embedding:
-                if await request.is_disconnected():
-                    return Response(status_code=GONE)
-                return JSONResponse(await asyncio.to_thread(_embedded, served, body))
+            for first in range(0, len(texts), TEXTS_AT_ONCE):
+                async with embedding:
+                    if await request.is_disconnected():
+                        return Response(status_code=GONE)
+                    group = texts[first : first + TEXTS_AT_ONCE]
+                    vectors.append(await asyncio.to_thread(served.embed, group))
         finally:
             embeddings_asked.remove(request)
+        return await asyncio.to_thread(_embedded, served, body, texts, np.vstack(vectors))
 
     for kind in (Refusal, UserError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -161,7 +166,10 @@ async def _answer(request: Request, kind: type[Reply], engine: Any, body: Any) -
     async def events() -> AsyncIterator[str]:
         try:
             async for index, update in each():
-                yield _event(reply.chunk(index, update))
+                if update.prompt:  # Spelling all its tokens would hold up the other requests.
+                    yield _event(await asyncio.to_thread(reply.chunk, index, update))
+                else:
+                    yield _event(reply.chunk(index, update))
             if body.stream_options.include_usage:
                 yield _event(reply.usage_chunk())
         except (Refusal, *_EXPLAINED) as error:
@@ -175,15 +183,14 @@ async def _answer(request: Request, kind: type[Reply], engine: Any, body: Any) -
     return await asyncio.to_thread(lambda: JSONResponse(reply.whole()))
 
 
-def _embedded(model: Any, body: EmbeddingBody) -> Json:
-    texts = [body.input] if isinstance(body.input, str) else body.input
-    vectors, tokenizer = model.embed(texts).astype("<f4"), getattr(model, "tokenizer", None)
+def _embedded(model: Any, body: EmbeddingBody, texts: list[str], vectors: np.ndarray) -> Response:
+    vectors, tokenizer = vectors.astype("<f4"), getattr(model, "tokenizer", None)
     as_text = body.encoding_format == "base64"
     values = [base64.b64encode(v.tobytes()).decode() if as_text else v.tolist() for v in vectors]
     data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(values)]
     count = sum(len(tokenizer.framed(text) if tokenizer else text.split()) for text in texts)
     usage = {"prompt_tokens": count, "total_tokens": count}
-    return {"object": "list", "data": data, "model": body.model, "usage": usage}
+    return JSONResponse({"object": "list", "data": data, "model": body.model, "usage": usage})
 
 
 def _event(value: Json) -> str:

@@ -2,7 +2,7 @@
 
 A step reads the whole of its cache. So there is a pool of sequences for each of a few capacities,
 and a sequence that outgrows its pool is read again into the next. A pool steps either one row or
-all its slots. That makes three programs for a capacity, which are all compiled at the start.
+all its slots. So a capacity has few programs, which are all compiled at the start.
 """
 
 import collections
@@ -23,8 +23,9 @@ from lm.inference import Decoding, TextModel, put_rows, take_rows
 from lm.inference.decoding.generation import TextStream, ends_and_banned
 from lm.inference.decoding.sampling import Samples
 from lm.inference.decoding.search import DEAD_END, advance_once, backend_of
+from lm.inference.decoding.speculation import Drafted
 from lm.inference.protocol import Array, LanguageModel, State, extensible, for_generation, for_steps
-from lm.inference.sliding import in_view
+from lm.inference.sliding import in_view, longest_prompt
 from lm.text.chat import for_chat
 
 SMALLEST_CAPACITY, GROWTH = 256, 4
@@ -79,7 +80,7 @@ class _Row:
     bias: np.ndarray  # [V]
     added: list[int] = dataclasses.field(default_factory=list)
     held: int = 0  # The tokens that its state has read.
-    is_over: bool = False
+    is_over: bool = False  # Only the engine's thread sets it.
 
 
 class _Pool:
@@ -106,9 +107,7 @@ class _Pool:
 
     def keep(self, but: Sequence[_Row | None] = ()) -> None:
         """Frees the slots of the rows that are over, and of those in `but`."""
-        self.rows = [
-            row if row and _is_going(row) and row not in but else None for row in self.rows
-        ]
+        self.rows = [None if not row or row.is_over or row in but else row for row in self.rows]
         used = [slot for slot, row in enumerate(self.rows) if row]
         if not used:
             self.rows, self.state = [], None
@@ -140,6 +139,8 @@ class Engine:
     """
 
     def __init__(self, model: TextModel, slots: int, context: int, queue: int):
+        if isinstance(model.model, Drafted):  # It serves one row at a time, and changes no text.
+            model = dataclasses.replace(model, model=model.model.target)
         self.model, self.slots, self.context, self.queue = model, slots, context, queue
         # On an accelerator, text is drawn in a lower precision than figures are computed in.
         quick = for_generation(model.model)
@@ -154,7 +155,7 @@ class Engine:
             capacities.insert(0, capacities[0] // GROWTH)
         self._pools = [_Pool(self._quick, self._backend, slots, size) for size in capacities]
         self._rows: list[_Row] = []
-        self._reading = collections.deque[Iterator[None]]()
+        self._reading = collections.deque[tuple[_Row, Iterator[None]]]()
         self._waiting = collections.deque[Job]()
         self._changed, self._is_open = threading.Condition(), True
         self._thread = threading.Thread(target=self._work, name="lm engine", daemon=True)
@@ -174,7 +175,8 @@ class Engine:
         """Takes all of them, or else raises `Full`."""
         with self._changed:
             self._waiting = collections.deque(job for job in self._waiting if not job.cancelled)
-            if len(self._rows) + len(self._waiting) + len(jobs) > self.slots + self.queue:
+            running = sum(not (row.is_over or row.job.cancelled) for row in self._rows)
+            if running + len(self._waiting) + len(jobs) > self.slots + self.queue:
                 raise Full
             self._waiting += jobs
             self._changed.notify()
@@ -187,7 +189,7 @@ class Engine:
                     return
                 while self._waiting and len(self._rows) < self.slots:
                     self._rows.append(row := self._row(self._waiting.popleft()))
-                    self._reading.append(self._join(row))
+                    self._reading.append((row, self._join(row)))
             try:
                 self._advance()
             except Exception as error:  # Its message could hold a part of a prompt.
@@ -199,15 +201,20 @@ class Engine:
                 self._reading.clear()
                 for pool in self._pools:
                     pool.rows, pool.state = [], None
-            self._rows = list(filter(_is_going, self._rows))
+            self._rows = [row for row in self._rows if not row.is_over]
 
     def _advance(self) -> None:
         """A part of one prompt, and a token for each row that is past its prompt."""
-        if self._reading and next(self._reading[0], self) is self:
-            self._reading.popleft()
+        for row in self._rows:  # Here alone, so that a row leaves its pool before another comes.
+            row.is_over |= row.job.cancelled
+        self._reading = collections.deque(each for each in self._reading if not each[0].is_over)
+        if self._reading:  # They take turns, so that a short prompt waits for no long one.
+            row, parts = self._reading.popleft()
+            if next(parts, self) is not self:
+                self._reading.append((row, parts))
         for pool in self._pools:
             full = [row for row in pool.rows if row and row.held == pool.capacity]
-            self._reading += map(self._join, filter(_is_going, full))
+            self._reading += ((row, self._join(row)) for row in full if not row.is_over)
             pool.keep(but=full)
             for row, logprobs in pool.step() if pool.rows else ():
                 self._choose(row, logprobs)
@@ -228,27 +235,28 @@ class Engine:
         ids = in_view(self._quick, np.append(job.ids, np.int32(row.added)))
         pool = next((p for p in self._pools if len(ids) < p.capacity), self._pools[-1])
         scores = job.scores_prompt and not row.added
-        is_apart = scores and self._exact is not self._quick
-        for model in [self._exact] * is_apart + [self._quick]:
+        for model, each in self._readers(scores):
             state, scored, size = model.empty(1, pool.capacity), list[Token](), pool.chunk
             for start in range(0, len(ids), size):
                 if start:
                     yield
-                if job.cancelled:
-                    return
                 part = ids[start : start + size]
-                [logprobs], state = _read(model, self._backend, state, *pad([part], 1, size), True)
-                following = ids[start + 1 : start + size + 1].tolist() if scores else []
-                scored += (
-                    _token(*each, job.top) for each in zip(following, logprobs, strict=False)
-                )
-            if scores:
+                [logprobs], state = _read(model, self._backend, state, *pad([part], 1, size), each)
+                if each:
+                    following = ids[start + 1 : start + size + 1].tolist()
+                    scored += (_token(id, logprobs[i], job.top) for i, id in enumerate(following))
+                    logprobs = logprobs[len(part) - 1]
+            if each:
                 job.report(Update(prompt=scored))
-            scores = False
         row.held = len(ids)
-        self._choose(row, logprobs[len(part) - 1])
-        if _is_going(row):
+        self._choose(row, logprobs)
+        if not row.is_over:
             pool.add(row, state)
+
+    def _readers(self, scores: bool) -> list[tuple[LanguageModel, bool]]:
+        """What reads a prompt, and whether it predicts each token. The last one's state is kept."""
+        is_apart = not scores or self._exact is not self._quick
+        return [(self._exact, True)] * scores + [(self._quick, False)] * is_apart
 
     def _choose(self, row: _Row, logprobs: np.ndarray) -> None:
         job, count, backend = row.job, len(row.added), self._backend
@@ -278,21 +286,23 @@ class Engine:
                 self._choose(row, np.zeros(size, np.float32))
         row.added, row.is_over = first.tolist(), False
         for pool in self._pools:
-            part = pad([first], 1, pool.chunk)
-            for model in [self._exact] + [self._quick] * min(self.slots, 3):
+            for model, each in self._readers(True) + self._readers(False) * 2:
                 state = model.empty(1, pool.capacity)
                 for _ in range(2):
-                    _, state = _read(model, self._backend, state, *part, each=True)
+                    _, state = _read(
+                        model, self._backend, state, *pad([first], 1, pool.chunk), each
+                    )
                 if model is self._quick and (None in pool.rows or len(pool.rows) < self.slots):
                     pool.add(dataclasses.replace(row), state)
                     list(pool.step())
             while pool.rows:
                 list(pool.step())
                 pool.keep(but=[next(filter(None, pool.rows))])
-
-
-def _is_going(row: _Row) -> bool:
-    return not (row.is_over or row.job.cancelled)
+        if not self._quick.context and longest_prompt(self.model.model):
+            # A window inside it reads afresh: a first chunk, and all its rows whenever it moves on.
+            for rows, length in [(1, pool.chunk), (1, self.context), (self.slots, self.context)]:
+                state = self._quick.empty(rows, self.context)
+                self._quick.extend(state, *pad([first.repeat(length)], rows))
 
 
 def _end(row: _Row, update: Update) -> None:
@@ -311,7 +321,7 @@ def _read(
     model: Any, backend: ModuleType, state: State, tokens: Array, mask: Array, each: bool
 ) -> tuple[np.ndarray, State]:
     """`extend`, which may overwrite `state`."""
-    model = model if each else for_steps(model, len(tokens))
+    model = model if each else for_steps(model, tokens.size)
     extend = backend.compiled(_each if each else _last, donated="state")
     logprobs, state = extend(model, state, tokens, mask, backend)
     return np.asarray(logprobs), state

@@ -210,7 +210,7 @@ class ChatCompletion(Reply):
         if self.body.top_logprobs and not self.body.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         messages = [message.plain() for message in self.body.messages]
-        size = sum(len(message["content"]) + 1 for message in messages)
+        size = sum(len(each["content"] + each.get("name", "")) + 1 for each in messages)
         self.require_room(size, MOST_CHARACTERS * self.longest, "characters")
         return [Prompt(self.tokenizer.chat(messages))]
 

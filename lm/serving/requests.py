@@ -33,7 +33,7 @@ class Refusal(Exception):
 
 
 class _Strict(pydantic.BaseModel, extra="forbid", strict=True):
-    # Fields that lm does not have, each with the values that ask for nothing.
+    # Values that ask for nothing, mostly of fields that lm does not have.
     NEUTRAL: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @pydantic.model_validator(mode="before")
@@ -73,6 +73,7 @@ class StreamOptions(_Strict):
 
 
 class Sampling(Body):
+    NEUTRAL: ClassVar = {"top_k": (-1,), "min_p": (0,), "repetition_penalty": (1,)}  # As in vLLM.
     max_tokens: int | None = Field(None, ge=0)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -94,7 +95,7 @@ class Sampling(Body):
 
 
 class CompletionBody(Sampling):
-    NEUTRAL: ClassVar = {"best_of": (1,), "suffix": ("",)}
+    NEUTRAL: ClassVar = Sampling.NEUTRAL | {"best_of": (1,), "suffix": ("",)}
     prompt: str | list[str] | list[int] | list[list[int]] = ""
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MOST_TOP)
@@ -106,19 +107,25 @@ class TextPart(_Strict):
 
 
 class Message(_Strict):
-    NEUTRAL: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
+    NEUTRAL: ClassVar = {"tool_calls": ([],), "annotations": ([],), "type": ("text", "message")}
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
+    name: str = ""  # For a template that shows it.
 
     def plain(self) -> dict[str, str]:
         parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        return {"role": self.role.replace("developer", "system"), "content": "".join(parts)}
+        said = {"role": self.role.replace("developer", "system"), "content": "".join(parts)}
+        return said | ({"name": self.name} if self.name else {})
 
 
 class ChatBody(Sampling):
-    NEUTRAL: ClassVar = {
+    NEUTRAL: ClassVar = Sampling.NEUTRAL | {
         "tools": ([],),
-        "tool_choice": ("none",),
+        "tool_choice": ("none", "auto"),
+        "parallel_tool_calls": (False, True),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "service_tier": ("auto", "default"),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "store": (False,),
@@ -127,8 +134,23 @@ class ChatBody(Sampling):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_TOP)
+    metadata: dict[str, str] = {}  # These three change no reply.
+    prompt_cache_key: str = ""
+    safety_identifier: str = ""
 
 
 class EmbeddingBody(Body):
     input: str | Annotated[list[str], Field(min_length=1, max_length=MOST_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
+
+    @pydantic.field_validator("input", mode="before")
+    @classmethod
+    def _not_ids(cls, given: Any) -> Any:
+        """Clients make their ids with OpenAI's tokenizer, so they mean other text here."""
+        if isinstance(given, list) and any(isinstance(each, int | list) for each in given):
+            message = (
+                "Give input as texts, not as ids of tokens. In LangChain, set "
+                "check_embedding_ctx_length=False."
+            )
+            raise Refusal(400, message, "input")
+        return given

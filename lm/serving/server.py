@@ -8,8 +8,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from lm import storage
 from lm.errors import UserError, import_extra, require
 from lm.inference import TextModel
@@ -66,10 +64,13 @@ def serve(
             require(
                 hasattr(served, "embed"), f"{name} is neither a language model nor an embedder."
             )
-            lengths = np.geomspace(1, getattr(served, "context", 1), 50).astype(int)
+            longest = getattr(served, "context", 1) * 3 // 4  # Halving it meets every bucket.
+            lengths = (longest >> halvings for halvings in range(longest.bit_length()))
             served.embed(["", *(" ".join("a" * length) for length in lengths)])
         app = make_app(name, served, key, queue)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
+        # Its own `log_config` would close the handlers of the program round it.
+        quiet = {"log_config": None, "log_level": "error"}
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", **quiet))
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         listener.listen()
         thread.start()

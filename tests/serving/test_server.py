@@ -1,9 +1,11 @@
 """`lm serve`, through the real `openai` client, against `lm.generate` and `lm.score`."""
 
+import contextlib
 import functools
 import http.client
 import json
 import logging
+import queue
 import signal
 import subprocess
 import threading
@@ -20,6 +22,7 @@ from toy_models import Rule, chaotic, counted
 import lm
 from lm.errors import UserError
 from lm.inference import Chat, Decoding, TextModel, complete
+from lm.inference.mixture import Mixture
 from lm.saved.vectors import load_embedder
 from lm.serving import engine
 from lm.text.plain import CharTokenizer
@@ -48,6 +51,21 @@ def post(address, body, route="/completions", **headers):
 def refusal(*arguments, **headers):
     response = post(*arguments, **headers).getresponse()
     return response.status, json.load(response)["error"]
+
+
+@contextlib.contextmanager
+def compiling_nothing():
+    compiled = []
+
+    def note(event, *_, **about):
+        compiled.extend([about] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert not compiled
 
 
 @pytest.fixture(scope="module")
@@ -80,22 +98,56 @@ def test_crowded_replies_are_those_of_generate_and_compile_nothing(network, fold
         {"prompt": "the owl " * (n % 4) + "sees", "max_tokens": 5 + 11 * n, **settings[n % 3]}
         for n in range(8)
     ]
-    compiled = []
-
-    def note(event, *_, **__):
-        compiled.extend([event] * ("compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        with ThreadPoolExecutor(8) as pool:
-            replies = list(pool.map(lambda a: network.completions.create(model=folder, **a), asked))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
-    assert not compiled
+    with compiling_nothing(), ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda a: network.completions.create(model=folder, **a), asked))
     prompts = [own.pop("prompt") for own in asked]
     expected = complete(lm.load(folder), prompts, [Decoding(**own) for own in asked])
     assert [reply.choices[0].text for reply in replies] == [best.text for [best] in expected]
     assert max(reply.usage.completion_tokens for reply in replies) > 64
+
+
+def test_a_mixture_compiles_nothing_when_its_window_moves_on(folder):
+    model = lm.load(folder)
+    parts = [model.model, chaotic(model.tokenizer.vocab_size)]
+    mixed = TextModel(Mixture(parts, [0.9, 0.1]), model.tokenizer, 0)
+    asked = {"model": "model", "prompt": ["the", "the owl " * 7], "max_tokens": 70, "seed": 1}
+    with lm.serve(mixed, port=0, slots=3, context=140) as address, compiling_nothing():
+        reply = client(address).completions.create(**asked)
+    assert [own.text for own in reply.choices] == lm.generate(mixed, asked["prompt"], 70, seed=1)
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_row_that_is_cancelled_at_any_moment_leaves_its_slot_to_the_next(slots):
+    class Fickle(engine.Job):
+        """It is cancelled once the engine has asked so many times."""
+
+        asks = 0
+
+        def __getattribute__(self, name):
+            if name != "cancelled":
+                return super().__getattribute__(name)
+            self.asks -= 1
+            return self.asks < 0
+
+    model, updates = TextModel(chaotic(LETTERS.vocab_size), LETTERS, 0), queue.Queue()
+    ids, endless = LETTERS.prompt("a" * 40), Decoding(900)
+    for asks in range(12):
+        jobs = [Fickle(ids, endless, lambda update: None) for _ in range(slots)]
+        for job in jobs:
+            job.asks = asks
+        with engine.Engine(model, slots, 1000, 1) as running:
+            running.submit([*jobs, engine.Job(ids[:2], Decoding(2), updates.put)])
+            assert [updates.get(timeout=60).error for _ in range(2)] == [None, None]
+
+
+def test_a_short_prompt_waits_for_no_long_one():
+    model, ended = TextModel(chaotic(LETTERS.vocab_size), LETTERS, 0), queue.Queue()
+    prompts = [LETTERS.prompt("a" * length) for length in (200, 2)]
+    with engine.Engine(model, 2, 1000, 0) as running:
+        running.submit(
+            [engine.Job(p, Decoding(1), lambda _, p=p: ended.put(len(p))) for p in prompts]
+        )
+        assert ended.get(timeout=60) == 3
 
 
 def test_an_echo_has_the_scores_of_the_prompt_whole_or_streamed():
@@ -127,6 +179,10 @@ def test_a_chat_is_that_of_lm_chat(network, folder):
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
     assert chunks[0].choices[0].delta.role == "assistant" and last.usage == reply.usage
     assert chunks[-1].choices[0].finish_reason == reply.choices[0].finish_reason
+    # What frameworks add, and which asks for nothing.
+    messages += [reply.choices[0].message.model_dump(), {**messages[1], "name": "a"}]
+    idle = {"parallel_tool_calls": True, "tool_choice": "auto", "metadata": {"a": "b"}}
+    assert network.chat.completions.create(**asked, **idle, extra_body={"top_k": -1}).choices
 
 
 @pytest.mark.peer
@@ -143,6 +199,9 @@ def test_lm_evals_client_gets_the_scores_of_our_adapter(network, folder):
     remote = LocalCompletionsAPI(url, "huggingface", model=folder, batch_size=2)
     theirs, ours = (each.loglikelihood(asked) for each in (remote, HarnessModel(folder)))
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
+    until = {"until": ["\n"], "max_gen_toks": 6, "do_sample": False}
+    asked = [Instance("generate_until", {}, (prompt, until), 0) for prompt, _ in pairs]
+    assert remote.generate_until(asked) == HarnessModel(folder).generate_until(asked)
 
 
 def test_stops_choices_seeds_and_penalties_on_an_ngram(words):
@@ -257,14 +316,20 @@ def test_a_failure_ends_its_requests_alone_and_logs_no_prompt(caplog):
 
 def test_embeddings_are_those_of_lm_embed(tmp_path):
     sentence_model(tmp_path / "model", {"pooling_mode": "cls"})
-    name, texts = str(tmp_path / "model"), ["the owl", made_up_prose(20)]
+    name, texts = (
+        str(tmp_path / "model"),
+        [made_up_prose(20), *("a " * (n % 50) for n in range(130))],
+    )
     with lm.serve(name, port=0) as address:
         for form in ({}, {"encoding_format": "float"}):
-            reply = client(address).embeddings.create(model=name, input=texts, **form)
+            with compiling_nothing():
+                reply = client(address).embeddings.create(model=name, input=texts, **form)
             found = [each.embedding for each in reply.data]
             np.testing.assert_allclose(found, load_embedder(name).embed(texts), atol=1e-6)
         with pytest.raises(openai.BadRequestError, match="dimensions"):
             client(address).embeddings.create(model=name, input="a", dimensions=2)
+        with pytest.raises(openai.BadRequestError, match="not as ids"):
+            client(address).embeddings.create(model=name, input=[[1, 2]])
 
 
 def test_the_command_lets_a_running_request_finish_after_sigterm(words, tmp_path):

@@ -292,6 +292,10 @@ def write_arpa(model: NGram, tokenizer: Tokenizer, path: storage.PathLike, **rea
         "Export a model with its own tokenizer.",
     )
     require(
+        tokenizer.kind != "imported",
+        "An ARPA file cannot hold an imported tokenizer. To move the model, copy its directory.",
+    )
+    require(
         target.suffix not in (".bz2", ".xz", ".zst"),
         f"An ARPA file is written plain or gzipped, not as {target.suffix}. Use .arpa or .arpa.gz.",
     )

@@ -54,7 +54,7 @@ def base_config() -> ConfigDict:
         lora=section(rank=0, alpha=32.0, targets="stack"),
         distil=section(teacher="", trust_code=False, **defaults(tasks.Distil)),
         data=section(**DATA_DEFAULTS),
-        tokenizer=section(**defaults(fit_tokenizer), sampling=0.0, samples=8),
+        tokenizer=section(**defaults(fit_tokenizer), source="", sampling=0.0, samples=8),
         model=spec(models.Decoder, mixer=spec(layers.Attention), mlp=spec(layers.MLP)),
         head=None,
         task=section(call=spec(tasks.NextToken).call),
@@ -124,7 +124,8 @@ def _inherit(config: ConfigDict, origin: Stored) -> None:
         resolve(call)  # So that the new run finds the files to copy.
     config.model = from_plain(completed(saved["model"], {}))
     if "tokenizer" in saved:
-        own = {key: config.tokenizer[key] for key in ("sampling", "samples")}  # Ways to train.
+        # These say how a run is trained, and not what its tokenizer is.
+        own = {key: config.tokenizer[key] for key in ("source", "sampling", "samples")}
         theirs = completed(saved["tokenizer"], plain(base_config().tokenizer))
         config.tokenizer = from_plain(theirs | own)
     if "context" in saved["model"]:  # Only an imported model has its own.

@@ -20,7 +20,7 @@ from lm.saved.directory import DATA_PATHS, RunDirectory
 # What a run reads, and how this machine carries it out. Each command says these anew.
 _NOT_INHERITED = (
     *DATA_PATHS,
-    *("init", "vectors", "distil.teacher", "if_pretrained", "benchmarks"),
+    *("init", "vectors", "distil.teacher", "tokenizer.source", "if_pretrained", "benchmarks"),
     *("task.reward", "task.trust_code"),
     *("mesh", "recovery", "wandb", "model.remat", "model.mixer.kernel", "train.deterministic"),
     "train.stop_at",

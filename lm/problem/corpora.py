@@ -20,6 +20,7 @@ from lm.errors import UserError, require
 from lm.problem.protocol import Setup, Splits
 from lm.problem.splits import split
 from lm.saved.directory import DATA_PATHS
+from lm.saved.loading import open_stored
 from lm.text import Tokenizer, fit_tokenizer
 
 NAMED = "data:"  # As in `data:ptb/valid.txt`, a file under $LM_DATA_DIR.
@@ -113,7 +114,8 @@ def require_a_batch(corpora: Corpora, tokens: Tokens, rows: int, length: int) ->
 def corpus_tokenizer(setup: Setup, corpus: Corpus) -> Tokenizer:
     """That of `config.tokenizer`, fitted to a corpus."""
     size = corpus.summary.bytes
-    _log.info("Fitting a %s tokenizer to %s bytes.", setup.tokenizer.kind, f"{size:,}")
+    if not setup.tokenizer.source:
+        _log.info("Fitting a %s tokenizer to %s bytes.", setup.tokenizer.kind, f"{size:,}")
     return fit_to(setup, (text for bulk in corpus.chunks_in_bulk() for text in bulk.texts), size)
 
 
@@ -134,6 +136,11 @@ def first_of(source: str) -> Source:
 
 
 def fit_to(setup: Setup, texts: Iterable[str], size: int) -> Tokenizer:
+    if source := setup.tokenizer.source:
+        tokenizer = open_stored(source).tokenizer
+        if tokenizer is None:
+            raise UserError(f"{source} has no tokenizer. Give another tokenizer.source.")
+        return tokenizer
     settings = {key: setup.tokenizer[key] for key in defaults(fit_tokenizer)}
     return fit_tokenizer(texts, size, **settings)
 

@@ -56,7 +56,8 @@ _PARTS = {
     "teacher": "teacher (distil.teacher)",
 }
 
-ORIGINS = ("init", "vectors", "distil.teacher")  # The keys that name another model.
+# The keys that name another model.
+ORIGINS = ("init", "vectors", "distil.teacher", "tokenizer.source")
 _AT_STEP = re.compile(r"(.+?)/*@(\d+(?:\.[\w.-]+)?)")
 _DESCRIBING = ("config.json", "adapter_config.json", "tokenizer.json")  # An imported model.
 

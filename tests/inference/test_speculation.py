@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
+from tiny_models import write_model, write_tokenizer
 from toy_models import Rule, chaotic, constant, counted
 
 import lm
@@ -63,6 +64,18 @@ def test_a_network_takes_back_what_was_wrongly_proposed(mixer):
         drafted = with_draft(model, text_model(draft))
         assert lm.generate(drafted, "ab", 40, seed=1) == lm.generate(model, "ab", 40, seed=1)
         assert 0 < drafted.model.counts["accepted"] < drafted.model.counts["proposed"]
+
+
+def test_an_ngram_is_counted_with_the_tokenizer_of_an_imported_model(tmp_path):
+    write_tokenizer(folder := write_model(tmp_path / "model", "llama"), framed=False)
+    (corpus := tmp_path / "corpus.txt").write_text(made_up_prose(99))
+    given = f"--config.data.train={corpus}", f"--config.tokenizer.source={folder}"
+    call_lm("train", "--config=text:ngram", *given, f"--workdir={tmp_path}/draft")
+    model, draft = lm.load(folder), lm.load(tmp_path / "draft")
+    assert draft.tokenizer.digest == model.tokenizer.digest
+    assert lm.generate(with_draft(model, draft), "the", 8) == lm.generate(model, "the", 8)
+    with pytest.raises(UserError, match="imported tokenizer"):
+        lm.export(draft, tmp_path / "draft.arpa")
 
 
 def test_the_command_takes_a_draft_with_the_same_tokenizer(tmp_path):

@@ -77,6 +77,10 @@ class LanguageModelling(Problem):
             setup.init or not self.needs_init,
             "This config adapts a model that is already trained. Add --config.init=MODEL.",
         )
+        require(
+            not (setup.init and setup.tokenizer.source),
+            "A run has the tokenizer of its init. Leave out init or tokenizer.source.",
+        )
         if setup.is_neural:
             require(
                 not (setup.data.carry and setup.data.buckets),
@@ -250,6 +254,11 @@ def _responses_summary(model: TextModel, valid: Pairs, limit: int) -> Summary:
 
 def _count(setup: Setup, corpora: Corpora, tokens: Tokens) -> Fitted:
     tokenizer = tokens.tokenizer
+    require(
+        tokenizer.bos_id != tokenizer.eos_id or corpora.train.split == "file",
+        "This tokenizer's end token is its start token, which an n-gram model never predicts. "
+        "Add --config.data.split=file.",
+    )
     counted = build(setup.model, train=tokens.train, valid=tokens.valid, tokenizer=tokenizer)
     model = TextModel(counted, tokenizer, counted.parameters, setup.data.split)
     scores = evaluate(model, corpora.valid.head(VALID_BYTES))

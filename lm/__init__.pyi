@@ -6,6 +6,7 @@ from .experiment.configs import load_config
 from .experiment.convert import export, mix, quantize, save
 from .experiment.dry_run import dry_run
 from .experiment.reports.page import report
+from .experiment.reports.ranking import runs
 from .experiment.run import train
 from .experiment.sweeps.runner import sweep
 from .experiment.use import evaluate, predict
@@ -31,6 +32,7 @@ __all__ = [
     "predict",
     "quantize",
     "report",
+    "runs",
     "save",
     "score",
     "search",

@@ -21,6 +21,7 @@ from etils import epath
 
 from lm import storage
 
+RUN_FILE = ".lock"  # In the directory of a run or a sweep.
 BEAT_SECONDS = 5.0
 SILENT_BEATS = 4  # After so many, an owner counts as dead.
 

@@ -28,16 +28,19 @@ def config_of(steps, seed=0, **keys):
     return {"seed": seed, "problem": problem, "task": {}, "train": {"steps": steps}, **keys}
 
 
-def write_run(path, losses=(), steps=None, events=(), cost=1, tokenizer="t", **keys):
-    """A run that logged `losses`, one for each step, and has no checkpoint."""
+def write_run(
+    path, losses=(), steps=None, events=(), cost=1, tokenizer="t", valid="v", more=None, **keys
+):
+    """A run that logged `losses`, one for each step, with `more`, and has no checkpoint."""
     path.mkdir(parents=True, exist_ok=True)
     record = {"format": 1, "config": config_of(steps or len(losses), **keys), "facts": {}}
-    record |= {"data": {"valid": "v"}, "tokenizer": tokenizer, "first_steps": 1}
+    record |= {"data": {"valid": valid}, "tokenizer": tokenizer, "first_steps": 1}
     (path / "config.json").write_text(json.dumps(record))
     rows = [
         {"step": step, "loss": loss, "grad_norm": loss, "tokens": 8 * step}
         | {"flops": 1000 * cost * step, "tokens_per_second": 4.0}
         | ({"valid_loss": loss} if step % max(len(losses) // 5, 1) == 0 else {})
+        | (more or {})
         for step, loss in enumerate(np.asarray(losses).tolist(), 1)
     ]
     for name, lines in {"metrics": rows, "events": events}.items():
@@ -81,7 +84,7 @@ class Page(html.parser.HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self._builder.start(tag, {name: value or "" for name, value in attributes})
-        if tag in ("meta", "link", "input"):
+        if tag in ("meta", "link", "input", "wbr"):
             self._builder.end(tag)
 
     def handle_endtag(self, tag):

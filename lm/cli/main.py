@@ -32,6 +32,7 @@ COMMANDS = {
     "answer": ("answer", "Answer a question from a text, or from an index."),
     "compare": ("use", "Rank models on one text, with confidence intervals."),
     "sweep": ("sweep", "Train variants over several seeds, and say which are better."),
+    "runs": ("sweep", "List and rank the runs in a folder."),
     "report": ("sweep", "Write one HTML page about runs and sweeps."),
     "mix": ("convert", "Fit a mixture of models that share a vocabulary."),
     "export": ("convert", "Write a model as safetensors, GGUF, ARPA or word2vec text."),
@@ -64,7 +65,7 @@ def command(name: str) -> tuple[Any, Any]:
 
     module, flags = importlib.import_module(f"lm.cli.{COMMANDS[name][0]}"), FlagValues()
     getattr(module, f"define_{name}")(flags)
-    if name not in ("data", "launch", "doctor"):  # All the others may read a file of text.
+    if name not in ("data", "launch", "doctor", "runs"):  # All the others may read a file of text.
         text = "That of any file that is not Unicode, such as windows-1250. Default: detected."
         DEFINE_string("encoding", None, text, flag_values=flags)
     return getattr(module, f"run_{name}"), flags

@@ -1,6 +1,8 @@
 """The commands that set runs side by side."""
 
+import itertools
 import logging
+import statistics
 from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
@@ -22,9 +24,11 @@ from lm.ui.flags import (
 from lm.ui.output import print_json, print_text
 
 if TYPE_CHECKING:
+    from lm.experiment.reports.ranking import ListedRun
     from lm.experiment.sweeps import Table
 
 _PEER_FLAGS = ("--coordinator", "--num_processes", "--process_id", "--cluster")
+_MOST_COLUMNS = 5  # Of settings.
 _CLOSING = {"(": ")", "[": "]"}
 
 _log = logging.getLogger(__name__)
@@ -156,6 +160,42 @@ def print_sweep(table: "Table", format: str) -> None:
             output.print_text(f"warning: {output.visible(warning)}")
         else:
             _log.warning("%s", warning)
+
+
+def define_runs(flags: FlagValues) -> None:
+    flags.set_gnu_getopt()
+    define_json(flags)
+
+
+def run_runs(flags: FlagValues, arguments: list[str]) -> None:
+    """List and rank runs, with the state of each, its main metric and the settings that differ.
+
+    usage: lm runs [DIR ...]
+    """
+    found = lm.runs(positional(flags, arguments) or ["runs"])
+    if flags.json:
+        for run in found:
+            print_json(run._asdict())
+        return
+    for place, (group, runs) in enumerate(itertools.groupby(found, lambda run: run.group)):
+        print_text("\n" * bool(place) + output.visible(group))
+        _print_runs(list(runs))
+
+
+def _print_runs(runs: "list[ListedRun]") -> None:
+    # As a flag would spell them: a table's numbers are rounded, and a rate of 1e-5 must not be.
+    settings = [{key: str(x) or '""' for key, x in run.settings.items()} for run in runs]
+    keys = sorted({key for own in settings for key in own})
+    if len(keys) > _MOST_COLUMNS:
+        usual = {key: statistics.mode(own[key] for own in settings if key in own) for key in keys}
+        unusual = ((f"{k}={x}" for k, x in own.items() if x != usual[k]) for own in settings)
+        keys = ["settings, where they are not the commonest"]
+        settings = [{keys[0]: " ".join(own)} for own in unusual]
+    rows = []
+    for run, own in zip(runs, settings, strict=True):
+        step = f"{run.step}/{run.steps}" if run.steps else run.step or None
+        rows.append([run.name, run.state, step, run.value, *map(own.get, keys)])
+    output.print_table(rows, ["run", "state", "step", runs[0].metric, *keys])
 
 
 def define_report(flags: FlagValues) -> None:

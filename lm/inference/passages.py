@@ -15,7 +15,7 @@ from lm.data.formats.files import Source
 from lm.errors import require
 from lm.inference.vectors import Agreement, evaluate_similarity, unit_length
 from lm.models import Decoder, Encoder, Headed, SentenceHead
-from lm.models.running import apply
+from lm.models.running import apply, compiled
 from lm.readable import brief
 from lm.text import Tokenizer
 from lm.text.tokenizer import TwoTexts
@@ -48,7 +48,7 @@ class NeuralClassifier:
 
     @functools.cached_property
     def _apply(self) -> Callable[..., jax.Array]:
-        return jax.jit(functools.partial(apply, self.network))
+        return compiled(self.network)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,7 +112,7 @@ class SentenceEncoder:
     @functools.cached_property
     def _apply(self) -> Callable[..., jax.Array]:
         if self.layer is None:
-            return jax.jit(functools.partial(apply, self.network))
+            return compiled(self.network)
         return jax.jit(self._pool_layer)
 
     def _pool_layer(

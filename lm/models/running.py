@@ -1,7 +1,8 @@
 """How a trained network is applied: in what precision, on which devices, and in what layout."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -46,6 +47,11 @@ def apply(network: nn.Module, params: Any, *inputs: Any, **options: Any) -> Any:
     """`network.apply`, while it is `running`."""
     with running(network, params) as ready:
         return ready.apply({"params": params}, *inputs, **options)
+
+
+def compiled(network: nn.Module, function: Callable[..., Any] = apply) -> Callable[..., Any]:
+    """`function`, given `network` first. Equal networks share programs, whatever their weights."""
+    return functools.partial(jax.jit(function, static_argnums=0), network)
 
 
 class _OnTheLeft(Weight):

@@ -28,7 +28,7 @@ from lm.errors import EXIT_USER_ERROR, Unavailable, UserError, import_extra, req
 CLUSTERS = {"slurm": "slurm", "tpu": "gcetpu", "k8s": k8s_cluster.K8sCluster.name}
 _PATIENCE_MS = 7 * 24 * 3600 * 1000  # Preparing data can take days; heartbeats notice a death.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-LOCK_FILE = ".lock"
+LOCK_FILE = locks.RUN_FILE
 
 _rounds = itertools.count()
 _held: set[tuple[str, int]] = set()

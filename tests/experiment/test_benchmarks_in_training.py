@@ -89,6 +89,7 @@ def test_another_kind_is_scored_by_its_own_metrics_and_compiles_once(compiles):
     keys = {"data.train": "rows.csv", "benchmarks": "rows.csv"}
     keys |= {"data.context": 64, "model.width": 8}
     lm.train(config("classify:cnn", **keys), "run", model_hooks=[compiles])
+    assert compiles.counts[1] == compiles.counts[2] > 0
     scores = lm.evaluate(lm.load("run@6"), "rows.csv")
     assert validations("run")[-1]["benchmark_f1/rows"] == pytest.approx(scores.f1)
 

@@ -113,3 +113,13 @@ def test_processes_that_differ_refuse_to_start(runs, tmp_path):
     printed = runs.finish(*runs.start_pair(tmp_path / "run", second), status=2)
     assert printed.count("seed: 0 there, 1 here") == printed.count("content of data.train") == 2
     assert not (tmp_path / "run").exists()
+
+
+def test_two_processes_score_a_benchmark_unless_they_split_the_weights(runs, tmp_path):
+    (file := tmp_path / "other.txt").write_text("the old owl sees the ship .\n")
+    keys = {"benchmarks": file, "train__steps": 4, "train__eval_every": 2}
+    runs.finish(*runs.start_pair(tmp_path / "run", **keys))
+    found = [row.get("benchmark_bits_per_byte/other") for row in toy.metrics(tmp_path / "run")]
+    assert found[3] < found[1]
+    split = runs.start_pair(tmp_path / "split", **keys, mesh__data=1, mesh__fsdp=2)
+    assert "need the whole model in one process" in runs.finish(*split, status=2)

@@ -1,19 +1,27 @@
 """The curves of a study: a mean over seeds, in the band that they span."""
 
 import collections
+import dataclasses
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from lm.experiment.reports.studies import Group, Run
+from lm.experiment.reports.studies import COLOURS, Group, Run
 from lm.ui.charts import Line, Mark, Scale, chart, y_scale
 from lm.ui.panels import Plot
 
 AXES = {"step": "steps", "tokens": "tokens", "flops": "FLOPs", "seconds": "seconds"}
 
 _POINTS_A_CHART, _FEWEST_POINTS, _MOST_POINTS = 2000, 40, 300
-_MOST_MARKS = 100
+_MOST_MARKS, _MOST_PLOTS = 100, 40
+_NOT_DRAWN = (*AXES, "tokens_per_second", "share_of_peak")
+_LOAD = "expert_load/"
+_LOADS = {
+    "busiest_expert": "Load of the busiest expert",
+    "idlest_expert": "Load of the idlest expert",
+}
 _TRAINING = {
     "loss": "Training loss",
     "reward": "Training reward",
@@ -24,27 +32,81 @@ _TRAINING = {
 
 def training_curves(groups: Sequence[Group]) -> list[Plot]:
     """Each has a chart for each of `AXES`."""
-    runs = [run for group in groups for run in group.trained]
-    names = dict.fromkeys(name for run in runs for name in run.record.names)
-    titles = {
-        n: n.replace("valid_", "Validation ", 1) for n in names if n.startswith("valid_")
-    } | _TRAINING
-    plots = []
-    for name, title in titles.items():
-        bundles = [(g, bundle) for g in groups for bundle in _bundles(g.trained, name)]
-        points = int(np.clip(_POINTS_A_CHART / max(len(bundles), 1), _FEWEST_POINTS, _MOST_POINTS))
-        fewest = 1 if name in _TRAINING else 2  # A lone validation figure is in the tables.
-        if all(len(bundle[0].record.rows_with(name)) < fewest for _, bundle in bundles):
-            continue
-        charts = {}
-        for axis, label in AXES.items():
-            lines = [_line(group, bundle, axis, name, points) for group, bundle in bundles]
-            marks = [m for run in runs for m in _marks(run, axis)] if name == "grad_norm" else []
-            marks = sorted(marks, key=lambda mark: mark.style == "skipped")[:_MOST_MARKS]
-            scales = _x_scale(lines, marks), y_scale(lines, log=name == "grad_norm")
-            charts[axis] = chart(lines, *scales, (label, ""), marks)
-        plots.append(Plot(title, "", charts))
-    return plots
+    groups = [dataclasses.replace(g, runs=list(map(_with_loads_summed_up, g.runs))) for g in groups]
+    groups = [group for group in groups if group.trained]
+    names = dict.fromkeys(name for g in groups for run in g.trained for name in run.record.names)
+    families = collections.defaultdict(list)
+    for name in filter(lambda name: _is_drawn(name, names), names):
+        # One run's sources, or its layers, share a plot. Several runs need the colours themselves.
+        families[name.partition("/")[0] if len(groups) == 1 else name].append(name)
+    plots = (_plot(groups, family, families[family]) for family in sorted(families, key=_order))
+    return list(itertools.islice(filter(None, plots), _MOST_PLOTS))
+
+
+def _plot(groups: Sequence[Group], family: str, names: Sequence[str]) -> Plot | None:
+    names = sorted(names, key=lambda name: "/" in name)
+    legend = [(n.partition("/")[2] or "all", i if i < COLOURS else -1) for i, n in enumerate(names)]
+    bundles = [
+        (name, group, key, bundle)
+        for name, key in zip(names, legend, strict=True)
+        for group in groups
+        for bundle in _bundles(group.trained, name)
+    ]
+    fewest = 1 if family in _TRAINING else 2  # A lone validation figure is in the tables.
+    if all(len(bundle[0].record.rows_with(name)) < fewest for name, _, _, bundle in bundles):
+        return None
+    points = int(np.clip(_POINTS_A_CHART / len(bundles), _FEWEST_POINTS, _MOST_POINTS))
+    runs, is_norm = [run for group in groups for run in group.trained], family == "grad_norm"
+    quantity, _, part = (family if len(names) > 1 else names[0]).partition("/")
+    charts = {}
+    for axis, label in AXES.items():
+        lines = []
+        for name, group, (key, colour), bundle in bundles:
+            line = _line(group, bundle, axis, name, points)
+            lines.append(line._replace(name=key, colour=colour) if len(names) > 1 else line)
+        marks = [mark for run in runs for mark in _marks(run, axis)] if is_norm else []
+        marks = sorted(marks, key=lambda mark: mark.style == "skipped")[:_MOST_MARKS]
+        scales = _x_scale(lines, marks), y_scale(lines, log=is_norm)
+        charts[axis] = chart(lines, *scales, (label, _unit(quantity)), marks)
+    title = _TRAINING.get(quantity) or _LOADS.get(quantity)
+    title = title or quantity.replace("valid_", "validation_", 1).replace("_", " ").capitalize()
+    return Plot(title + f": {part}" * bool(part), "", charts, legend if len(names) > 1 else ())
+
+
+def _is_drawn(name: str, names: Collection[str]) -> bool:
+    """Of a metric that is logged in both training and validation, the second is enough."""
+    return name in _TRAINING or not (name in _NOT_DRAWN or f"valid_{name}" in names)
+
+
+def _order(family: str) -> tuple[int, int]:
+    """Validation and benchmarks, then training, then whatever else a task or a hook has logged."""
+    if family in _TRAINING:
+        return 1, list(_TRAINING).index(family)
+    return (0, 0) if family.startswith(("valid_", "benchmark_")) else (2, 0)
+
+
+def _unit(quantity: str) -> str:
+    if quantity in _LOADS:
+        return "times an even share"
+    return quantity.removeprefix("valid_").removeprefix("benchmark_").replace("_", " ")
+
+
+def _with_loads_summed_up(run: Run) -> Run:
+    """With the two extremes over all layers, in place of each expert's share of the tokens."""
+    layers = collections.defaultdict(list)
+    for name in filter(lambda name: name.startswith(_LOAD), run.record.names):
+        layers[name.rpartition("/")[0]].append(run.record.column(name))
+    if not layers:
+        return run
+    loads = np.concatenate([len(own) * np.stack(own) for own in layers.values()])
+    rows = [
+        {name: x for name, x in row.items() if not name.startswith(_LOAD)}
+        | dict(zip(_LOADS, extremes, strict=True))
+        for row, *extremes in zip(
+            run.record.rows, loads.max(0).tolist(), loads.min(0).tolist(), strict=True
+        )
+    ]
+    return dataclasses.replace(run, record=dataclasses.replace(run.record, rows=rows))
 
 
 def measured_curves(groups: Sequence[Group]) -> list[Plot]:
@@ -64,7 +126,7 @@ def measured_curves(groups: Sequence[Group]) -> list[Plot]:
     plots = []
     for name, own in lines.items():
         quantity, _, along = name.partition(" by ")
-        drawn = chart(own, _across(own), y_scale(own), (along, ""))
+        drawn = chart(own, _across(own), y_scale(own), (along, quantity))
         plots.append(Plot(quantity[:1].upper() + quantity[1:], "", {"": drawn}))
     return plots
 

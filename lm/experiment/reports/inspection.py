@@ -57,7 +57,7 @@ def inspect_run(listed: Run, trust_code: bool) -> list[Panel]:
 
 def quoted_files(listed: Run) -> list[storage.PathLike]:
     """Those whose text `inspect_run` may show."""
-    data = from_plain({"data": DATA_DEFAULTS | listed.record.config["data"]})
+    data = from_plain({"data": DATA_DEFAULTS | listed.record.config.get("data", {})})
     return list(data_files(with_paths_found(data, RunDirectory(listed.path)).data))
 
 

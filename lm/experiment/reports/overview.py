@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm.config.specs import flatten
+from lm.experiment.reports.ranking import CONTENT, caution, incomparable, keys_that_differ, rank
 from lm.experiment.reports.studies import Run, Study, best_first
 from lm.experiment.sweeps import Table
-from lm.kinds import kind_of, show_for
 from lm.readable import excerpt, short
 from lm.saved.record import overlap_caution
 from lm.ui.charts import Scale, percent
 from lm.ui.panels import Listing, counted, number
 
-_MOST_NAMED, _MOST_EVENTS = 3, 200
+_LONGEST_NAME, _MOST_EVENTS = 40, 200
 _LEADING = {
     "reward": "reward",
     "bits per byte": "bits per byte",
@@ -25,7 +24,6 @@ _LEADING = {
     "accuracy": "accuracy",
     "f1": "F1",
 }
-_OBJECTIVE = ("task.call", "task.label_smoothing", "distil.teacher", "data.mask_rate")
 
 
 class Bar(NamedTuple):
@@ -40,19 +38,20 @@ def headline(study: Study, figures: Mapping[str, str]) -> str:
     """`figures` are those of the first model, if it was loaded."""
     if study.table:
         return _sweep_headline(study.table)
-    losses = {run.name: loss for run in study.runs if (loss := _best_loss(run)) is not None}
+    ranking = rank(study)
+    scored = [(run, x) for run, x in ranking.values if x is not None]
     if len(study.runs) == 1:
         [run] = study.runs
         known = [f"{title} {figures[key]}" for key, title in _LEADING.items() if key in figures]
-        known = known or [f"loss {number(loss)}" for loss in losses.values()]
+        known = known or [f"{ranking.title} {number(value)}" for _, value in scored]
         where = "In validation" if run.record.fitted else "At its best in validation"
         return _state(run) + (f" {where}: {', '.join(known)}." if known else "")
-    if len(losses) > 1 and not _incomparable(study.runs):
-        name = min(losses, key=losses.__getitem__)
-        so_far = "So far: " * any(run.status == "unfinished" for run in study.runs)
-        return (
-            f"{so_far}{excerpt(name, 60)} has the lowest validation loss, {number(losses[name])}."
-        )
+    if len(scored) > 1 and not ranking.obstacle:
+        (run, value), most = scored[0], "highest" if ranking.better == "higher" else "lowest"
+        so_far = " so far" * any(run.status == "unfinished" for run in study.runs)
+        ties = sum(other == value for _, other in scored)
+        who = f"{ties} runs share" if ties > 1 else f"{excerpt(run.name, 60)} has"
+        return f"{who} the {most} validation {ranking.title}{so_far}, {number(value)}."
     return f"{tally(study)}."
 
 
@@ -67,9 +66,11 @@ def cautions(study: Study) -> list[str]:
     shown = [run for group in study.groups for run in group.trained] if study.table else study.runs
     if not study.table and (share := max((run.record.overlap for run in shown), default=0.0)):
         found.append(overlap_caution(share))
-    if differing := _incomparable(shown):
+    if (ranking := rank(study)).obstacle:
+        return [*found, caution(ranking)]
+    if differing := incomparable(shown):
         found.append(f"These runs differ in their {differing}, so their raw losses do not compare.")
-    elif len(study.groups) > 1 and not study.table:
+    if len(study.groups) > 1 and not study.table:
         found.append("This is no test of a difference. For one, use lm sweep or lm compare.")
     return found
 
@@ -83,8 +84,8 @@ def troubles(study: Study) -> Iterator[tuple[Run, str]]:
             yield run, excerpt(logged or run.error or "Its last loss was not finite.", 600)
 
 
-def differences_from_baseline(table: Table) -> tuple[float, list[Bar]]:
-    """The place of no difference, and a bar for each variant."""
+def differences_from_baseline(table: Table) -> tuple[float, list[Bar], list[tuple[float, str]]]:
+    """The place of no difference, a bar for each variant, and the ticks of their axis."""
     sound = [variant for variant in table.variants if variant.verdict != "failed"]
     spans = [v.difference_interval or [v.difference or 0] for v in sound]
     scale = Scale.around(np.concatenate([[0], *spans]))
@@ -100,20 +101,26 @@ def differences_from_baseline(table: Table) -> tuple[float, list[Bar]]:
         else:
             ends = interval and (place(interval[0]), place(interval[1]))
             bars.append(Bar(place(difference), ends, f"{difference:+.3g}"))
-    return place(0), bars
+    ticks = scale.ticks()
+    if len(ticks) > 4:  # They must fit a phone.
+        ticks = ticks[int(np.abs(ticks).argmin()) % 2 :: 2]
+    return place(0), bars, [(place(tick), short(tick, 7)) for tick in ticks]
 
 
 def runs_listing(study: Study) -> Listing:
-    rows = []
-    for run in study.runs:
-        record, loss = run.record, _best_loss(run)
+    rows, ranking = [], rank(study)
+    for run, value in ranking.values:
+        record = run.record
         steps = f"{record.step:,}" if record.rows and not record.fitted else "-"
         if record.rows and record.steps and run.status != "finished":
             steps += f" of {record.steps:,}"
         spent = [short(value) for value in record.spent] if record.spent else ["-"] * 3
-        rows.append([run.name, run.status, "-" if loss is None else number(loss), steps, *spent])
-    header = "run", "status", "lowest validation loss", "steps", "tokens", "FLOPs", "seconds"
-    caption = "The cost is that of the training steps, less any that were undone."
+        rows.append([run.name, run.status, "-" if value is None else number(value), steps, *spent])
+    header = "run", "status", ranking.title, "steps", "tokens", "FLOPs", "seconds"
+    caption = (
+        f"By {ranking.title} at the best checkpoint, where {ranking.better} is better. The cost is "
+        "that of the training steps, less any that were undone."
+    )
     return Listing("Runs", caption, header, rows)
 
 
@@ -135,22 +142,39 @@ def events_listing(study: Study) -> Listing:
 
 
 def settings_listings(study: Study) -> tuple[Listing, Listing, Listing]:
-    """The config keys that differ, those of parts that only some runs have, and the rest."""
-    settings = [(group.name, own) for group in study.groups if (own := group.settings)]
-    names, differing, unshared, same = [name for name, _ in settings], {}, {}, []
-    for key in sorted({key for _, own in settings for key in own}):
-        row = [_setting(own[key]) if key in own else "-" for _, own in settings]
-        if len(set(row)) == 1:
-            same.append((key, row[0]))
-        elif key.endswith(".call") or all(key in own for _, own in settings):
-            differing[key] = row
-        else:
-            unshared[key] = row
+    """The config keys that tell the runs apart, others that only some runs have, and the rest."""
+    groups = [group for group in study.groups if group.settings]
+    names, (differing, unshared) = [group.name for group in groups], keys_that_differ(study)
+    settings = [group.settings | {CONTENT: group.content} for group in groups]
+
+    def rows(keys: Sequence[str]) -> dict[str, list[str]]:
+        return {k: [_setting(own[k]) if k in own else "-" for own in settings] for k in keys}
+
+    shared = sorted(groups[0].settings.keys() - {*differing, *unshared}) if groups else []
+    same = [(key, _setting(settings[0][key])) for key in shared]
     return (
-        _by_key("Config keys that differ", names, differing),
-        _by_key("Keys that only some have", names, unshared),
+        _by_key("Config keys that differ", names, rows(differing)),
+        _by_key("Keys that only some have", names, rows(unshared)),
         Listing("Shared config" if len(names) > 1 else "Config", "", ("key", "value"), same),
     )
+
+
+def sweep_listings(table: Table) -> list[Listing]:
+    """Its table, with all that follows the verdict apart, so that both parts fit a page."""
+    header, rows = table.cells()
+    end = header.index("verdict") + 1 if "verdict" in header else len(header)
+    parts = {"Results": range(1, end), "Other figures and cost": range(end, len(header))}
+    return [
+        Listing(title, "", *_columns(header, rows, [0, *places]))
+        for title, places in parts.items()
+        if places
+    ]
+
+
+def _columns(
+    header: Sequence[str], rows: Sequence[Sequence[str]], places: Sequence[int]
+) -> tuple[list[str], list[list[str]]]:
+    return [header[i] for i in places], [[row[i] for i in places] for row in rows]
 
 
 def _by_key(title: str, names: Sequence[str], values: dict[str, list[str]]) -> Listing:
@@ -163,26 +187,20 @@ def _sweep_headline(table: Table) -> str:
     if table.scaling:
         growth = table.scaling.growth.value
         return f"The best size grows as the FLOPs to the power {growth:.2f}."
-    ranked = [table.variants[place] for place in best_first(table)]
-    better, worse, unclear = (
-        [excerpt(variant.name, 60) for variant in ranked if variant.verdict == verdict]
-        for verdict in ("better", "worse", "cannot tell")
-    )
-    so_far = "" if table.finished else "So far: "
-    rest = f" Cannot tell for {_listed(unclear)}." if unclear else ""
-    for names, how in (better, "better"), (worse, "worse"):
-        if names:
-            verb = "is" if len(names) == 1 else "are"
-            return f"{so_far}{_listed(names)} {verb} {how} than the baseline.{rest}"
-    if unclear:
-        return f"{so_far}Cannot tell any variant from the baseline."
-    return f"{so_far}No variant could be compared with the baseline."
-
-
-def _listed(names: Sequence[str]) -> str:
-    if len(names) > _MOST_NAMED:
-        names = [*names[: _MOST_NAMED - 1], counted(len(names) - _MOST_NAMED + 1, "other")]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    ranked, rivals = [table.variants[place] for place in best_first(table)], len(table.variants) - 1
+    so_far = "" if table.finished else " so far"
+    for how in ("better", "worse"):
+        if names := [variant.name for variant in ranked if variant.verdict == how]:
+            is_one = len(names) == 1
+            is_named = (
+                is_one and len(names[0]) <= _LONGEST_NAME and (how == "better" or rivals == 1)
+            )
+            who = names[0] if is_named else f"{len(names):,} of {counted(rivals, 'variant')}"
+            rest = ", and none is better" if how == "worse" and len(names) < rivals else ""
+            return f"{who} {'is' if is_one else 'are'} {how} than the baseline{so_far}{rest}."
+    if any(variant.verdict == "cannot tell" for variant in ranked):
+        return f"No variant is clearly better or worse than the baseline{so_far}."
+    return f"No variant could be compared with the baseline{so_far}."
 
 
 def _state(run: Run) -> str:
@@ -191,29 +209,11 @@ def _state(run: Run) -> str:
         return f"Trained for {counted(record.step, 'step')}."
     if run.status == "finished":
         return "Fitted." if record.fitted else f"Finished {counted(record.step, 'step')}."
-    if run.status == "diverged":
-        return "Diverged."
+    if run.status in ("diverged", "damaged"):
+        return f"{run.status.capitalize()}."
     if not record.rows:
         return "Unfinished, with no step logged yet."
     return f"Unfinished, at step {record.step:,} of {record.steps:,}."
-
-
-def _best_loss(run: Run) -> float | None:
-    row = run.record.best_row
-    loss = None if "valid_reward" in row else row.get("valid_loss")  # A policy's ranks nothing.
-    return loss if isinstance(loss, int | float) and np.isfinite(loss) else None
-
-
-def _incomparable(runs: Sequence[Run]) -> str:
-    """What makes the losses of `runs` mean different things, if anything."""
-    records = [run.record for run in runs if run.record.config]
-    by_token = [r for r in records if show_for(kind_of(r.config["problem"]["call"])).LOSS_PER_TOKEN]
-    measured: dict[str, set[object]] = {
-        "validation data": {record.data.get("valid") for record in records},
-        "tokenizer": {record.tokenizer for record in by_token},
-        "objective": {tuple(flatten(r.config).get(k) or 0 for k in _OBJECTIVE) for r in records},
-    }
-    return " and ".join(name for name, kinds in measured.items() if len(kinds) > 1)
 
 
 def _setting(value: object) -> str:

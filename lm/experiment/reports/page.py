@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from lm.experiment.reports import overview
 from lm.experiment.reports.curves import AXES, measured_curves, training_curves
 from lm.experiment.reports.inspection import inspect_run, quoted_files
 from lm.experiment.reports.studies import COLOURS, Run, Study, best_first, find_studies
+from lm.experiment.reports.tables import TABLE_WIDTHS, layout, pieces
 from lm.readable import excerpt, harmless
 from lm.ui.panels import Figures, Note, Panel, counted
 
@@ -76,6 +76,7 @@ def _section(study: Study, looks: Sequence[Look]) -> dict[str, Any]:
         "headline": overview.headline(study, next(figures, {})),
         "tally": overview.tally(study),
         "bars": study.table and overview.differences_from_baseline(study.table),
+        "results": overview.sweep_listings(study.table) if study.table else [],
         "cautions": overview.cautions(study),
         "troubles": list(overview.troubles(study)),
         "runs": overview.runs_listing(study),
@@ -98,9 +99,9 @@ def _render(sections: Sequence[dict[str, Any]]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"excerpt": excerpt, "counted": counted}
+    environment.filters |= {"excerpt": excerpt, "counted": counted, "pieces": pieces}
     environment.filters["kind"] = lambda panel: type(panel).__name__
-    environment.tests["figure"] = re.compile(r"[-+\u2212]?([\d.]|$)").match
+    environment.globals |= {"layout": layout, "table_widths": TABLE_WIDTHS}
     environment.tests["summary"] = lambda panel: isinstance(panel, Figures | Note)
     time = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
     return environment.get_template("page.html").render(

@@ -22,7 +22,7 @@ from lm.inference.passages import BATCH_TOKENS, SentenceEncoder
 from lm.kinds.masked_language_model.choosing import marked_choices, pseudo_likelihoods
 from lm.metrics.scores import PerExample, Scores
 from lm.models import Headed
-from lm.models.running import apply
+from lm.models.running import apply, compiled
 from lm.readable import brief
 
 _MASK = re.compile(r"\[mask\]|<mask>", re.IGNORECASE)
@@ -98,7 +98,8 @@ class MaskFiller:
         oov = tokenizer.count_unknown((chunk.text for chunk in corpus.chunks()), str(corpus))
         batches = MaskedBatches(store, tokenizer, rows, context, rate, seed)
         every = (batches.batch(i, 0, np.arange(batches.rows_in(i, 0))) for i in range(len(batches)))
-        sums = np.concatenate([self._sums(self.params, batch) for batch in every], dtype=float)
+        run = compiled(self.network, _sums)
+        sums = np.concatenate([run(self.params, batch) for batch in every], dtype=float)
         nll, right, count = sums.sum(0).tolist()
         require(count, f"{corpus} is so short that no token of it was chosen. Give more text.")
         sums, masks = sums[sums[:, 2] > 0], f"{tokenizer.digest} {context} {corpus.split}"
@@ -111,7 +112,7 @@ class MaskFiller:
         tokenizer, context = self.encoder.tokenizer, self.encoder.context
         assert tokenizer.mask_id is not None, "a masked model has a mask"
         texts = [text for q in questions for text in marked_choices(q, tokenizer, context, asking)]
-        logprobs_at = functools.partial(self._target_logprobs, self.params)
+        logprobs_at = functools.partial(compiled(self.network, _target_logprobs), self.params)
         return pseudo_likelihoods(texts, tokenizer.mask_id, context, logprobs_at)
 
     def _with_masks(self, parts: list[str], number: int) -> np.ndarray:
@@ -136,7 +137,9 @@ class MaskFiller:
             batch = pad([ids], length=bucket_length(len(ids), context))
             places = np.flatnonzero(ids == tokenizer.mask_id)[None]
             logprobs = np.asarray(
-                self._logprobs(self.params, batch.tokens, batch.positions, places)
+                compiled(self.network, _logprobs)(
+                    self.params, batch.tokens, batch.positions, places
+                )
             )
             for chances, after in zip(np.exp(logprobs[0]), parts[1:], strict=True):
                 ranked = np.argsort(-chances, kind="stable")
@@ -149,28 +152,20 @@ class MaskFiller:
         text = self.encoder.tokenizer.decode([id])
         return text.strip() or text
 
-    @functools.cached_property
-    def _logprobs(self) -> Any:
-        def logprobs(params: Any, tokens: Any, positions: Any, places: Any) -> Any:
-            logits = apply(self.network, params, tokens, positions, only=places)
-            return jax.nn.log_softmax(logits)
 
-        return jax.jit(logprobs)
+def _logprobs(network: Any, params: Any, tokens: Any, positions: Any, places: Any) -> jax.Array:
+    return jax.nn.log_softmax(apply(network, params, tokens, positions, only=places))
 
-    @functools.cached_property
-    def _target_logprobs(self) -> Any:
-        def chosen(params: Any, tokens: Any, positions: Any, places: Any, targets: Any) -> Any:
-            logprobs = self._logprobs(params, tokens, positions, places)
-            return jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0]
 
-        return jax.jit(chosen)
+def _target_logprobs(
+    network: Any, params: Any, tokens: Any, positions: Any, places: Any, targets: Any
+) -> jax.Array:
+    logprobs = _logprobs(network, params, tokens, positions, places)
+    return jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0]
 
-    @functools.cached_property
-    def _sums(self) -> Any:
-        def sums(params: Any, batch: MaskedBatch) -> jax.Array:
-            logprobs = self._logprobs(params, batch.tokens, batch.positions, batch.places)
-            true = jnp.take_along_axis(logprobs, batch.targets[..., None], -1)[..., 0]
-            right, chosen = logprobs.argmax(-1) == batch.targets, batch.targets >= 0
-            return jnp.stack([-jnp.sum(true, 1, where=chosen), right.sum(1), chosen.sum(1)], 1)
 
-        return jax.jit(sums)
+def _sums(network: Any, params: Any, batch: MaskedBatch) -> jax.Array:
+    logprobs = _logprobs(network, params, batch.tokens, batch.positions, batch.places)
+    true = jnp.take_along_axis(logprobs, batch.targets[..., None], -1)[..., 0]
+    right, chosen = logprobs.argmax(-1) == batch.targets, batch.targets >= 0
+    return jnp.stack([-jnp.sum(true, 1, where=chosen), right.sum(1), chosen.sum(1)], 1)

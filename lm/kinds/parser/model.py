@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +17,7 @@ from lm.data.treebanks import require_short
 from lm.metrics.attachment import AttachmentScores, score_trees, universal
 from lm.models import Headed
 from lm.models.biaffine import Words, best_tree
-from lm.models.running import apply
+from lm.models.running import apply, compiled
 from lm.problem.words import count_unknown, read_words, sentence_batches
 from lm.readable import brief
 from lm.text import Tokenizer
@@ -84,7 +83,7 @@ class Parser:
 
     @functools.cached_property
     def _words(self) -> Callable[..., Array]:
-        return jax.jit(lambda *given: jnp.concatenate(apply(self.network, *given)[0], -1))
+        return compiled(self.network, _word_vectors)
 
     @functools.cached_property
     def _kernel(self) -> np.ndarray:
@@ -107,3 +106,7 @@ class Parser:
             [self.relations[index] for index in relations],
             [(self.tags or [NO_TAG])[index] for index in scores.tags.argmax(1)],
         )
+
+
+def _word_vectors(network: Any, *given: Any) -> Array:
+    return jnp.concatenate(apply(network, *given)[0], -1)

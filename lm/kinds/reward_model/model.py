@@ -103,11 +103,10 @@ class RewardModel:
 
     @functools.cached_property
     def _apply(self) -> Callable[..., Any]:
-        import jax
 
-        from lm.models.running import apply
+        from lm.models.running import compiled
 
-        return jax.jit(functools.partial(apply, self.network))
+        return compiled(self.network)
 
     @functools.cached_property
     def _cross_encoder(self) -> Any:

@@ -19,7 +19,7 @@ from lm.errors import require
 from lm.inference.answering import Found, Query
 from lm.metrics.answers import AnswerScores, score_answers
 from lm.models import Headed
-from lm.models.running import apply
+from lm.models.running import compiled
 from lm.readable import brief
 from lm.text import Tokenizer
 
@@ -134,7 +134,7 @@ class SpanExtractor:
 
     @functools.cached_property
     def _apply(self) -> Callable[..., jax.Array]:
-        return jax.jit(functools.partial(apply, self.network))
+        return compiled(self.network)
 
 
 def windowing(network: Headed, tokenizer: Tokenizer) -> Windowing:

@@ -24,7 +24,7 @@ from lm.metrics.scores import PerExample, Scores
 from lm.models import CRFHead, Headed
 from lm.models.crf import Chain
 from lm.models.heads import GAIN
-from lm.models.running import apply
+from lm.models.running import apply, compiled
 from lm.problem.words import count_unknown, read_words, sentence_batches
 from lm.readable import brief
 from lm.text import Tokenizer
@@ -151,7 +151,7 @@ class Tagger:
 
     @functools.cached_property
     def _scores(self) -> Callable[..., Array]:
-        return jax.jit(lambda *given: jax.tree.leaves(apply(self.network, *given))[0])
+        return compiled(self.network, _tag_scores)
 
     def _decode(self, sentences: Sequence[Sequence[str]]) -> tuple[np.ndarray, np.ndarray]:
         """Each word's tag and its probability. A CRF spans a whole sentence, across its windows."""
@@ -187,6 +187,11 @@ def _right_entities(true: Sequence[str], predicted: Sequence[str]) -> tuple[int,
 
 def _where_tagged(predicted: Sequence[str], true: Sequence[str]) -> list[str]:
     return [tag if gold else OUTSIDE for tag, gold in zip(predicted, true, strict=True)]
+
+
+def _tag_scores(network: Any, *given: Any) -> Array:
+    scores: Array = jax.tree.leaves(apply(network, *given))[0]
+    return scores
 
 
 @jax.jit

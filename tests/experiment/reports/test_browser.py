@@ -17,7 +17,7 @@ pytestmark = pytest.mark.peer
 FLAGS = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 FLAGS += ["--disable-background-networking", "--disable-component-update"]
 FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND"]
-WIDTHS = [1280, 360]
+WIDTHS = [1280, 400, 360]
 
 # The page has no script, so another one holds it in a frame of each width, and measures it.
 HARNESS = """<body>{frames}<pre></pre><script>
@@ -35,6 +35,12 @@ onload = () => document.querySelector("pre").textContent = JSON.stringify(
       overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
       requests: frame.contentWindow.performance.getEntriesByType("resource").length,
       active: all("script, img, iframe, [src], [href]:not([href^='#'], [href^=data])").length,
+      clipped: all(".fit").filter(table => table.scrollWidth > table.clientWidth + 1).length,
+      wrapped: all("td.figure, dd").filter(cell => {{
+        const range = page.createRange();
+        range.selectNodeContents(cell);
+        return range.getClientRects().length > 1;
+      }}).length,
       labels: labels.length,
       cut: labels.filter(text => !inside(text, text.closest(".card"))).length,
       lines: all(".by-flops .line").map(line => box(line).width),
@@ -71,6 +77,7 @@ def seen(tmp_path_factory):
 @pytest.mark.parametrize("width", WIDTHS)
 def test_it_fits_the_screen(seen, width):
     assert seen[width]["overflow"] == seen[width]["cut"] == 0 < seen[width]["labels"]
+    assert seen[width]["clipped"] == seen[width]["wrapped"] == 0
     assert min(seen[width]["lines"]) > 100
 
 

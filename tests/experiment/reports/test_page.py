@@ -20,6 +20,7 @@ from pages import HOSTILE, Page, read_off, text_of, write_run, write_sweep
 from support import call_lm, files_of
 
 FALLING = np.linspace(4, 2, 10)
+CLASSIFIER = {"call": "lm.kinds.classifier.Classification"}
 ROLLBACK = {"event": "rollback", "step": 9, "onset": 7, "to": 4, "rate_factor": 0.5, "cause": "up"}
 
 
@@ -36,9 +37,10 @@ def test_a_sweep_shows_its_whole_table_with_the_verdict_first(tmp_path, page):
         "wild": [2.0, "diverged", "failed"],
     }
     shown = page(write_sweep(tmp_path / "sweep", variants))
-    assert shown.headline == "good is better than the baseline. Cannot tell for same."
+    assert shown.headline == "good is better than the baseline."
     header, rows = read_sweep(tmp_path / "sweep").cells()
-    assert [list(map(text_of, row)) for row in shown.root.find(".//table")] == [header, *rows]
+    halves = zip(shown.table("Results"), shown.table("Other figures and cost"), strict=True)
+    assert [first + second[1:] for first, second in halves] == [header, *rows]
     assert shown.texts("badge")[:4] == ["baseline", "better", "cannot tell", "failed"]
     for text in ("10 finished, 1 diverged, 1 failed", "Why wild diverged.", "Why wild failed."):
         assert text in shown.text
@@ -47,14 +49,22 @@ def test_a_sweep_shows_its_whole_table_with_the_verdict_first(tmp_path, page):
     zero = float(shown.all("zero")[0].get("x1")[:-1])
     good, same = ([float(bar.get(end)[:-1]) for end in ("x1", "x2")] for bar in shown.all("span"))
     assert good[1] < zero and same[0] < zero < same[1]
+    ticks = [(float(t.get("x")[:-1]), float(t.text)) for t in shown.all("scale")[0].iter("text")]
+    read = np.polyval(np.polyfit(*zip(*ticks, strict=True), 1), good)
+    assert read == pytest.approx(
+        read_sweep(tmp_path / "sweep").variants[1].difference_interval, abs=0.01
+    )
 
 
 @pytest.mark.parametrize(
     ("other", "headline"),
     [
-        ([2.1, 2.0, 2.2], "Cannot tell any variant from the baseline."),
+        ([2.1, 2.0, 2.2], "No variant is clearly better or worse than the baseline."),
         ([3.0, 3.11, 3.2], "other is worse than the baseline."),
-        ([2.0, "waiting", "waiting"], "So far: Cannot tell any variant from the baseline."),
+        (
+            [2.0, "waiting", "waiting"],
+            "No variant is clearly better or worse than the baseline so far.",
+        ),
         (["failed"] * 3, "No variant could be compared with the baseline."),
     ],
 )
@@ -92,7 +102,7 @@ def test_a_seed_that_stops_early_is_drawn_apart_and_a_blow_up_does_not_set_the_s
     lines = shown.lines("Training loss")
     np.testing.assert_allclose(lines["whole"]["path"][:, 1], FALLING, atol=0.01)
     np.testing.assert_allclose(lines["going"]["path"][:, 1], FALLING[:5] + 1, atol=0.01)
-    assert [row[1] for row in shown.table("Runs")[1:]] == ["diverged", "unfinished", "finished"]
+    assert [row[1] for row in shown.table("Runs")[1:]] == ["finished", "unfinished", "diverged"]
     assert shown.texts("trouble") == ["diverged blown From step 3 the loss rose."]
 
 
@@ -114,6 +124,44 @@ def test_losses_that_do_not_compare_get_no_winner(tmp_path, page):
     shown = page(first, write_run(second, FALLING - 1, tokenizer="another", width=2))
     assert shown.headline == "2 runs: 2 finished."
     assert "differ in their tokenizer" in shown.text
+
+
+def test_classifiers_are_ranked_by_accuracy_and_not_by_loss(tmp_path, page):
+    for name, loss, error in ("timid", 0.5, 0.3), ("bold", 0.9, 0.1):
+        more = {"valid_error": error}
+        write_run(tmp_path / "runs" / name, [loss] * 5, more=more, problem=CLASSIFIER, name=name)
+    shown = page(tmp_path / "runs")
+    assert shown.headline == "bold has the highest validation accuracy, 0.9000."
+    assert [row[::2][:2] for row in shown.table("Runs")] == [
+        *(["run", "accuracy"], ["bold", "0.9000"], ["timid", "0.7000"])
+    ]
+
+
+def test_no_two_runs_look_alike_among_the_keys_that_differ(tmp_path, page):
+    models = {"a": {"call": "A", "k": 1}, "b": {"call": "A", "k": 2}, "c": {"call": "B"}}
+    for name, model in (models | {"d": {"call": "B", "new": 1}, "e": {"call": "B"}}).items():
+        write_run(
+            tmp_path / "runs" / name, FALLING, model=model, valid=name if name == "e" else "v"
+        )
+    _, *rows = page(tmp_path / "runs").table("Config keys that differ")
+    assert len({tuple(row[1:]) for row in rows}) == len(rows) == 5
+
+
+def test_sources_share_a_plot_and_the_experts_loads_are_summed_up(tmp_path, page):
+    more = {"valid_loss/web": 1.0, "valid_loss/code": 3.0, "epochs/web": 0.5, "epochs/code": 2.0}
+    more |= {f"expert_load/stack/layer_0/mlp/{n}": x for n, x in enumerate([0.1, 0.2, 0.3, 0.4])}
+    shown = page(write_run(tmp_path / "a", FALLING, more=more | {"benchmark_accuracy/blimp": 0.6}))
+    assert list(shown.lines("Validation loss")) == ["all", "web", "code"]
+    for title, value in {
+        "Load of the busiest expert": 1.6,
+        "Load of the idlest expert": 0.4,
+        "Benchmark accuracy: blimp": 0.6,
+    }.items():
+        np.testing.assert_allclose(shown.lines(title)["a"]["path"][:, 1], value, atol=0.01)
+    shown = page(tmp_path / "a", write_run(tmp_path / "b", FALLING, more=more, width=2))
+    assert (
+        list(shown.lines("Validation loss: code")) == list(shown.lines("Epochs: web")) == ["a", "b"]
+    )
 
 
 def test_a_copy_of_a_run_is_not_a_second_seed(tmp_path, page):

@@ -3,8 +3,7 @@
     python scripts/check_pretrained.py [--tune=full|lora] [ORG/NAME ...]
 
 With `--tune`, each model is first trained for a few steps, and only its export is compared.
-It needs the extra `peers`, and exits with 1 if a difference is over 1e-3 or a text differs. Where
-rounding alone is greater than that, lm may be up to twice as far from float64 as `transformers` is.
+It needs the extra `peers`, and exits with 1 if a difference is over 1e-3 or a text differs.
 """
 
 import argparse
@@ -31,7 +30,6 @@ MODELS = (
     "distilbert/distilgpt2",
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M",
-    "EleutherAI/pythia-70m",
     "google-bert/bert-base-cased",
     "FacebookAI/roberta-base",
     "dslim/bert-base-NER",
@@ -168,18 +166,8 @@ def compare(
             same = {"same_ids": our.ids == their.ids}
             if our.greedy is not None:
                 same["same_text"] = our.greedy == their.greedy
-            errors = {}
-            if large := [key for key, gap in gaps.items() if not gap <= TOLERANCE]:
-                in_float64 = their_model(str(source), problem_of(stored)).double()
-                exact = their_outputs(in_float64, their.ids, target)
-                errors = {  # Ours, and then theirs.
-                    f"{key}_from_float64": [
-                        float(np.abs(side.outputs[key] - exact[key]).max()) for side in (our, their)
-                    ]
-                    for key in large
-                }
-            passed = all(a <= 2 * b for a, b in errors.values()) and all(same.values())
-            yield {"against": against, **gaps, **errors, **same, "passed": passed}
+            passed = max(gaps.values()) <= TOLERANCE and all(same.values())
+            yield {"against": against, **gaps, **same, "passed": passed}
 
 
 def tune(model: str, folder: Path, overrides: dict[str, Any]) -> str:

@@ -76,12 +76,15 @@ def check_run(train_flags: Sequence[str], devices: Devices, own_files: bool = Fa
 
 
 def check_config(config: "ConfigDict", devices: Devices) -> None:
-    """Refuses a mesh or a batch that does not fit `devices`."""
+    """Refuses a malformed mixture, and a mesh or a batch that does not fit `devices`."""
+    from lm.data.mix import Mix
     from lm.experiment.assembly import options_for
     from lm.saved.stored import is_neural
 
     if not is_neural(config):
         return
+    if config.data.mix:
+        Mix.parse(config.data.mix, config.data.weights)
     options = options_for(config, steps=1)
     mesh, microbatches = options.mesh, options.microbatches
     count = devices.count or max(abs(mesh.data * mesh.fsdp * mesh.tensor * mesh.expert), 1)

@@ -18,6 +18,7 @@ from lm import training
 from lm.config import build
 from lm.config.names import name_of
 from lm.config.specs import defaults, flatten
+from lm.data.mix import Mix
 from lm.errors import UserError, require
 from lm.layers import Experts
 from lm.layers.losses import with_layer_losses
@@ -59,18 +60,21 @@ def planned_steps(config: ConfigDict, steps_per_epoch: float, parameters: int) -
 
 
 def active_parameters(config: ConfigDict, params: Tree) -> int:
-    """Those that one token uses: all but the experts that it is not sent to."""
+    """Those that cost a token FLOPs: not value embeddings, nor experts that it is not sent to."""
     given = config.model.get("mlp")
     mlp = build(given) if isinstance(given, ConfigDict) else given
     idle = 1 - mlp.active / mlp.experts if isinstance(mlp, Experts) else 0
     own = named(jax.eval_shape(unpacked, without_teacher(params))) if idle else {}
     stacked = sum(x.size for name, x in own.items() if "/mlp/" in name and x.ndim == 3)
-    return parameter_count(params) - round(idle * stacked)
+    looked_up = sum(x.size for name, x in named(params).items() if name.endswith("mixer/embedding"))
+    return parameter_count(params) - round(idle * stacked) - int(looked_up)
 
 
 def check_sizes(config: ConfigDict) -> None:
     """Refuses what batches could not be made with."""
     options_for(config, steps=1)
+    if config.data.mix:
+        Mix.parse(config.data.mix, config.data.weights)
     for key in ("data.context", "train.batch_size"):
         require(config[key] >= 1, f"{key} must be at least 1, not {config[key]}.")
 

@@ -166,9 +166,7 @@ def resolve(config: ConfigDict, data: Splits[Any], directory: RunDirectory) -> R
     params = stepper.abstract_state.params
     config = with_settings(config, {"train.epochs": config.train.epochs or plan.epochs})
     counted = with_settings(config, {"data.context": plan.row_tokens or config.data.context})
-    looked_up = sum(x.size for name, x in named(params).items() if name.endswith("mixer/embedding"))
-    active = active_parameters(config, params) - looked_up
-    steps = planned_steps(counted, plan.steps_per_epoch, active)
+    steps = planned_steps(counted, plan.steps_per_epoch, active_parameters(config, params))
     plan = plan._replace(
         task=stepper.task, trainable=stepper.trainable, params=fitted_to(stepper.task, plan.params)
     )

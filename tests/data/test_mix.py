@@ -120,3 +120,9 @@ def test_a_sweep_varies_the_weights_on_one_validation_set(tmp_path, flags):
     print(done.stdout)
     one, both = (row["mean"] for row in json.loads(done.stdout)["variants"])
     assert both < one
+
+
+@pytest.mark.parametrize("command", ["train --dry_run", "launch slurm --print"])
+def test_bad_weights_are_refused_before_a_job_waits(flags, command):
+    done = call_lm(*command.split(), *flags("run", data__weights="1:2:3"), status=2)
+    assert "each of the 2 sources" in done.stderr

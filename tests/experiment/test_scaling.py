@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ from lm.errors import UserError
 from lm.experiment.sweeps import Outcome, law, read_sweep
 from lm.experiment.sweeps.directory import Design, Entry, SweepDirectory
 from lm.experiment.sweeps.formats import to_json, to_text
+from lm.experiment.sweeps.ladder import climb
 from lm.experiment.sweeps.law import Law, Rungs, fit_law
-from lm.experiment.sweeps.plan import Variant
+from lm.experiment.sweeps.plan import Ladder, Variant
 from lm.experiment.sweeps.plot import plot_sweep
 from support import call_lm, made_up_prose
 
@@ -130,6 +132,18 @@ def test_a_ladder_shrinks_to_fit_its_corpus_or_is_refused(tmp_path, monkeypatch)
     with pytest.raises(UserError, match=r"text\.txt is too small for a scaling law"):
         lm.sweep("own.py", "sweep", overrides=keys)
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_ladder_of_experts_spends_its_budgets_on_the_active_parameters():
+    keys = {"model.layers": 1, "model.mlp.experts": 16, "train.epochs": 1e6}
+    config = lm.load_config("text:moe", keys | {"mesh.expert": 8})  # As for a launcher.
+    plan = SimpleNamespace(tokenizer=lm.text.ByteTokenizer(), steps_per_epoch=100)
+    variants, rungs = climb(Ladder(), config, lambda _: plan)
+    widths, steps = np.array([list(settings.values()) for settings in variants.values()]).T
+    # Attention, two experts of three matrices, the router and the table. Norms are left out.
+    active = (4 + 2 * 3) * widths**2 + (16 + plan.tokenizer.vocab_size) * widths
+    flops = 6 * active * steps * config.train.batch_size * config.data.context
+    assert flops == pytest.approx(rungs.budgets, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def prepare(
     """The plan of a run, which finds any bad value. It writes nothing."""
     config, data = read_data(config)
     run = RunDirectory(workdir or directory.path / "runs" / "unwritten")
-    return resolve(_with_mesh_here(config) if launched else config, data, run).plan
+    return resolve(with_mesh_here(config) if launched else config, data, run).plan
 
 
 def draw_checker(
@@ -186,7 +186,7 @@ def _digests(data: Splits[Any]) -> dict[str, str]:
     return data.digests | fold
 
 
-def _with_mesh_here(config: ConfigDict) -> ConfigDict:
+def with_mesh_here(config: ConfigDict) -> ConfigDict:
     """The run's own mesh is for its launcher's devices. Any will do for tracing the model."""
     rows = config.train.batch_size // max(config.train.microbatches, 1)
     mesh = {"mesh.data": math.gcd(rows, jax.device_count()), "mesh.fsdp": 1, "mesh.tensor": -1}

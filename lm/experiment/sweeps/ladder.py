@@ -11,12 +11,12 @@ from lm.config import build
 from lm.config.overrides import with_settings
 from lm.config.specs import flatten
 from lm.errors import UserError, require
-from lm.experiment.assembly import abstract_stepper
+from lm.experiment.assembly import abstract_stepper, active_parameters
+from lm.experiment.sweeps.checks import with_mesh_here
 from lm.experiment.sweeps.law import FEWEST_POINTS, Rungs
 from lm.experiment.sweeps.plan import Ladder
 from lm.problem import Plan, Setup
 from lm.readable import short
-from lm.tasks.frozen import parameter_count
 
 FEWEST_STEPS = 100  # A shorter run is mostly warm-up, and follows no law.
 FEWEST_SIZES = 3  # At each budget, for its best to lie between two others.
@@ -46,9 +46,7 @@ def climb(
     multiple = math.lcm(8, *(2 * n for key, n in keys.items() if key.endswith(".heads") and n))
 
     def count(width: int) -> int:
-        sized = with_settings(config, {"model.width": width})
-        stepper = abstract_stepper(sized, plan.tokenizer.vocab_size, steps=1)
-        return parameter_count(stepper.abstract_state.params)
+        return size_of(with_settings(config, {"model.width": width}), plan.tokenizer.vocab_size)
 
     widths = [multiple, 8 * multiple, 64 * multiple]
     counts = np.polyfit(widths, list(map(count, widths)), 2).tolist()
@@ -68,15 +66,21 @@ def climb(
     )
     if not runs:
         raise UserError(
-            f"{config.data.train} is too small for a scaling law. It has {short(corpus)} tokens to "
-            f"train on, and the smallest ladder needs {short(needed / train.epochs)}, to be read "
-            f"at most {train.epochs:g} times. A law of text that is repeated more would mislead. "
-            "Give more text."
+            f"{config.data.mix or config.data.train} is too small for a scaling law. It has "
+            f"{short(corpus)} tokens to train on, and the smallest ladder needs "
+            f"{short(needed / train.epochs)}, to be read at most {train.epochs:g} times. A law of "
+            "text that is repeated more would mislead. Give more text."
         )
     names = [f"{budget:.3g} FLOPs, width {width}" for budget, width, _ in runs]
     settings = ({"model.width": width, "train.steps": steps} for _, width, steps in runs)
     variants = dict(zip([*names[:-1], f"{names[-1]} (held out)"], settings, strict=True))
     return variants, rungs._replace(budgets=[budget for budget, *_ in runs])
+
+
+def size_of(config: ConfigDict, vocab_size: int) -> int:
+    """The law's N: the active parameters, so that training takes 6 N D FLOPs with experts too."""
+    stepper = abstract_stepper(with_mesh_here(config), vocab_size, steps=1)
+    return active_parameters(config, stepper.abstract_state.params)
 
 
 def _runs(ladder: Ladder, rungs: Rungs, top: float, batch: int) -> Runs:

@@ -33,7 +33,7 @@ from lm.experiment.sweeps.checks import (
     require_same_sources,
 )
 from lm.experiment.sweeps.directory import TUNING_SEED, Design, Entry, Outcome, SweepDirectory
-from lm.experiment.sweeps.ladder import climb
+from lm.experiment.sweeps.ladder import climb, size_of
 from lm.experiment.sweeps.plan import Settings, Sweep, describe, list_variants
 from lm.experiment.sweeps.table import COUNTED, Table, tabulate
 from lm.hub import pinned
@@ -304,7 +304,9 @@ class Attempts:
             figures |= record.spent._asdict() if record.spent else {}
             figures["rollbacks"] = len(record.events_of("rollback"))
             figures["valid_overlap"] = record.overlap
-        figures["parameters"] = model.parameters
+        figures["parameters"] = (
+            size_of(config, model.tokenizer.vocab_size) if self.plan.ladder else model.parameters
+        )
         figures |= self.plan.measure(model, data, config) if self.plan.measure else {}
         for name in self.plan.better:
             errors.require(name in figures, f"The sweep's `measure` gave no {name}.")

@@ -15,6 +15,7 @@ from lm.classical.archive import Packed
 from lm.data.documents import Document, Reading, read_documents
 from lm.data.formats.decoding import Input
 from lm.data.formats.files import File, encoded_as, find_inputs, shown, stamp
+from lm.data.formats.hub import is_on_hub
 from lm.data.formats.texts import empty
 from lm.errors import UserError, require
 
@@ -130,7 +131,7 @@ def _stamp(files: Sequence[File], folder: str) -> str:
 
 def _place_of(corpus: str) -> str:
     """Nothing for a pipe."""
-    place = str(storage.as_path(corpus))
+    place = corpus if is_on_hub(corpus) else str(storage.as_path(corpus))
     is_pipe = os.path.exists(place) and not (os.path.isfile(place) or os.path.isdir(place))
     is_pipe |= corpus == "-" or place.startswith("/dev/fd/") or place == "/dev/stdin"
     return "" if is_pipe else place

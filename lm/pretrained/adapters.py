@@ -221,6 +221,11 @@ def adapter_of(
                 tensors |= {"lm_head.lora_A.weight": up, "lm_head.lora_B.weight": down}
                 ranks["lm_head"] = len(up)
     require(ranks, "The run adapts only its head, which is no adapter. Leave out --format.")
+    require(
+        family.model_type != "mamba2" or not any(name.endswith("out_proj") for name in ranks),
+        "peft refuses an adapter of a Mamba-2's readout. Leave out --format, or train with "
+        "lora.targets=*_projection,output_gate,step.",
+    )
     least = min(ranks.values())
     higher = {module: rank for module, rank in ranks.items() if rank > least}
     config = {

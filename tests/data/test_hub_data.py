@@ -200,3 +200,12 @@ def test_a_run_fetches_what_its_steps_need_and_keeps_its_commit_and_shards(hub, 
     assert sorted(hub.downloads) == fetched
     assert COMMIT in json.loads((tmp_path / "run/config.json").read_text())["commits"].values()
     assert list(read_inputs("hf:org/web")) != list(read_inputs(f"hf:org/web@train@{COMMIT}"))
+
+
+def test_an_index_finds_its_corpus_on_the_hub_again(hub, tmp_path):
+    index = f"--index={tmp_path}/index"
+    call_lm("search", "--model=bm25", "--corpus=hf:org/plain", index)
+    put(hub, "plain/one.jsonl", b'{"text": "three"}\n', NEWER)
+    hub.head = NEWER
+    done = call_lm("search", index, "--query=three", "--json")
+    assert json.loads(done.stdout)["hits"][0]["text"] == "three"

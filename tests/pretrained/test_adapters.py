@@ -10,6 +10,9 @@ from tiny_models import IDS, TARGET, weight, weights, write_json, write_model
 
 import lm
 from lm.errors import UserError
+from lm.pretrained.adapters import adapter_of
+from lm.pretrained.linear import MAMBA2
+from lm.pretrained.reading import read_pretrained
 from lm.saved.loading import open_stored
 from lm.training.trees import named
 from support import call_lm, made_up_prose
@@ -107,6 +110,16 @@ def test_a_run_from_an_adapter_exports_with_its_base_and_can_be_moved(base, tmp_
     assert not np.allclose(logits(moved / "base"), logits(run), atol=1e-3)
 
 
+def test_an_adapter_that_peft_would_refuse_is_not_written(tmp_path):
+    mamba = read_pretrained(write_model(tmp_path, "mamba2"))
+    readout = {"kernel": {"down": np.ones((16, 2)), "up": np.ones((2, 8))}}
+    factors = {"stack": {"layer_0": {"mixer": {"readout": readout}}}}
+    with pytest.raises(UserError, match=r"readout.*lora\.targets"):
+        adapter_of(
+            mamba.read_params(), factors, 1.0, MAMBA2, MAMBA2.architectures["Mamba2ForCausalLM"]
+        )
+
+
 def their_base(folder, problem):
     transformers = pytest.importorskip("transformers")
     return getattr(transformers, KINDS[problem][1]).from_pretrained(folder)
@@ -119,6 +132,7 @@ def their_base(folder, problem):
         ("gpt2", "finetune", "query,value,mlp,embedding"),
         ("llama", "finetune", "stack,unembedding"),
         ("bert_masked", "classify", "stack"),
+        ("mamba2", "finetune", "*_projection,output_gate,step"),
     ],
 )
 def test_peft_loads_a_run_onto_its_base(tmp_path, name, config, targets):

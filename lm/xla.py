@@ -97,7 +97,7 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
 
 
 def in_pairs(work: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
-    """`map`. One CPU device takes two batches at a time, as a small product uses only one core."""
+    """`map`. One CPU device takes two batches at a time, for work that keeps only one core busy."""
     if platform() != "cpu" or jax.device_count() > 1 or len(batches) < 2:
         yield from map(work, batches)
         return

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import operator
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 
 from lm import storage
 from lm.config import build
@@ -16,6 +19,8 @@ from lm.config.specs import plain
 from lm.config.trust import require_sizes
 from lm.data.batches.texts import Prompts
 from lm.errors import UserError, require
+from lm.layers import Block
+from lm.layers.context import fresh
 from lm.models import Headed
 from lm.pretrained.adapters import Adapter
 from lm.pretrained.bart import BART
@@ -243,7 +248,24 @@ def _shapes(network: Mapping[str, Any], head: Mapping[str, Any] | None, outputs:
         module = Headed(module, build(head, **({"outputs": outputs} if outputs else {})))
     count = 4 if "cross" in network and not head else 2  # A source and a target, or one text.
     inputs = [jax.ShapeDtypeStruct((1, 1), jnp.int32)] * count
-    shapes: Tree = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
+    seen: list[tuple[Any, str]] = []  # Each distinct block of each stack, and its name.
+    twins: dict[tuple[str, ...], str] = {}
+
+    def once(call: Any, arguments: Any, keywords: Any, method: Any) -> Any:
+        """Passes over a block that equals an earlier one, as tracing them all takes seconds."""
+        if isinstance(block := method.module, Block) and method.method_name == "__call__":
+            kind = block.path[:-1], fresh(block)
+            if twin := next((name for other, name in seen if other == kind), None):
+                twins[block.path] = twin
+                return arguments[:2]
+            seen.append((kind, block.path[-1]))
+        return call(*arguments, **keywords)
+
+    with nn.intercept_methods(once):
+        shapes: Tree = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
+    for (*parents, name), twin in twins.items():
+        stack = functools.reduce(operator.getitem, parents, shapes)
+        stack[name] = jax.tree.map(lambda shape: shape, stack[twin])
     return shapes
 
 

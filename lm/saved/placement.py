@@ -32,9 +32,10 @@ class Placement:
         return cls(dtype, mesh_shape(mesh))
 
     def put(self, params: Tree, roles: Roles | None = None) -> Tree:
-        """`Stored.params` on the devices. The host holds one shard of one array at a time."""
+        """`Stored.params` on the devices. The host holds a shard or two at a time."""
         import jax
 
+        from lm import xla
         from lm.layers.weights import Weight
         from lm.training.trees import name_of
 
@@ -52,10 +53,12 @@ class Placement:
                 placed = jax.make_array_from_callback(x.shape, sharding, read)
             return placed.block_until_ready()  # Or blocks would queue up on the host.
 
-        shardings = self._shardings(params, roles)
-        return jax.tree.map_with_path(
-            put, params, shardings, is_leaf=lambda x: isinstance(x, Weight)
-        )
+        leaves, tree = jax.tree.flatten_with_path(params, lambda x: isinstance(x, Weight))
+        shardings = tree.flatten_up_to(self._shardings(params, roles))
+        jobs = [(*leaf, sharding) for leaf, sharding in zip(leaves, shardings, strict=True)]
+        is_imported = all(hasattr(x, "narrowest") for _, x in leaves)  # Orbax has its own threads.
+        each: Any = xla.in_pairs if is_imported else map
+        return tree.unflatten(each(lambda job: put(*job), jobs))
 
     def _held_as(self, role: Role, x: Any) -> Any:
         """Only matrices are ever narrow. A layer converts each to its own precision."""

@@ -1,11 +1,14 @@
 """A decoder as a `LanguageModel`."""
 
+import threading
+
 import jax
 import numpy as np
 import pytest
 from layers.harness import WIDTH, assert_close, count, random_params
 from scipy.special import log_softmax
 
+from lm import xla
 from lm.errors import UserError
 from lm.layers import (
     LSTM,
@@ -112,3 +115,11 @@ def test_a_decoder_streams_if_every_state_is_bounded(mixer, positions, streams):
     mixers = {"lstm": LSTM(), "other": mixer}
     decoder = Decoder(VOCAB, CONTEXT, mixer=mixers, pattern="lstm,other", positions=positions)
     assert decoder.streams() is streams
+
+
+def test_batches_taken_in_pairs_come_in_order_and_an_error_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    together = threading.Barrier(2, timeout=60)
+    assert list(xla.in_pairs(lambda n: (together.wait(), n)[1], range(4))) == [0, 1, 2, 3]
+    with pytest.raises(ZeroDivisionError):
+        list(xla.in_pairs(lambda n: 1 / n, [1, 0, 2]))

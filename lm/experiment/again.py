@@ -91,8 +91,9 @@ def config_of_run(
         "--config.init.",
     )
     stored, terms = record["config"], terms_in(record["config"].get("task"))
-    rewards: list[Any] = [stored["task"][REWARD]] if any(term.is_function for term in terms) else []
-    for code in (*called(stored), *rewards):
+    names: list[Any] = called(stored)
+    names += [stored["task"][REWARD]] if any(term.is_function for term in terms) else []
+    for code in names:  # Before anything can run one.
         code.require_allowed()
     # A task leaves out the arguments that its problem gives it.
     whole = completed(stored, plain(base)) | {"task": stored["task"]}

@@ -240,7 +240,7 @@ def _begin(
     # A tokenizer, counts and weights all give their text away.
     if not directory.has_begun and (sources := _sources(config)):
         storage.keep_private(directory.path, sources)
-    more = {"builtin": builtin_of(config), "settled": settled(asked, config)}
+    more: dict[str, Any] = {"builtin": builtin_of(config), "settled": settled(asked, config)}
     directory.write(*contents, **more, valid_overlap=overlap, commits=commits)
     directory.copy_code(record)
 

@@ -58,9 +58,10 @@ def runs(directories: storage.PathLike | Sequence[storage.PathLike]) -> list[Lis
             own = run.settings | {"seed": run.record.config.get("seed"), CONTENT: run.content}
             settings = {key: own[key] for key in shown if key in own and run.record.config}
             starts = provenance.starts(storage.as_path(run.path))
-            progress = _state(run), run.record.step, 0 if run.record.fitted else run.record.steps
-            rest = ranking.metric, value, settings, provenance.release(starts[-1] if starts else {})
-            listed.append(ListedRun(run.name, str(run.path), group, *progress, *rest))
+            version = provenance.release(starts[-1] if starts else {})
+            steps = 0 if run.record.fitted else run.record.steps
+            about = run.name, str(run.path), group, _state(run), run.record.step, steps
+            listed.append(ListedRun(*about, ranking.metric, value, settings, version))
     return listed
 
 

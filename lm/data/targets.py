@@ -153,7 +153,7 @@ def numbers_in(cells: Sequence[str], lines: Sequence[int], name: str) -> np.ndar
         )
         cells = [cell.replace(",", "") for cell in cells]
     values = np.array(list(map(number, cells)))
-    for row in np.flatnonzero(np.isnan(values)):
+    for row in np.flatnonzero(np.isnan(values)).tolist():
         require(
             is_missing(cells[row]),
             f"{name}, line {lines[row]}: {cells[row][:40]!r} is not a finite number. Mend it, or "

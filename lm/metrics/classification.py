@@ -81,8 +81,8 @@ def label_parts(
     gaps = np.zeros((len(hits), _BINS + 1))
     bins = np.searchsorted(np.arange(1, _BINS) / _BINS, confidence)
     gaps[np.arange(len(hits)), bins], gaps[:, -1] = confidence - hits, 1
-    sides = ([(label,) for label in side] for side in (true, predicted))
-    f1 = _f1_parts(*_marks(*sides, sorted({*true, *predicted})))
+    truth, guesses = ([(label,) for label in side] for side in (true, predicted))
+    f1 = _f1_parts(*_marks(truth, guesses, sorted({*true, *predicted})))
     return {"accuracy": PerExample.mean(hits), "f1": f1, "ece": PerExample(gaps, _ece)}
 
 

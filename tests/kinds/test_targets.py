@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny_models
 
 import lm
 import made_up
@@ -105,6 +106,18 @@ def test_a_number_is_learned_at_any_scale(config):
     assert lm.predict(lm.load("run"), "the great dog sees the cat .")[0] > 1e9 + 35
     if config != "regress":
         assert "gives a number" in call_lm("export", "--model=run", "--output=o", status=2).stderr
+
+
+@pytest.mark.parametrize(("config", "data"), [("multilabel", "tags.csv"), ("regress", "pairs.csv")])
+def test_a_pretrained_encoder_is_tuned(config, data):
+    tiny_models.write_model(Path("bert"), "bert")
+    rows = (f"{text},{text[4:]},{n / 7}" for n, text in enumerate(made_up.sentences(40, 0)))
+    write("pairs.csv", ["sentence1,sentence2,score", *rows])
+    keys = {"init": "bert", "data.train": data, "train.steps": 2, "train.batch_size": 4}
+    lm.train(lm.load_config(config, keys | {"optimizer.name": "sgd"}), "run")
+    model = lm.load("run")
+    assert np.isfinite(getattr(model.evaluate(data), next(iter(model.metrics))))
+    assert model.paired == (config == "regress")
 
 
 def noisy(name, rows, seed):

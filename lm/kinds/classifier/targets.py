@@ -54,7 +54,7 @@ class MultiLabeller(Predictor):
 
     def decide(self, outputs: np.ndarray) -> list[list[str]]:
         passed = outputs + (self.offsets or 0) > 0
-        return [[self.labels[index] for index in np.flatnonzero(row)] for row in passed]
+        return [[self.labels[index] for index in np.flatnonzero(row).tolist()] for row in passed]
 
     def predict(self, texts: Input | Sequence[Input]) -> list[Labels]:
         odds = self.outputs(self.logits(self.as_list(texts)))
@@ -69,7 +69,7 @@ class MultiLabeller(Predictor):
     ) -> Labelled:
         _refuse_relabel(relabel)
         reading = self.labels, self.fields, self.separator, self.paired is not False
-        return read_multilabelled(data, *asked, targets, *reading)
+        return read_multilabelled(data, asked.text, asked.label, targets, *reading)
 
     def scores(self, examples: Any, outputs: np.ndarray, oov: int = 0) -> LabelSetEvaluation:
         scores = self._scores(examples, self.decide(outputs), self.parameters, oov)
@@ -101,7 +101,8 @@ class Regressor(Predictor):
     bounds: Sequence[float] = (-np.inf, np.inf)  # Of the numbers in training.
 
     def outputs(self, logits: np.ndarray) -> np.ndarray:
-        return np.clip(self.mean + self.scale * logits[:, 0], *self.bounds)
+        low, high = self.bounds
+        return np.clip(self.mean + self.scale * logits[:, 0], low, high)
 
     def predict(self, texts: Input | Sequence[Input]) -> list[float]:
         return list(self.outputs(self.logits(self.as_list(texts))).tolist())
@@ -140,7 +141,7 @@ class MultiLabelling(Supervised):
         if train is None:
             return read_multilabelled(data, *asked, targets, separator=self.separator)
         reading = train.classes, train.fields, self.separator, train.is_paired
-        return read_multilabelled(data, *asked, targets, *reading)
+        return read_multilabelled(data, asked.text, asked.label, targets, *reading)
 
     def facts(self, setup: Setup, train: Labelled, labels: Sequence[str]) -> dict[str, Any]:
         rare = rarity(train.targets(labels).sum(0), len(train) / 2) * self.balance

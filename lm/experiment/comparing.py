@@ -100,6 +100,8 @@ def kind_to_compare(sides: Sequence[Any], settings: Mapping[str, Any]) -> str:
 def comparison_table(comparison: Comparison, format: str = "markdown") -> str:
     """As "markdown", "latex" or "csv". The last has numbers in full, and each bound by itself."""
     require_choice("format", format, TABLE_FORMATS)
+    if format == "latex":  # A page has no room for the other metrics.
+        comparison = dataclasses.replace(comparison, beside=())
     if format != "csv":
         write = latex_table if format == "latex" else markdown_table
         return write(*comparison.cells(), ("model", "verdict"), comparison.captions)

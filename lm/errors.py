@@ -9,14 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import TypeVar
 
-__all__ = [
-    "EXIT_DIVERGED",
-    "EXIT_INTERRUPTED",
-    "EXIT_RESTART",
-    "EXIT_USER_ERROR",
-    "Diverged",
-    "UserError",
-]
+__all__ = ["Diverged", "UserError"]
 
 EXIT_USER_ERROR = 2
 EXIT_DIVERGED = 3

@@ -232,6 +232,20 @@ def test_the_names_flags_and_keys_in_the_text_exist(page, config_keys):
     assert {key[1] for key in named if key and not key[1].endswith(files)} <= known
 
 
+def test_every_public_name_is_in_a_guide():
+    guides = [README, *(ROOT / "docs").glob("*.md")]
+    code = [block for page in guides for _, block in BLOCK.findall(page.read_text())]
+    code += [span for page in guides for span in re.findall(r"`([^`]+)`", prose(page))]
+    shown = set(re.findall(r"\w+", " ".join(code)))
+    missing = [
+        f"{module.__name__}.{name}"
+        for module in surface.public_modules()
+        for name in module.__all__
+        if name not in shown
+    ]
+    assert not missing, "Show each in a guide, or take it out of `__all__`."
+
+
 def test_the_reference_is_current():
     for path, text in reference.pages().items():
         assert path.read_text() == text, "Run `make docs`."

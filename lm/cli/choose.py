@@ -7,8 +7,8 @@ import sys
 
 from absl.flags import FlagValues
 
-from lm.data import Question, read_inputs, read_label_questions, read_questions
-from lm.data.questions import READINGS, SCORED
+from lm.data import Question, read_inputs, read_questions
+from lm.data.questions import READINGS, SCORED, read_label_questions
 from lm.errors import require
 from lm.inference import (
     Correcting,

@@ -5,8 +5,8 @@ from typing import Any
 from absl.flags import FlagValues
 
 import lm
-from lm.data import DATA_SETS, fetch_data_set
-from lm.data.download import DataSet, data_dir, is_fetched
+from lm.data import fetch_data_set
+from lm.data.download import DATA_SETS, DataSet, data_dir, is_fetched
 from lm.data.overlap import find_overlap
 from lm.errors import UserError, require, require_choice
 from lm.ui import output

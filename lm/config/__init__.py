@@ -1,7 +1,6 @@
 """Configs: `spec` describes a call, and `build` makes it."""
 
-from lm.config.overrides import override
 from lm.config.sections import section
 from lm.config.specs import build, spec
 
-__all__ = ["build", "override", "section", "spec"]
+__all__ = ["build", "section", "spec"]

@@ -15,8 +15,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from lm import storage
-from lm.config import build, override, section, spec
+from lm.config import build, section, spec
 from lm.config.names import import_file, resolve
+from lm.config.overrides import override
 from lm.config.sections import given_keys, mark_builtin, mark_defaults
 from lm.config.specs import called, completed, defaults, flatten, from_plain, plain
 from lm.errors import UserError, require, require_choice

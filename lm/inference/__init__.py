@@ -22,7 +22,7 @@ from lm.inference.decoding.speculation import with_draft
 from lm.inference.index import Index
 from lm.inference.mixture import fit_mixture_weights, mixture_of
 from lm.inference.protocol import LanguageModel, put_rows, take_rows
-from lm.inference.scoring import Evaluation, Scored, evaluate, score, score_words
+from lm.inference.scoring import evaluate, score, score_words
 from lm.inference.surprisal import word_surprisals
 from lm.inference.text_model import TextModel
 from lm.inference.vectors import WordVectors
@@ -31,11 +31,9 @@ __all__ = [
     "Chat",
     "Correcting",
     "Decoding",
-    "Evaluation",
     "Index",
     "LanguageModel",
     "Reasoning",
-    "Scored",
     "TextModel",
     "WordVectors",
     "ablate_context",

@@ -11,9 +11,9 @@ from absl.flags import FlagValues
 from lm.data.formats.spreadsheet import extended, require_new_csv, write_csv
 from lm.data.formats.texts import read_inputs_with_fields
 from lm.errors import require
-from lm.inference import Scored, TextModel, score_words
+from lm.inference import TextModel, score_words
 from lm.inference.decoding.generation import Completion
-from lm.inference.scoring import Word
+from lm.inference.scoring import Scored, Word
 from lm.inference.surprisal import word_surprisals
 from lm.readable import visible
 from lm.text import Tokenizer

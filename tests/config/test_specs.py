@@ -3,8 +3,9 @@ import json
 import pytest
 
 import lm
-from lm.config import build, override, section, spec
+from lm.config import build, section, spec
 from lm.config.names import import_file
+from lm.config.overrides import override
 from lm.config.specs import flatten, from_plain, plain
 from lm.config.trust import is_part
 from lm.errors import UserError

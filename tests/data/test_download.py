@@ -10,8 +10,8 @@ import zipfile
 
 import pytest
 
-from lm.data import DATA_SETS, download, fetch_data_set
-from lm.data.download import DataFile, DataSet, data_path
+from lm.data import download, fetch_data_set
+from lm.data.download import DATA_SETS, DataFile, DataSet, data_path
 from lm.errors import UserError
 from support import data_file, made_up_prose, run_lm
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from lm.data import read_label_questions, read_questions
+from lm.data import read_questions
+from lm.data.questions import read_label_questions
 from lm.errors import UserError
 from support import data_file
 

@@ -11,7 +11,7 @@ from lm.errors import UserError
 from lm.experiment.comparing import compare
 from lm.inference import TextModel, evaluate
 from lm.kinds.language_model.compare import information_lost, unit_sizes
-from lm.metrics import resample_ratios
+from lm.metrics.intervals import resample_ratios
 from lm.text import ByteTokenizer
 from lm.text.plain import CharTokenizer, WordTokenizer
 from support import made_up_prose

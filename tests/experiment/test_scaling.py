@@ -10,8 +10,8 @@ from scipy import optimize
 
 import lm
 from lm.errors import UserError
-from lm.experiment.sweeps import Outcome, law, read_sweep
-from lm.experiment.sweeps.directory import Design, Entry, SweepDirectory
+from lm.experiment.sweeps import law, read_sweep
+from lm.experiment.sweeps.directory import Design, Entry, Outcome, SweepDirectory
 from lm.experiment.sweeps.formats import to_json, to_text
 from lm.experiment.sweeps.ladder import climb
 from lm.experiment.sweeps.law import Law, Rungs, fit_law

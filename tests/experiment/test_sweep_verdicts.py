@@ -12,8 +12,8 @@ import pytest
 from scipy import stats
 
 from lm.errors import UserError
-from lm.experiment.sweeps import Outcome, read_sweep
-from lm.experiment.sweeps.directory import Design, Entry, SweepDirectory
+from lm.experiment.sweeps import read_sweep
+from lm.experiment.sweeps.directory import Design, Entry, Outcome, SweepDirectory
 from lm.experiment.sweeps.formats import to_csv, to_latex
 from lm.experiment.sweeps.plan import Variant, list_variants
 from lm.experiment.sweeps.plot import plot_sweep

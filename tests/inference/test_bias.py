@@ -10,7 +10,8 @@ from tiny_models import VOCAB_SIZE, write_model, write_tokenizer
 from toy_models import counted
 
 import lm
-from lm.data import Pairs, Question, read_label_questions, read_questions
+from lm.data import Pairs, Question, read_questions
+from lm.data.questions import read_label_questions
 from lm.errors import UserError
 from lm.inference import group_accuracy, with_examples
 from lm.metrics.groups import score_groups

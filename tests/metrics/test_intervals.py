@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lm.metrics import bootstrap_interval, resample_ratios
+from lm.metrics import bootstrap_interval
+from lm.metrics.intervals import resample_ratios
 
 
 @pytest.mark.parametrize("units", [10, 100])

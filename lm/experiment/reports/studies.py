@@ -15,7 +15,8 @@ from etils import epath
 from lm import storage
 from lm.config.specs import flatten
 from lm.errors import UserError, require
-from lm.experiment.sweeps import Table, VariantResult, is_sweep, read_sweep
+from lm.experiment.sweeps import Table, is_sweep, read_sweep
+from lm.experiment.sweeps.table import VariantResult
 from lm.saved.directory import RunDirectory
 from lm.saved.loading import is_mixture
 from lm.saved.record import Record, read_record

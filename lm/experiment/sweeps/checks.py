@@ -12,8 +12,8 @@ import jax
 from ml_collections import ConfigDict
 
 from lm import storage
-from lm.config import build, override
-from lm.config.overrides import with_settings
+from lm.config import build
+from lm.config.overrides import override, with_settings
 from lm.config.specs import CALL, flatten, plain
 from lm.config.trust import StoredName
 from lm.errors import UserError, logging_from, require, require_choice

@@ -12,7 +12,8 @@ from lm import storage
 from lm.experiment.sweeps.directory import Design, Entry, Halving, Outcome, SweepDirectory
 from lm.experiment.sweeps.law import FEWEST_POINTS, Law, Scaling, cautions, fit_law, scaling_of
 from lm.experiment.sweeps.plan import Settings, describe
-from lm.metrics import Interval, paired_interval
+from lm.metrics import paired_interval
+from lm.metrics.intervals import Interval
 from lm.readable import as_html, short
 from lm.saved.record import overlap_caution
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lm.data import Labelled, read_label_questions
+from lm.data import Labelled
 from lm.data.formats.fields import number
 from lm.data.labels import clean_label, unify
+from lm.data.questions import read_label_questions
 from lm.errors import require
 from lm.inference import choose
 from lm.kinds.classifier.model import Classifier, Predictor, evaluation

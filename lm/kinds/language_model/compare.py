@@ -15,11 +15,10 @@ from lm.data import Corpus
 from lm.data.chats import holds_chats, read_chats
 from lm.data.formats.files import Source
 from lm.errors import require, require_choice
-from lm.inference import Evaluation, TextModel
-from lm.inference.scoring import score_documents, summarize
+from lm.inference import TextModel
+from lm.inference.scoring import Evaluation, score_documents, summarize
 from lm.inference.text_model import common_corpus
-from lm.metrics import resample_ratios
-from lm.metrics.intervals import CONFIDENCE, FEWEST_UNITS, Comparison, Ranked, rank
+from lm.metrics.intervals import CONFIDENCE, FEWEST_UNITS, Comparison, Ranked, rank, resample_ratios
 from lm.problem.show import ranked_by
 from lm.text import Tokenizer
 from lm.text.tokenizer import UNK, prepare, vocabulary_difference

@@ -9,6 +9,8 @@ only scores the parts that are there.
 
 import argparse
 import json
+import sys
+import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -30,15 +32,19 @@ def run(
     references = []
     for number, part in enumerate(parts):
         files = {name: folder / f"{name}-{number:03}.json" for name in ways}
+        ids, kept = [row.id for row in part], {}
         for name, file in files.items():
-            if not (report or file.exists()):
-                answers = zip((row.id for row in part), ways[name](part), strict=True)
-                storage.write_json(file, dict(answers))
-        if all(file.exists() for file in files.values()):
+            answers = json.loads(file.read_text("utf-8")) if file.exists() else {}
+            if not (report or answers.keys() >= set(ids)):
+                answers = dict(zip(ids, ways[name](part), strict=True))
+                storage.write_json(file, answers)
+                print(f"Wrote {file}.", file=sys.stderr)
+            if answers.keys() >= set(ids):
+                kept[name] = [answers[id] for id in ids]
+        if len(kept) == len(ways):
             references += [row.answers or () for row in part]
-            for name, file in files.items():
-                kept = json.loads(file.read_text("utf-8"))
-                done[name] += [kept[row.id] for row in part]
+            for name, own in kept.items():
+                done[name] += own
     print(f"{len(references):,} of {sum(map(len, parts)):,} questions")
     for name, found in done.items() if references else ():
         scores = score_answers(found, references)
@@ -55,6 +61,9 @@ def main() -> None:
     parser.add_argument("--questions", type=int, default=500, help="For open_book.")
     parser.add_argument("--report", action="store_true")
     flags = parser.parse_args()
+    flags.folder /= urllib.parse.quote(
+        flags.model or "", safe=""
+    )  # Each model has its own answers.
     rows, rng = read_qa(data_path("squad/dev-v1.1.json.gz")).rows, np.random.default_rng(0)
     usual = {"extract": "distilbert/distilbert-base-cased-distilled-squad"}
     name = flags.model or f"hf:{usual.get(flags.study, 'google/flan-t5-base')}"

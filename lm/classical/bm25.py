@@ -38,8 +38,13 @@ def require_language(language: str) -> None:
 
 
 def detect_language(texts: Iterable[str]) -> str:
-    """By its stop words, or else by its script. Names and titles in ASCII count as English."""
-    words = [word for text in texts for word in words_of(text) if not word.isdecimal()]
+    """By its stop words, or else by its script. Names and titles in ASCII count as English.
+
+    Chinese and its like need no stemmer, and so have no say.
+    """
+    spaced = (word for text in texts for word in words_of(_RUN.sub(" ", text)))
+    if not (words := [word for word in spaced if not word.isdecimal()]):
+        return "none"
     lists = {name: _stop_words(name) for name in Stemmer.algorithms()}
     lists["english"] = frozenset(_bm25s().stopwords.STOPWORDS_EN_PLUS)
     counts = {name: sum(map(own.__contains__, words)) for name, own in lists.items() if own}

@@ -40,9 +40,13 @@ class QAExample(NamedTuple):
     place: str = "The question"  # For messages.
 
     def span(self) -> tuple[int, int] | None:
-        """Where the first answer that the context holds is, nearest to its stated start."""
+        """Where the first answer that the context holds is, nearest to its stated start.
+
+        Any white space matches any other, since a context may be wrapped.
+        """
         for answer, start in itertools.zip_longest(self.answers or (), self.starts):
-            matches = list(re.finditer(f"(?=({re.escape(answer)}))", self.context))
+            pattern = r"\s+".join(map(re.escape, answer.split()))
+            matches = list(re.finditer(f"(?=({pattern}))", self.context))
             if matches and start is not None and not math.isnan(start):
                 return min(matches, key=lambda found: abs(found.start() - start)).span(1)
             if matches:
@@ -115,7 +119,7 @@ def stream_qa(source: Source, question: Role, context: Role, answers: Role) -> I
     for opened in open_inputs(source):
         rows: Iterable[QAExample]
         if begins_as_json(opened) and _NESTED.search("\n".join(opened.sample()[:100])):
-            rows = _examples(Table(_flattened(opened), opened.name, roles))
+            rows = _examples(Table(squad_records(opened), opened.name, roles))
         elif table := (open_records if context.needed else open_table)(opened, *roles):
             rows = _examples(table)
         else:
@@ -127,8 +131,15 @@ def stream_qa(source: Source, question: Role, context: Role, answers: Role) -> I
     require(not is_empty, f"{shown(source)} has no questions. Check the file.")
 
 
-def _flattened(opened: Input) -> Iterator[Record]:
-    """A record for each question, with the fields of the paragraph and article that hold it."""
+def holds_squad(opened: Input) -> bool:
+    """Whether it is JSON with questions nested in paragraphs."""
+    if opened.file.format not in ("json", "text") or not begins_as_json(opened):
+        return False
+    return "paragraphs" in (found := _NESTED.findall("\n".join(opened.sample()))) and "qas" in found
+
+
+def squad_records(opened: Input, depth: int = len(_LEVELS)) -> Iterator[Record]:
+    """A record for each question or, at depth 2, each paragraph, with the fields of its holder."""
 
     def leaves(value: Any, outer: dict[str, Any], levels: Sequence[str]) -> Iterator[Record]:
         require(
@@ -136,13 +147,13 @@ def _flattened(opened: Input) -> Iterator[Record]:
             f"{opened.name}, from line {line}: found {str(value)[:40]!r} where SQuAD's layout has "
             "an object. Mend it.",
         )
-        depth = next((i for i, key in enumerate(levels) if isinstance(value.get(key), list)), None)
-        if depth is None:
+        level = next((i for i, key in enumerate(levels) if isinstance(value.get(key), list)), None)
+        if level is None:
             yield Record(line, outer | value)
             return
-        own = {name: field for name, field in value.items() if name != levels[depth]}
-        for inner in value[levels[depth]]:
-            yield from leaves(inner, own, levels[depth + 1 :])
+        own = {name: field for name, field in value.items() if name != levels[level]}
+        for inner in value[levels[level]]:
+            yield from leaves(inner, own, levels[level + 1 :])
 
     text, end, line = "".join(opened.text()).rstrip(), 0, 1
     while end < len(text):
@@ -156,7 +167,7 @@ def _flattened(opened: Input) -> Iterator[Record]:
                 f"{place}: broken JSON ({error}). Mend it, or copy it again."
             ) from error
         for part in value if isinstance(value, list) else [value]:
-            yield from leaves(part, {}, _LEVELS)
+            yield from leaves(part, {}, _LEVELS[:depth])
         line += text.count("\n", start, end)
 
 

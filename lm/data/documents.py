@@ -1,11 +1,13 @@
 """Documents to search and queries to search for, with their ids; and a document's passages."""
 
 import bisect
+import collections
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from lm.data.answers import holds_squad, squad_records
 from lm.data.formats.decoding import Input, open_inputs
 from lm.data.formats.fields import LABEL, TEXT, Record, Role, Table, are_prose, mostly
 from lm.data.formats.files import Source, shown
@@ -61,12 +63,22 @@ def read_documents(opened: Input, reading: Reading, text: Role = TEXT) -> Iterat
         named = {_ID: reading.id_field, _TITLE: reading.title_field}
         others = [role.given(field) for role, field in named.items() if field != NO_FIELD]
         roles = text.given(reading.text_field), LABEL.optional(), *others
+        if holds_squad(opened):
+            records = squad_records(opened) if text is _QUERY else _squad_paragraphs(opened)
+            own = text.given(reading.text_field, "question" if text is _QUERY else "context")
+            return _records(Table(records, opened.name, (own, *roles[1:])))
         if table := open_table(opened, *roles, narrow=True):
             return _records(table)
     if reading.split == "file":
         name = "/".join([*file.folders, opened.name.rpartition("/")[2]])
         return iter([Document("".join(opened.text()).rstrip(), name, "", opened.name, 1, True)])
     split = reading.split or ("paragraphs" if _is_wrapped(opened.sample()) else "lines")
+    if split == "lines" and reading.id_field != NO_FIELD and _begin_with_ids(opened.sample()):
+        rows = ((n, *line.partition("\t")) for n, line in enumerate(opened, 1) if line.strip())
+        return (
+            Document(rest if tab else id, id if tab else "", "", opened.name, n, True)
+            for n, id, tab, rest in rows
+        )
     lines: Iterable[tuple[int, str]] = enumerate(opened, 1)
     if split == "paragraphs":
         lines = ((own[0][0], "\n".join(line for _, line in own)) for own in _paragraphs(lines))
@@ -137,9 +149,26 @@ def _id_field(table: Table, role: Role, text: str) -> str:
     named = table.asked(role.asked, role.setting) or "".join(table.present(role.names)[:1])
     if named or text == "1" or not table.find("1"):
         return named
-    values = list(map(str, table.values("1")))
-    are_ids = len(set(values)) == len(values) and all(re.fullmatch(r"\S*\d\S*", v) for v in values)
-    return "1" if are_ids else ""
+    return "1" if _are_ids(list(map(str, table.values("1")))) else ""
+
+
+def _begin_with_ids(sample: Sequence[str]) -> bool:
+    """Whether each line is an id, a tab and a text, as in Anserini's topics."""
+    rows = [line.partition("\t") for line in sample if line.strip()]
+    return bool(rows) and all(tab for _, tab, _ in rows) and _are_ids([row[0] for row in rows])
+
+
+def _are_ids(values: Sequence[str]) -> bool:
+    return len(set(values)) == len(values) and all(re.fullmatch(r"\S*\d\S*", v) for v in values)
+
+
+def _squad_paragraphs(opened: Input) -> Iterator[Record]:
+    """The file is often one line, so each goes by its article's title and its number there."""
+    counts = collections.Counter[str]()
+    for line, fields in squad_records(opened, 2):
+        counts[title := str(fields.get("title") or "")] += 1
+        id = "_".join(f"{title}#{counts[title]}".split()) if title else ""
+        yield Record(line, {"id": id, **fields})
 
 
 def _paragraphs(lines: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ class Query(NamedTuple):
     question: str
     passages: Sequence[str]  # Best first.
     place: str = "The question"  # For messages.
+    titles: Sequence[str] = ()  # Of the passages. A model that writes its answer reads them too.
 
 
 class Found(NamedTuple):
@@ -99,7 +101,9 @@ def _fitted(query: Query, prompt: str, fits: Callable[[str], bool]) -> tuple[str
     """The prompt, and how many passages it holds. If even the first is too long, it has a part."""
 
     def filled(passages: Sequence[str]) -> str:
-        fields = {"question": query.question, "context": "\n\n".join(passages)}
+        pairs = zip(itertools.chain(query.titles, itertools.repeat("")), passages, strict=False)
+        context = "\n\n".join(f"{title}: {text}" if title else text for title, text in pairs)
+        fields = {"question": query.question, "context": context}
         return _FIELD.sub(lambda field: fields[field[1]], prompt)
 
     count = 0

@@ -47,7 +47,9 @@ class Reader:
         else:
             sources = [[{"source": "context", "text": row.context}] for row in rows]
         queries = [
-            Query(row.question, [source["text"] for source in own], row.place)
+            Query(
+                row.question, [s["text"] for s in own], row.place, [s.get("title", "") for s in own]
+            )
             for row, own in zip(rows, sources, strict=True)
         ]
         return [

@@ -65,6 +65,26 @@ def ids(query, *flags):
     return [hit["id"] for hit in search(f"--query={query}", *flags)["hits"]]
 
 
+def test_plain_lines_may_begin_with_ids():
+    write("topics.txt", "7\tan apple", "", "1\troyalty")
+    write("qrels.txt", "1 0 k 1", "7 0 7 1")
+    figures = load_retriever("bm25", "corpus.jsonl").evaluate("topics.txt", "qrels.txt")
+    assert (figures["ndcg@10"], figures.queries) == (1, 2)
+    [[hit]] = lm.search("royalty", "bm25", corpus="topics.txt")
+    assert (hit.id, hit.text, hit.line) == ("1", "royalty", 3)
+    assert lm.search("royalty", "bm25", corpus="topics.txt", id_field="-")[0][0].id == ""
+
+
+def test_squad_gives_paragraphs_to_search_and_questions_to_ask():
+    asked = {"qas": [{"id": "x", "question": "Which river?", "answers": []}]}
+    paragraphs = [{"context": text, **asked} for text in ("It is a city.", "It has a river.")]
+    write("squad.json", {"version": "2", "data": [{"title": "New York", "paragraphs": paragraphs}]})
+    flags = "--model=bm25", "--corpus=squad.json", "--input=squad.json", "--json"
+    found = json.loads(call_lm("search", *flags).stdout.splitlines()[0])
+    assert (found["id"], found["query"]) == ("x", "Which river?")
+    assert [(h["id"], h["text"]) for h in found["hits"]] == [("New_York#2", "It has a river.")]
+
+
 def test_bm25_is_the_formula():
     texts = [line.replace("the ", "") for line in made_up_prose(30).splitlines()]
     bags, query = [collections.Counter(t.split()[:-1]) for t in texts], "red owl owl zebra"
@@ -87,6 +107,7 @@ def test_bm25_is_the_formula():
     ("query", "found", "other"),
     [
         ("RUNNING cafe", "She runs to the Café.", "It is a cat."),
+        ("dog", "The dogs are running.", "東京は日本の首都です。京都は古い町です。"),
         ("Haus", "Die Häuser sind in der Stadt.", "Der Hund ist nicht da."),
         ("cheval", "Les chevaux sont dans le pré.", "Il est à la mer."),
         ("книга", "Он не был с книгами.", "Она и я в доме."),

@@ -106,6 +106,11 @@ def test_a_bad_record_is_named(tmp_path, change, message):
         read_qa(write_records(tmp_path / "bad.jsonl", [good, good | change]))
 
 
+def test_white_space_in_an_answer_matches_any(tmp_path):
+    record = {"question": "Who?", "context": "It is Mary\r\n Shelley.", "answer": "Mary Shelley"}
+    assert read_qa(write_records(tmp_path / "a.jsonl", [record])).rows[0].span() == (6, 20)
+
+
 def test_the_best_span_is_that_of_brute_force():
     for seed, longest in itertools.product(range(20), (1, 3, 30)):
         x = np.random.default_rng(seed).normal(size=(9, 2))
@@ -162,12 +167,13 @@ def test_an_index_gives_the_source_or_nothing(run, index):
 
 
 def test_passages_are_fitted_and_the_question_is_kept():
-    def read(passages, room, reply=None):
-        query = Query("Where is {context} Zed?", passages)
+    def read(passages, room, reply=None, titles=()):
+        query = Query("Where is {context} Zed?", passages, titles=titles)
         write = (lambda prompts: [reply]) if reply else list
         return write_answers([query], "{context}|{question}", lambda p: len(p) <= room, write)[0]
 
     assert read(["aaa", "bbb", "ccc"], 33)[:2] == ("aaa\n\nbbb|Where is {context} Zed?", range(2))
+    assert read(["aaa", "bbb"], 99, titles=["", "B"]).answer.startswith("aaa\n\nB: bbb|")
     part = read(["it is so. " * 300 + "Zed is in Oslo. " + "it is so. " * 50], 100).answer
     assert "Zed is in Oslo" in part and part.endswith("|Where is {context} Zed?")
     for refusal in ("Unanswerable.", "The text does not mention Zed."):

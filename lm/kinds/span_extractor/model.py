@@ -24,7 +24,7 @@ from lm.readable import brief
 from lm.text import Tokenizer
 
 WINDOW, LONGEST_ANSWER = 384, 30  # In tokens, as BERT and its heirs were tuned on SQuAD.
-BATCH_TOKENS = 2048
+BATCH_TOKENS = 1024
 
 _log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.lax import optimization_barrier
 
+from lm.layers.device import pinned
 from lm.models.quantization import GROUP, Int4, Int8
 
 _FEWEST_WEIGHTS = 2**15  # A smaller matrix does not repay scaling its input.
@@ -34,21 +35,13 @@ class _Bytes(Int8):
         if len(x) > _MOST_ROWS:
             return super()._product(x)
         units, scale, offset = _in_units(self, x, largest=2**15 - 1)
-        codes, inputs = optimization_barrier((self.codes, jnp.rint(units).astype(jnp.int16)))
-        codes, inputs = codes.astype(jnp.int32), inputs.astype(jnp.int32)
-        if len(x) == 1:
-            return inputs @ codes.T * scale + offset
-        # Several sums in one reduction share each load of the codes.
-        together = next(n for n in range(_ROWS_AT_ONCE, 0, -1) if len(x) % n == 0)
-        terms = [codes[:, None] * rows for rows in jnp.split(inputs, together)]
-        sums = jax.lax.reduce(terms, [0] * together, lambda a, b: list(map(jnp.add, a, b)), [2])
-        return jnp.concatenate(sums, 1).T * scale + offset
+        return _rounded_product(units, self.codes) * scale + offset
 
 
 class _Words(Int4):
-    """Has a copy of the codes for a single row, with 8 levels of one group in each word.
+    """Has a copy of the codes, with 8 levels of one group in each word.
 
-    A level is masked out where it lies, and its input is scaled down to match.
+    For a single row, a level is masked out where it lies, and its input is scaled down to match.
     """
 
     words: Array  # int32 [out, 2 * groups]
@@ -64,9 +57,7 @@ class _Words(Int4):
         if len(x) > 1:
             return super()._product(x)
         units, scale, offset = _in_units(self, x, largest=2**24)
-        # [half of a byte, word of a group, byte of a word, group] -> [level of a word, word]
-        inputs = jnp.pad(units[0], (0, -x.size % GROUP)).reshape(2, 2, 4, -1)
-        inputs = inputs.transpose(2, 0, 1, 3).reshape(8, -1)
+        inputs = _by_level(units)[0]
         places = np.array([16.0**k for k in range(7)] + [1], np.float32)[:, None]
         ones = np.ones((1, inputs.shape[1]), np.int32)
         words, lows, highs, scaled, total, ones = optimization_barrier(
@@ -77,6 +68,39 @@ class _Words(Int4):
         lows = lows.astype(jnp.float32)
         terms = lows * total + (highs - lows) * sum(rest, first)
         return ones @ terms.astype(jnp.int32).T * scale + offset
+
+    def _steps_times(self, x: Array) -> Array:
+        """A few rows share one unpacking, to integers that are 15 times the steps."""
+        if len(x) > _MOST_ROWS:
+            return super()._steps_times(x)
+        *parts, x = optimization_barrier((self.words, self.lows, self.highs, x.astype(jnp.float32)))
+        words, lows, highs = (part[:, None].astype(jnp.int32) for part in parts)
+        levels = words >> 4 * jnp.arange(8)[:, None] & 15
+        steps = pinned((15 * lows + levels * (highs - lows)).astype(jnp.int16))
+        sizes = abs(x).max(1) / (2**15 - 1), abs(x).sum(1) / 2**20
+        unit = jnp.maximum(*sizes).clip(min=1e-30)[:, None]
+        units = _by_level(x / unit).reshape(len(x), -1)
+        return _rounded_product(units, steps.reshape(len(steps), -1)) * (unit / 15)
+
+
+def _rounded_product(x: Array, codes: Array) -> Array:
+    """`x @ codes.T`, with `x` rounded to an int16."""
+    codes, inputs = optimization_barrier((codes, jnp.rint(x).astype(jnp.int16)))
+    codes, inputs = codes.astype(jnp.int32), inputs.astype(jnp.int32)
+    if len(x) == 1:
+        return inputs @ codes.T
+    # Several sums in one reduction share each load of the codes.
+    together = next(n for n in range(_ROWS_AT_ONCE, 0, -1) if len(x) % n == 0)
+    terms = [codes[:, None] * rows for rows in jnp.split(inputs, together)]
+    sums = jax.lax.reduce(terms, [0] * together, lambda a, b: list(map(jnp.add, a, b)), [2])
+    return jnp.concatenate(sums, 1).T
+
+
+def _by_level(x: Array) -> Array:
+    """`[N, in]` -> `[N, level of a word, word]`."""
+    # [N, half of a byte, word of a group, byte of a word, group]
+    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))).reshape(len(x), 2, 2, 4, -1)
+    return x.transpose(0, 3, 1, 2, 4).reshape(len(x), 8, -1)
 
 
 def _in_units(weight: Int8, x: Array, largest: int) -> tuple[Array, Array, Array]:

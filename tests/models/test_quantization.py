@@ -122,10 +122,11 @@ def test_the_products_of_decoding_are_those_of_the_rounded_matrix(kind, count):
 
 
 @pytest.mark.parametrize("kind", [Int8, Int4])
-def test_the_largest_sum_of_integers_does_not_overflow(kind):
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_largest_sum_of_integers_does_not_overflow(kind, count):
     matrix = np.ones((4096, 16), np.float32) * (-1) ** np.arange(16)
     quick = for_few_rows({"kernel": kind.of(matrix, is_kernel=True)})["kernel"]
-    found = jax.jit(times)(np.ones((1, 4096), np.float32), quick)
+    found = jax.jit(times)(np.ones((count, 4096), np.float32), quick)
     np.testing.assert_allclose(found[0], matrix.sum(0), rtol=1e-3)
 
 

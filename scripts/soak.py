@@ -18,7 +18,12 @@ import lm
 from lm.inference import Decoding, complete
 
 PROMPTS = ["The", "Once upon a time", "It was", "In the beginning there", "Now, "]
-BAD = [{"max_tokens": -1}, {"suffix": "x"}, {"prompt": "x" * 500_000}, {"model": "other"}]
+BAD: list[dict[str, Any]] = [
+    {"max_tokens": -1},
+    {"suffix": "x"},
+    {"prompt": "x" * 500_000},
+    {"model": "other"},
+]
 CLIENTS, VARIETY = 12, 32
 ALLOWED_GROWTH = 1.02  # From the end of the first quarter to the end.
 

@@ -26,7 +26,7 @@ Answering = Callable[[Sequence[QAExample]], list[str]]
 
 
 def run(
-    folder: Path, ways: dict[str, Answering], parts: list[Sequence[QAExample]], report: bool
+    folder: Path, ways: dict[str, Answering], parts: Sequence[Sequence[QAExample]], report: bool
 ) -> None:
     done: dict[str, list[str]] = {name: [] for name in ways}
     references = []

@@ -112,12 +112,14 @@ class _Pool:
         if not used:
             self.rows, self.state = [], None
         elif len(used) == 1 < len(self.rows):
-            self.state = self.backend.compiled(_take)(self.state, np.int32(used), self.backend)
+            self.state = self.backend.compiled(_take)(
+                self.state, np.array(used, np.int32), self.backend
+            )
             self.rows = [self.rows[used[0]]]
 
     def step(self) -> Iterator[tuple[_Row, np.ndarray]]:
         """Reads each row's newest token, and gives what it predicts, `[V]`."""
-        tokens, mask = pad([np.int32(row.added[-1:] if row else []) for row in self.rows])
+        tokens, mask = pad([np.array(row.added[-1:] if row else [], np.int32) for row in self.rows])
         logprobs, self.state = _read(self.model, self.backend, self.state, tokens, mask, False)
         for row, own in zip(self.rows, logprobs, strict=True):
             if row:
@@ -126,7 +128,7 @@ class _Pool:
 
     def _put(self, slot: int, state: State) -> None:
         put = self.backend.compiled(_put, donated="state")
-        self.state = put(self.state, np.int32([slot]), state, self.backend)
+        self.state = put(self.state, np.array([slot], np.int32), state, self.backend)
 
 
 class Engine:
@@ -232,7 +234,7 @@ class Engine:
     def _join(self, row: _Row) -> Iterator[None]:
         """Reads what `row` has so far, a part at a time, and gives it a place in a pool."""
         job = row.job
-        ids = in_view(self._quick, np.append(job.ids, np.int32(row.added)))
+        ids = in_view(self._quick, np.append(job.ids, np.array(row.added, np.int32)))
         pool = next((p for p in self._pools if len(ids) < p.capacity), self._pools[-1])
         scores = job.scores_prompt and not row.added
         for model, each in self._readers(scores):

@@ -97,14 +97,15 @@ class ImportedTokenizer(Tokenizer):
 
     def bulk_encoder(self) -> BulkEncoder:
         # Whatever marks a text's beginning falls on a stand-in for the earlier chunks.
-        heads = {"": []} | {earlier: self._engine.encode(earlier) for earlier in ("a", "\n")}
+        heads: dict[str, list[int]] = {"": []}
+        heads |= {earlier: self._engine.encode(earlier) for earlier in ("a", "\n")}
         specials = list(self.special_ids - {self.unk_id})
 
         def encode(texts: Sequence[str], firsts: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
             each = zip(texts, firsts, strict=True)
             before = ["" if first else "a" if text[:1].isspace() else "\n" for text, first in each]
             whole = [prepare(a + b, self.lowercase) for a, b in zip(before, texts, strict=True)]
-            found = self._engine.encode_all(whole)
+            found: list[Any] = self._engine.encode_all(whole)
             for index, earlier in enumerate(before):
                 if head := heads[earlier]:
                     ids, size = found[index], len(head)

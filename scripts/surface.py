@@ -48,10 +48,11 @@ def public_modules() -> list[ModuleType]:
 
 
 def loaded_kinds() -> dict[str, type]:
-    """The classes of what `lm.load` gives, by their `kind`."""
+    """The classes of what `lm.load` gives, by their `kind` and name."""
     modules = [importlib.import_module(f"lm.kinds.{kind}") for kind in KINDS]
-    loaders = (getattr(module, name).load for module in modules for name in module.__all__)
-    return {model.kind: model for model in map(result_of, loaders)}
+    problems = (getattr(module, name) for module in modules for name in module.__all__)
+    models = (result_of(problem.load) or problem.model_class for problem in problems)
+    return {f"{model.kind}: {model.__name__}": model for model in models}
 
 
 def is_ours(value: Any) -> bool:

@@ -20,7 +20,7 @@ from lm import hub, storage
 from lm.data.formats.compression import plain_name
 from lm.errors import UserError, require, warn_once
 
-FORMAT = 1
+_LISTING_FORMAT = 1  # Of a cache, which is simply made again.
 
 _NAME = re.compile(r"hf:([^/:@]+/[^/:@]+)(?::([^@]+))?(?:@([^@]*)(?:@(.+))?)?")
 _SUFFIXES = (".parquet", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".xlsx", ".txt", ".zip")
@@ -123,9 +123,9 @@ def _listing(repository: str, revision: str) -> dict[str, Any]:
             if hub.status_of(error) in (401, 403, 404) or not kept(revision).exists():
                 raise
             warn_once(f"The Hub does not answer. Using the cached files of {repository}.")
-            return storage.read_versioned(kept(revision), FORMAT)
+            return storage.read_versioned(kept(revision), _LISTING_FORMAT)
     try:
-        listing = storage.read_versioned(kept(commit), FORMAT)
+        listing = storage.read_versioned(kept(commit), _LISTING_FORMAT)
     except UserError:
         place: dict[str, Any] = {"repo_type": "dataset", "revision": commit}
         tree = api.list_repo_tree(repository, recursive=True, **place)
@@ -133,7 +133,7 @@ def _listing(repository: str, revision: str) -> dict[str, Any]:
         has_card = "README.md" in files
         card = has_card and metadata_load(hf_hub_download(repository, "README.md", **place))
         configs = (card or {}).get("configs") or []
-        listing = {"format": FORMAT, "commit": commit, "files": files, "configs": configs}
+        listing = {"format": _LISTING_FORMAT, "commit": commit, "files": files, "configs": configs}
     with contextlib.suppress(OSError):  # The cache may be read-only.
         for name in {commit, revision}:
             storage.write_json(kept(name), listing)

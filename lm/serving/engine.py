@@ -261,15 +261,12 @@ class Engine:
         return [(self._exact, True)] * scores + [(self._quick, False)] * is_apart
 
     def _choose(self, row: _Row, logprobs: np.ndarray) -> None:
-        job, count, backend = row.job, len(row.added), self._backend
+        job, count = row.job, len(row.added)
         if not job.decoding.max_tokens:
             return _end(row, Update(finish="length"))
-        row.search = backend.compiled(advance_once)(
-            row.search, (logprobs + row.bias)[None], backend
-        )
-        if np.asarray(row.search.steps)[0] == count:
+        token = self._draw(row, logprobs + row.bias)
+        if token is None:
             return _end(row, Update(error=UserError(DEAD_END)))
-        token = int(np.asarray(row.search.tokens)[0, count])
         row.bias[token] -= job.frequency_penalty + job.presence_penalty * (token not in row.added)
         row.added.append(token)
         ended, is_last = token in self._limits[job.is_chat][0], count + 1 == job.decoding.max_tokens
@@ -277,6 +274,17 @@ class Engine:
         finish = "stop" if ended or row.text.stopped else "length" * is_last
         row.is_over = bool(finish)
         return job.report(Update(text, [_token(token, logprobs, job.top)], finish=finish))
+
+    def _draw(self, row: _Row, logits: np.ndarray) -> int | None:
+        """None if no token is possible."""
+        if not row.job.decoding.temperature:  # A program's call would cost far more than this.
+            logits[self._limits[row.job.is_chat][1]] = -np.inf
+            token = int(logits.argmax())
+            return token if np.isfinite(logits[token]) else None
+        count, advance = len(row.added), self._backend.compiled(advance_once)
+        row.search = advance(row.search, logits[None], self._backend)
+        is_drawn = np.asarray(row.search.steps)[0] > count
+        return int(np.asarray(row.search.tokens)[0, count]) if is_drawn else None
 
     def _warm_up(self) -> None:
         """Takes rows through each pool in each way, and through each kind of sampling."""

@@ -5,9 +5,9 @@ most of a text unknown, and give wrong figures with no sign of it. So such a mod
 carried in comments at the top of the file, which other tools skip. It also knows only sentences, so
 a comment says if the model reads running text, or a field of records.
 
-The reader takes text before `\\data\\`, spaces for tabs, n-grams in any order and `<UNK>`. A missing
-back-off weight is 1, a pruned context backs off, and `<s>` gets no probability. The writer gives a
-unigram model an empty section of bigrams, without which KenLM refuses it.
+The reader takes text before `\\data\\`, spaces for tabs, n-grams in any order and `<UNK>`. A
+missing back-off weight is 1, a pruned context backs off, and `<s>` gets no probability. The writer
+gives a unigram model an empty section of bigrams, without which KenLM refuses it.
 """
 
 import base64

@@ -106,7 +106,8 @@ def config_of_run(
     _warn_of_other_bits(run, record)
     reopened = _reopened(flatten(config), record.get("settled", {}), flags)
     config = with_settings(config, reopened)
-    return mark_defaults(config, set(given_keys(config)) - reopened.keys())
+    lengths = ("train.steps", "train.epochs", "train.max_flops") if "branch" in flags else ()
+    return mark_defaults(config, set(given_keys(config)).difference(reopened, lengths))
 
 
 def with_paths_found(config: ConfigDict, run: RunDirectory) -> ConfigDict:

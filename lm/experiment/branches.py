@@ -1,9 +1,10 @@
 """A run's schedule when it is lengthened, and a new run that cools down from its checkpoint."""
 
+import contextlib
 import logging
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import optax
@@ -14,9 +15,10 @@ from lm import storage
 from lm.config.overrides import with_settings
 from lm.config.sections import given_keys
 from lm.errors import UserError, require
+from lm.experiment.again import original_of
 from lm.experiment.assembly import optimizer_for
 from lm.saved.directory import RunDirectory
-from lm.training import Optimizer, manifest
+from lm.training import Optimizer, manifest, processes
 from lm.training.logs import RunLog
 from lm.training.manifest import CheckpointFiles, Damaged
 from lm.training.optimizers import Cooling
@@ -41,13 +43,14 @@ def scheduled(config: ConfigDict, steps: int, record: Mapping[str, Any]) -> Opti
     return optimizer_for(config, steps)
 
 
-def branch_off(config: ConfigDict, directory: RunDirectory) -> None:
+def branch_off(config: ConfigDict, directory: RunDirectory) -> list[str]:
     """Fills a new `directory` with the run `config.branch` as it stood at its checkpoint.
 
     Training then resumes that copy, and so checks the config and the data as any resume does.
+    The result is for `undone_if_refused`: the names in the directory, if it has been filled.
     """
     if not config.branch or directory.has_begun:
-        return
+        return []
     parent = RunDirectory.of_model(config.branch)
     record, files = parent.read_plain(), CheckpointFiles(parent.path)
     require(
@@ -69,10 +72,12 @@ def branch_off(config: ConfigDict, directory: RunDirectory) -> None:
         record |= {
             "branch": fork | {"step": step, "steps": progress["steps"]},
             "first_steps": step + 1,
-            "builtin": parent.builtin() or "",
+            "builtin": "" if original_of(config) else parent.builtin() or "",
         }
         record["config"]["branch"], record["config"]["train"]["steps"] = config.branch, steps
-        saved["progress"] |= {"steps": steps, "cools_from": step, "ends": []}
+        record.get("settled", {}).pop("train.steps", None)  # Its length is its own.
+        # It watches for spikes anew, as it cannot roll back past its first checkpoint.
+        saved["progress"] |= {"steps": steps, "cools_from": step, "ends": [], "watch": {}}
         with storage.output_folder(directory.path, "config.json", "--workdir") as staged:
             storage.keep_private(directory.path, [parent.path])
             copy = CheckpointFiles(staged)
@@ -89,6 +94,24 @@ def branch_off(config: ConfigDict, directory: RunDirectory) -> None:
     except (Damaged, FileNotFoundError) as error:
         raise UserError(f"{config.branch} is damaged or gone: {error}. Give another.") from error
     _log.info("The run branches off %s, and cools down from there.", config.branch)
+    return _names_in(directory)
+
+
+@contextlib.contextmanager
+def undone_if_refused(directory: RunDirectory, copied: list[str]) -> Iterator[None]:
+    """Takes back what `branch_off` has just `copied`, unless a run has added to it."""
+    try:
+        yield
+    except UserError:
+        if copied and processes.is_leader() and _names_in(directory) == copied:
+            for name in sorted(copied, key=lambda name: name != "config.json"):  # It goes first.
+                place = directory.path / name
+                place.rmtree() if place.is_dir() else place.unlink()
+        raise
+
+
+def _names_in(directory: RunDirectory) -> list[str]:
+    return sorted(child.name for child in storage.children(directory.path))
 
 
 def _length(config: ConfigDict, step: int, cooldown: float) -> int:

@@ -27,7 +27,7 @@ from lm.experiment.assembly import (
     planned_steps,
     stepper_for,
 )
-from lm.experiment.branches import branch_off, scheduled
+from lm.experiment.branches import branch_off, scheduled, undone_if_refused
 from lm.experiment.configs import base_config
 from lm.experiment.dry_run import within_memory
 from lm.experiment.machine import warn_if_idle
@@ -81,12 +81,12 @@ def train(
     processes.start_devices()
     if config.wandb.project:
         processes.on_leader(tracking.require_client)
-    processes.on_leader(lambda: branch_off(config, directory))
+    _require_whole_weights(config, model_hooks)
+    copied = processes.on_leader(lambda: branch_off(config, directory))
     commits, tokens = processes.on_all(directory.commits), RunTokens(directory.path)
     if (original := original_of(config)) and not directory.is_run:
         commits = original.commits | commits
-    _require_whole_weights(config, model_hooks)
-    with pinned(commits):
+    with pinned(commits), undone_if_refused(directory, copied):
         files = processes.on_all(lambda: benchmarks.read_benchmarks(config.benchmarks))
         usable = min(processes.exchange(_usable_bytes()))
         config = processes.on_all(

@@ -184,10 +184,12 @@ class RunDirectory:
         old_steps, new_steps = saved["first_steps"], config["train"]["steps"]
         if 0 < new_steps < old_steps:
             changes.append(f"train.steps: {old_steps} there, {new_steps} here (it may only rise)")
+        cause = f"{self.path} holds a different run. Choose another --workdir, or give"
+        if "branch" in saved and not provenance.starts(self.path):
+            cause = f"A branch keeps the settings of {saved['config']['branch']}. Give"
         require(
             not changes,
-            f"{self.path} holds a different run. Choose another --workdir, or give these keys the "
-            "values that they have there:\n  " + "\n  ".join(changes),
+            f"{cause} these keys the values that they have there:\n  " + "\n  ".join(changes),
         )
         for part, digest in data.items():
             require(

@@ -54,7 +54,6 @@ class Placement:
             return placed.block_until_ready()  # Or blocks would queue up on the host.
 
         tree: Any
-        tree: Any
         leaves, tree = jax.tree.flatten_with_path(params, lambda x: isinstance(x, Weight))
         shardings = tree.flatten_up_to(self._shardings(params, roles))
         jobs = [(*leaf, sharding) for leaf, sharding in zip(leaves, shardings, strict=True)]

@@ -11,7 +11,7 @@ import lm
 import toy
 from lm.errors import UserError
 from lm.training import Checkpoints, make_optimizer, read_rows
-from support import call_lm, made_up_prose, train_flags
+from support import call_lm, files_of, made_up_prose, train_flags
 
 STABLE = {"optimizer__decay": "wsd", "optimizer__warmup": 0.2, "train__checkpoint_every": 4}
 
@@ -92,6 +92,25 @@ def test_a_branch_cools_down_from_its_step_and_resumes(folder):
         "must end later" in train(folder, "bad", 2, branch=f"{folder}/run@8", train__steps=8).stderr
     )
     assert not (folder / "bad").exists()
+
+
+def test_a_refused_branch_leaves_nothing_and_a_begun_one_loses_nothing(folder):
+    wider = {"branch": f"{folder}/run@8", "model__width": 32}
+    assert "A branch keeps the settings of" in train(folder, "second", 2, **wider).stderr
+    assert not any((folder / "second").iterdir())
+    train(folder, "second", branch=f"{folder}/run@16")
+    before = files_of(folder / "second")
+    assert "a different run" in train(folder, "second", 2, **wider).stderr
+    assert files_of(folder / "second") == before
+
+
+def test_a_run_as_the_config_branches_by_the_usual_share_and_a_branch_repeats(folder):
+    flags = f"--config={folder}/run", f"--config.branch={folder}/run@8"
+    for _ in range(2):
+        call_lm("train", *flags, f"--workdir={folder}/short")
+        assert column(folder / "short", "step")[-1] == 10
+    call_lm("train", f"--config={folder}/short", f"--workdir={folder}/again")
+    assert column(folder / "again", "loss") == column(folder / "short", "loss")
 
 
 def test_a_longer_run_keeps_its_first_warmup_and_its_cooled_model(folder):

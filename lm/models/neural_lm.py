@@ -137,8 +137,9 @@ class NeuralLM:
         require(
             capacity >= mask.sum(1).max(), f"A capacity of {capacity} does not hold the prompt."
         )
-        # A translator is bound anew for each batch, and would copy its weights each time.
-        reader = self.for_steps(prompt.size) if self.memory is None else self
+        # Only steps repay a copy of the weights. A translator would make one for each batch.
+        will_step = capacity > prompt.shape[1] and self.memory is None
+        reader = self.for_steps(prompt.size) if will_step else self
         return reader._in_parts(None, prompt, mask, capacity)
 
     def step(self, state: DecoderState, token: Array) -> tuple[Array, DecoderState]:

@@ -107,6 +107,23 @@ def train_flags(workdir, corpus, config="text", **overrides):
     ]
 
 
+def point_hub_client_at(server, cache, monkeypatch):
+    """Makes `huggingface_hub` ask a `server` on loopback, and gives that address."""
+    address = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client waits between its tries.
+    return address
+
+
 def files_of(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 

@@ -7,7 +7,6 @@ import json
 import re
 import shutil
 import threading
-import time
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,7 +16,7 @@ from huggingface_hub import constants
 from lm.data import read_inputs
 from lm.data.formats.hub import HubSplit
 from lm.errors import UserError
-from support import call_lm, made_up_prose, train_flags
+from support import call_lm, made_up_prose, point_hub_client_at, train_flags
 
 COMMIT, NEWER = "0123456789" * 4, "abcde" * 8
 CARD = """---
@@ -97,20 +96,9 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.root, server.head, server.downloads = tmp_path / "hub", COMMIT, []
-    address = f"http://127.0.0.1:{server.server_port}"
-    settings = {
-        "ENDPOINT": address,
-        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
+    address = point_hub_client_at(server, tmp_path / "cache", monkeypatch)
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
     monkeypatch.setenv("LM_CACHE_DIR", str(tmp_path / "lm"))
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     for name, files in LAYOUTS.items():
         for file in files.split():
             is_card = file == "README.md"

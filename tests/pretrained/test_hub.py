@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -21,7 +20,7 @@ from lm.errors import UserError
 from lm.pretrained import read_pretrained
 from lm.saved import loading
 from lm.saved.loading import open_stored
-from support import call_lm, hub_model, made_up_prose
+from support import call_lm, hub_model, made_up_prose, point_hub_client_at
 
 COMMIT, NEWER = "0123456789" * 4, "abcde" * 8
 REFUSALS = {"gated": (401, "GatedRepo"), "closed": (403, ""), "down": (503, "")}
@@ -75,18 +74,7 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.root, server.downloads = tmp_path, []
     server.requests, server.failing, server.head, server.mirror = [], {}, COMMIT, False
-    address = f"http://127.0.0.1:{server.server_port}"
-    settings = {
-        "ENDPOINT": address,
-        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client waits between its tries.
+    point_hub_client_at(server, tmp_path / "cache", monkeypatch)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     stop(server)

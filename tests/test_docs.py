@@ -65,7 +65,7 @@ SMALL_FROM_SCRATCH = {
 }
 
 # But these runs' layers are drawn, exported, adapted, or are the point.
-WITH_A_LAYER = r"--workdir=runs/(book|de-en|ema|llama|elmo)\b"
+WITH_A_LAYER = r"--workdir=runs/(book|de-en|ema|llama|elmo|portable)\b"
 
 
 def each_page(test):

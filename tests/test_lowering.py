@@ -45,11 +45,13 @@ FILES = {
     "MultiLabelling": {"train": "tags.csv"},
     "Regression": {"train": "stars.csv"},
     "Parsing": {"train": "train.conllu"},
+    "SpanExtraction": {"train": "qa.jsonl"},
+    "Summarization": {"train": "pairs.tsv"},
     "Tagging": {"train": "train.conllu"},
     "Translation": {"train": "pairs.tsv"},
 }
 # For the models that these start from.
-STAND_INS = {"wnut17": "roberta_masked", "sst3": "bert", "parse": "bert"}
+STAND_INS = {"wnut17": "roberta_masked", "sst3": "bert", "parse": "bert", "summarize": "flan"}
 
 
 class Operation(NamedTuple):
@@ -148,7 +150,7 @@ def stepper_of(name, folder):
     if config.init:
         origin = folder / STAND_INS[name.partition(":")[0]]
         config = lm.load_config(name, {"init": str(origin), "data.context": 32})
-    if "layers" in config.model:
+    if "layers" in config.model and not config.init:
         kinds = config.model.get("pattern", "").count(",") + 1
         config.model.layers = min(config.model.layers, kinds)
     problem = config.problem.call.rpartition(".")[2]

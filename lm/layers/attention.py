@@ -127,7 +127,7 @@ class Attention(nn.Module):
         self, query: Array, new: Cache, cache: Cache, ctx: Context
     ) -> tuple[Array, Cache]:
         documents = jnp.cumsum(ctx.starts, 1)  # The cache belongs to document 0.
-        seen, key_documents, cache = extend_cache(cache, new.swapped(), documents)
+        seen, key_documents, cache = extend_cache(cache, new.swapped(), documents, ctx.fresh)
         queries = Queries(query.swapaxes(1, 2), ctx.positions, documents)
         return self._attend_to_all(queries, Keys(*seen, key_documents), ctx), cache
 

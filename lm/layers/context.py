@@ -36,6 +36,7 @@ class Context(struct.PyTreeNode):
     causal: bool = struct.field(pytree_node=False, default=True)
     packed: bool = struct.field(pytree_node=False, default=True)  # False: one document a row.
     train: bool = struct.field(pytree_node=False, default=False)
+    fresh: bool = struct.field(pytree_node=False, default=False)  # The state is known to be empty.
     mup: bool = struct.field(pytree_node=False, default=False)  # The network has a `base_width`.
     first_values: Array | None = None  # [B, T, G, d] the first attention's, for a value residual.
     tokens: Array | None = None  # [B, T] for value embeddings, which have `vocab_size` rows.

@@ -43,18 +43,16 @@ class Ring(Cache):
         return Cache(*(take(x, order, True) for x in self.swapped()))
 
 
-class Unused(Cache):
-    """A cache that is known to be empty, so that a first chunk need not attend to its slots."""
-
-
-def extend_cache(cache: Cache, new: Cache, documents: Array) -> tuple[Cache, Array, Cache]:
+def extend_cache(
+    cache: Cache, new: Cache, documents: Array, fresh: bool
+) -> tuple[Cache, Array, Cache]:
     """The keys that a chunk may see, the document of each, and the next cache."""
     if cache.positions.shape[1] == 0:
         return new, documents, cache
     if new.positions.shape[1] == 1:  # Writing first spares decoding a copy of the cache.
         cache = pinned(write(cache, new, documents))
         return cache, documents, cache
-    if isinstance(cache, Unused):
+    if fresh:
         return new, documents, write(cache, new, documents)
     seen = Cache(*map(jnp.append, cache, new, (2, 2, 1)))  # Along each one's axis of time.
     key_documents = jnp.concatenate([jnp.zeros_like(cache.positions), documents], 1)

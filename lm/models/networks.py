@@ -240,13 +240,16 @@ class Decoder(_Network):
         memory_mask: Array | None = None,
         packed: bool = True,
         visible: Array | None = None,
+        fresh: bool = False,
     ) -> Vectors:
-        """As `Encoder.read`. `Context` explains `memory`, its mask and `visible`."""
+        """As `Encoder.read`. `Context` explains `memory`, its mask, `visible` and `fresh`."""
         ctx = Context(positions, memory, memory_mask, visible, packed=packed, train=train)
         if self.value_embeddings:
             ctx = ctx.replace(tokens=tokens, vocab_size=self.vocab_size)
         require(self.base_width >= 0, f"base_width must be 0 or more, not {self.base_width}.")
-        return self._read(tokens, state, ctx.replace(mup=self.base_width > 0), table, extra)
+        return self._read(
+            tokens, state, ctx.replace(mup=self.base_width > 0, fresh=fresh), table, extra
+        )
 
     @nn.nowrap
     def _stack(self) -> Stack:

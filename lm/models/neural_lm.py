@@ -15,7 +15,7 @@ from lm.data.batches.buckets import Padded, bucket_length
 from lm.errors import require
 from lm.layers import State
 from lm.layers.device import FEW_ROWS
-from lm.layers.timeline import Cache, Unused
+from lm.layers.timeline import Cache
 from lm.layers.weights import takes_weights
 from lm.models.likelihood import target_logprobs, token_logprobs
 from lm.models.networks import UNLIMITED, Decoder, compute_dtype
@@ -196,12 +196,13 @@ class NeuralLM:
             (self.memory, self.memory_mask),
         )
         with running(self.decoder, self.params) as decoder:
-            if state is None:
+            if fresh := state is None:
                 state = decoder.init_state(len(tokens), UNLIMITED if self.streams else capacity)
-                state = _retyped(state, Cache, Unused)
             bound = decoder.bind({"params": self.params})
-            read = bound.read(tokens, positions, state=state, memory=memory, memory_mask=mask)
-        return read.final, _retyped(read.state, Unused, Cache)
+            read = bound.read(
+                tokens, positions, state=state, memory=memory, memory_mask=mask, fresh=fresh
+            )
+        return read.final, read.state
 
     @functools.partial(xla.jit, static_argnames=("capacity", "each"))
     def _extend(
@@ -267,7 +268,3 @@ class NeuralLM:
 
 def _is_cache(part: State) -> bool:
     return isinstance(part, Cache)
-
-
-def _retyped(state: State, old: type[Cache], new: type[Cache]) -> State:
-    return jax.tree.map(lambda x: new(*x) if type(x) is old else x, state, is_leaf=_is_cache)

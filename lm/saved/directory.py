@@ -50,11 +50,12 @@ _FREE_KEYS = (
 )
 
 _PARTS = {
-    "train": "training data (data.train, or data.mix and its weights)",
+    "train": "training data (data.train)",
     "valid": "validation data (data.valid)",
     "unlabelled": "unlabelled text (data.unlabelled)",
     "teacher": "teacher (distil.teacher)",
 }
+_MIXED = {"train": "training data (data.mix and its weights)"}
 
 # The keys that name another model.
 ORIGINS = ("init", "vectors", "distil.teacher", "tokenizer.source")
@@ -191,10 +192,11 @@ class RunDirectory:
             not changes,
             f"{cause} these keys the values that they have there:\n  " + "\n  ".join(changes),
         )
+        parts = _PARTS | (_MIXED if config["data"].get("mix") else {})
         for part, digest in data.items():
             require(
                 digest == saved["data"].get(part),
-                f"The {_PARTS.get(part, part)} has "
+                f"The {parts.get(part, part)} has "
                 f"changed since the run in {self.path} began. Restore it, or choose another "
                 "--workdir. To go on from these weights with new data, set --config.init.",
             )

@@ -129,7 +129,8 @@ def test_naming_the_class_that_a_config_has_keeps_its_settings():
 
 def test_a_flag_can_name_a_block_whose_other_settings_stay_the_networks():
     config = lm.load_config("text", {"model.block": "Block"})
-    assert plain(config.model.block) == {"call": "lm.layers.Block"}
+    own = {"parallel": False, "input_norm": True, "output_norm": False}  # No network has these.
+    assert plain(config.model.block) == {"call": "lm.layers.Block", **own}
     config = lm.load_config("text")
     config.model.block = spec(Block)  # As a config file would.
     with pytest.raises(KeyError, match="locked"):

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from lm.data.formats.fields import LABEL, Record, Table, are_numbers, number
+from lm.data.copies import one_spelling
+from lm.data.formats.fields import LABEL, LETTER, Record, Table, are_numbers, number
 from lm.data.formats.files import Source, shown
 from lm.data.formats.texts import (
     BETWEEN_LABELS,
@@ -36,8 +37,12 @@ NUMBER = LABEL._replace(
     names=("label", "score target y value rating stars labels"), tests=(are_numbers,)
 )
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
-_UNMARKED = "-1"  # In a column for each label: the row was not labelled.
+_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
+_UNMARKED = {"-1", *_MISSING}  # In a column for each label: the row was not labelled.
+_MARKS = _YES | _NO | _UNMARKED
+_SLOT = re.compile(rf"({'|'.join(LABELS.all_names)})[ _.-]?\d*", re.IGNORECASE)  # As "Tag 2".
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_POINTED = re.compile(r"[-+]?[1-9]\d{0,2}([. ]\d{3})+(,\d+)?")  # As 1.250,5 or 1 250,5.
 
 _log = logging.getLogger(__name__)
 
@@ -65,6 +70,16 @@ class MultiLabelled(Labelled):
         sizes = collections.Counter(label for own in self.sets for label in own)
         rarest = [min(own, key=sizes.__getitem__, default="") for own in self.sets]
         return Labelled(self.texts, rarest)
+
+    def folds(self, count: int, group_copies: bool = True) -> np.ndarray:
+        """No fold holds all the rows of a label, so every model of them knows every label."""
+        folds, spelt = super().folds(count, group_copies), one_spelling(self.texts, group_copies)
+        rows = collections.defaultdict[str, list[int]](list)
+        for row, own in enumerate(self.sets):
+            for label in own:
+                rows[label].append(row)
+        needed = {min(spelt[i] for i in own) for own in rows.values() if not np.ptp(folds[own])}
+        return np.where([text in needed for text in spelt], -1, folds)
 
     def targets(self, classes: Sequence[str]) -> np.ndarray:
         """float32 `[N, K]`: 1 where a row has a label."""
@@ -142,8 +157,11 @@ def read_rated(
 def numbers_in(cells: Sequence[str], lines: Sequence[int], name: str) -> np.ndarray:
     """NaN for one that is missing. The other cells say whether the comma of 1,250 is decimal."""
     cells = [clean_label(cell).replace("\u2212", "-") for cell in cells]
-    commas = [cell for cell in cells if "," in cell]
-    if commas and all(map(_GROUPED.fullmatch, commas)):
+    if any("," in cell and _POINTED.fullmatch(cell) for cell in cells):
+        cells = [re.sub("[. ]", "", x) if _POINTED.fullmatch(x) else x for x in cells]
+    elif (commas := [cell for cell in cells if "," in cell]) and all(
+        map(_GROUPED.fullmatch, commas)
+    ):
         require(
             any(
                 "." in cell or cell.count(",") > 1 or re.search(r"^\d\d+$", cell) for cell in cells
@@ -195,7 +213,7 @@ def read_multilabelled(
     spelt = dict(zip(every, unify(every, known, name), strict=True))
     sets = [own and [spelt[label] for label in own] for own in sets]
     if all(len(own or ()) <= 1 for own in sets):
-        rows, sets = _gathered(rows, sets)
+        rows, sets = _gathered(rows, sets, name)
     return labelled_rows(MultiLabelled, rows, sets, name)
 
 
@@ -206,7 +224,8 @@ def label_sets(cells: Sequence[str], known: Sequence[str], separator: str) -> li
     plain = [cell for cell in distinct if lists[cell] is None and cell not in whole]
     if any(BETWEEN_LABELS in cell for cell in plain):
         separator = separator or BETWEEN_LABELS
-    separator = separator or next((x for x in ";|" if any(x in cell for cell in plain)), "")
+    guessed = "" if separator else next((x for x in ";|" if any(x in c for c in plain)), "")
+    separator = separator or guessed
     if not separator:  # A comma is often part of a name, whose parts then occur nowhere else.
         parts = (set(map(str.strip, cell.split(","))) for cell in {*plain, *whole})
         uses = collections.Counter(part for own in parts for part in own)
@@ -220,6 +239,14 @@ def label_sets(cells: Sequence[str], known: Sequence[str], separator: str) -> li
                 else cell.replace(BETWEEN_LABELS, separator).split(separator)
             )
         lists[cell] = list(filter(None, map(clean_label, own)))
+    names = {label for own in lists.values() for label in own or ()} | whole
+    beside = {label for own in lists.values() if own and own[1:] for label in own}
+    for cell in plain:
+        own = list(map(str.strip, re.split("[;|,]", cell)))
+        if guessed and names.issuperset(own):  # Typed with another separator than the rest.
+            lists[cell] = own
+        if cell.lower() in _MISSING and (beside or whole) and cell not in beside:
+            lists[cell] = []  # As R and others write a blank.
     sets: list[Any] = [lists[cell] for cell in cells]
     # Lists such as [0, 1, 0] mark the labels by their places.
     is_marks = len(set(map(len, sets))) == 1 and all(set(own) <= {"0", "1"} for own in sets)
@@ -252,45 +279,78 @@ def _from_fields(
         return [clean_label(record.fields.get(field)).lower() for record in records]
 
     def is_marks(field: str) -> bool:
-        return any(marks(field)) and set(marks(field)) <= {*_YES, *_NO, _UNMARKED}
+        """But for a few slips, which must not make the column vanish."""
+        filled = list(filter(None, marks(field)))
+        return 10 * sum(x not in _MARKS for x in filled) < len(filled) and bool(
+            {*filled} - _MISSING
+        )
 
+    def are_names(fields: Sequence[str]) -> bool:
+        cells = {cell for field in fields for cell in marks(field)} - _MISSING - {""}
+        return len(fields) > 1 and 2 * sum(bool(LETTER.search(x)) for x in cells - _MARKS) > len(
+            cells
+        )
+
+    def lines(value: Any, cell: str) -> str:
+        """In a spreadsheet's cell, each label may have a line of its own."""
+        if not isinstance(value, str) or "\n" not in value or _listed(cell) is not None:
+            return cell
+        return (separator or ";").join(clean_label(x).rstrip(",;|") for x in value.splitlines())
+
+    stems = {field: slot[1].lower() for field in others if (slot := _SLOT.fullmatch(field))}
     columns = [table.asked(field, "label_field") for field in asked.split(",") if "," in asked]
     if not asked and len(own := table.present(usual.split(","))) > 1:
         columns = [table.asked(field, "label_field") for field in usual.split(",")]
+    elif not asked and len(set(stems.values())) == 1 and are_names(list(stems)):
+        columns = list(stems)
     elif not asked and (not found.label or is_marks(found.label)):
         own = list(filter(is_marks, others))
         if (len(own) > 1 and len({row.text for row in rows}) > 0.9 * len(rows)) or len(own) > 2:
             columns = own
             warn_once(f"Reading a label from each of these columns of {name}: {', '.join(own)}.")
+    if are_names(columns) and not any(map(is_marks, columns)):
+        named = ((clean_label(record.fields.get(x)) for x in columns) for record in records)
+        return columns, [[x for x in own if x and x.lower() not in _MISSING] for own in named]
     if columns:
-        for field in (field for field in columns if any(marks(field)) and not is_marks(field)):
-            row = next(i for i, x in enumerate(marks(field)) if x not in {*_YES, *_NO, _UNMARKED})
+        for field in (field for field in columns if set(marks(field)) - _MARKS):
+            row = next(i for i, x in enumerate(marks(field)) if x not in _MARKS)
             raise UserError(
                 f"{name}, line {rows[row].line}: {field!r} holds {marks(field)[row][:40]!r}, and a "
                 "label's column holds 1 or 0. Mend it, or set label_field."
             )
         names = list(map(clean_label, columns))
         return columns, [
-            None if _UNMARKED in own else [x for x, m in zip(names, own, strict=True) if m in _YES]
+            None
+            if _UNMARKED & {*own}
+            else [x for x, m in zip(names, own, strict=True) if m in _YES]
             for own in zip(*map(marks, columns), strict=True)
         ]
     if found.label:
-        return [found.label], label_sets([row.label for row in rows], known, separator)
+        cells = [lines((row.fields or {}).get(found.label), row.label) for row in rows]
+        return [found.label], label_sets(cells, known, separator)
     listed = [f for f in others if any(isinstance(r.fields.get(f), list) for r in records)]
     if len(candidates := listed or others) != 1:
         raise table.doubt("cannot tell which field or columns hold the labels", "label_field")
     values = (record.fields.get(candidates[0]) for record in records)
-    cells = [repr(x) if isinstance(x, list) else clean_label(x) for x in values]
+    cells = [repr(x) if isinstance(x, list) else lines(x, clean_label(x)) for x in values]
     return candidates, label_sets(cells, known, separator)
 
 
-def _gathered(rows: Sequence[Example], sets: Sequence[Any]) -> tuple[list[Example], list[Any]]:
+def _gathered(
+    rows: Sequence[Example], sets: Sequence[Any], name: str
+) -> tuple[list[Example], list[Any]]:
     """With a row for each label, the rows of one text are one example."""
+    blank = [row.line for row, own in zip(rows, sets, strict=True) if own and not row.text.strip()]
+    if len(blank) > max(1, len(rows) / 20):
+        raise UserError(
+            f"{name}, line {blank[0]}: {len(blank):,} rows have a label and no text, as merged "
+            "cells leave them. Repeat the text in each of its rows, or remove them."
+        )
     firsts, labels = dict[str, Example](), dict[str, Any]()
     for row, own in zip(rows, sets, strict=True):
-        firsts.setdefault(row.text, row)
-        earlier = labels.get(row.text)
-        labels[row.text] = earlier if own is None else [*(earlier or ()), *own]
+        firsts.setdefault(text := " ".join(row.text.split()), row)
+        earlier = labels.get(text)
+        labels[text] = earlier if own is None else [*(earlier or ()), *own]
     if len(firsts) < len(rows):
         _log.info("The %d rows have one label each, and hold %d texts.", len(rows), len(firsts))
     return list(firsts.values()), list(labels.values())

@@ -59,6 +59,9 @@ def _without_fold(part: Any, index: int, count: int, group_copies: bool) -> tupl
         folds.max() == count - 1,
         f"{part.name} has too few distinct rows for {count} folds. Ask for fewer, or add rows.",
     )
+    if lone := np.flatnonzero(folds < 0).tolist():  # To test none of these would flatter a model.
+        texts = one_spelling(part.texts, group_copies)
+        folds[lone] = [zlib.crc32(texts[row].encode()) % count for row in lone]
     return _rows(part, folds != index), _rows(part, folds == index)
 
 

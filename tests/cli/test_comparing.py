@@ -57,6 +57,36 @@ def test_files_alone_are_labels_numbers_or_translations_by_the_metric():
     assert worse["value"] == pytest.approx(score_translations(*both).chrf)
 
 
+@pytest.mark.parametrize(
+    ("header", "row", "cause"),
+    [
+        ("ID,prediction", "{id},{guess}", ""),
+        ("premise,hypothesis,label,Predicted label", "{a},{b},{true},{guess}", ""),
+        ("premise,hypothesis,pred", "{a}  ,{b},{guess}", ""),
+        ("premise,hypothesis,pred", "{a}{slip},{b},{guess}", "not in the order"),
+        ("premise,hypothesis,pred", "{a},{b},{guess}\n{a},{b},7", "other predictions too"),
+        ("id,label,bert,svm", "{id},{true},{guess},{guess}", "Name that field"),
+        ("id,bert_pred,svm_pred", "{id},{true},{guess}", "Name that field"),
+        ("id,prediction", "{id},{shifted}", "number the classes in another way"),
+    ],
+)
+def test_shuffled_predictions_are_matched_or_refused(header, row, cause):
+    rows = [
+        {"id": i, "a": f"text {i // 2}", "b": f"other {i}", "true": i % 3, "shifted": i % 3 + 1}
+        | {"guess": i % 3 if i < 9 else (i + 1) % 3, "slip": "" if i else "s"}
+        for i in range(12)
+    ]
+    data = ("{id},{a},{b},{true}\n".format(**each) for each in rows)
+    Path("nli.csv").write_text("id,premise,hypothesis,label\n" + "".join(data))
+    Path("zeros.txt").write_text("0\n" * 12)
+    Path("theirs.csv").write_text("\n".join([header, *(row.format(**x) for x in rows[::-1])]))
+    arguments = "theirs.csv", "zeros.txt", "--data=nli.csv"
+    if cause:
+        assert cause in call_lm("compare", *arguments, status=2).stderr
+    else:
+        assert compared(*arguments)[0]["accuracy"] == 0.75
+
+
 def test_every_format_has_the_figures_and_keeps_a_name_as_text():
     name = "=a_b|<i>&%"
     found = lm.compare(["sweep", "always.txt"], "reviews.csv", metric="f1", names=["x", name])

@@ -49,6 +49,13 @@ def test_folds_are_stratified_keep_copies_together_and_hold_each_row_once():
         assert collections.Counter(held.values()) == {"a": 16, "b": 20, "rare": 4}
 
 
+def test_the_only_row_of_a_class_is_tested_too(folder):
+    with open(folder / "rows.csv", "a") as file:
+        file.write("an odd row,lone\n")
+    runs = [data_of("classify:linear", "rows.csv", seed, folds=3) for seed in range(3)]
+    assert sum(len(data.fold) for data in runs) == 221
+
+
 def test_a_limit_is_stratified_nested_and_leaves_validation_alone():
     whole = data_of("classify:linear", "rows.csv")
     few, more = (data_of("classify:linear", "rows.csv", limit=n) for n in (3, 50))
@@ -99,6 +106,9 @@ def test_cross_validation_scores_rows_that_no_part_of_the_run_has_seen():
         ]
         error = np.std(scores, ddof=1) * np.sqrt(1 / 3 + 1 / 2)
         assert variant.interval == pytest.approx(stats.t.interval(0.95, 2, np.mean(scores), error))
+    refitted = lm.sweep("classify", "refitted", {"data.limit": [0]}, folds=3, overrides=keys)
+    sizes = [run.figures["examples"] for run in refitted.variants[0].runs]
+    assert sizes == [220 - len(fold) for fold in folds]
     flags = "--config=classify:linear", "--config.data.train=rows.csv", "--vary=data.limit=0,12"
     done = call_lm("sweep", *flags, "--workdir=sweep", "--folds=3", "--plot=curve.svg")
     assert "in 3-fold cross-validation" in done.stdout and "seed 0" not in done.stderr

@@ -11,7 +11,7 @@ import tiny_models
 
 import lm
 import made_up
-from lm.data.targets import read_multilabelled, read_rated
+from lm.data.targets import MultiLabelled, read_multilabelled, read_rated
 from lm.errors import UserError
 from lm.storage import read_rows
 from support import call_lm, data_file
@@ -27,8 +27,10 @@ LAYOUTS = {
     "columns.csv": [
         "id,text,cat,dog,fish",
         *("7,a dog ran off,1,1,0", "8,one big fish,0,0,1", "9,an old cat,x,,0"),
-        "10,not seen yet,-1,-1,-1",
+        *("10,not seen yet,-1,-1,-1", "11,nor this one,0,NA,0"),
     ],
+    "lines.csv": ["text,tags", *('{},"{}"'.format(t, "\n".join(own)) for t, own in ROWS)],
+    "slots.csv": ["text,Tag,Tag 2", *(f"{t},{own[0]},{''.join(own[1:])}" for t, own in ROWS)],
     "rows.csv": ["text,label", *(f"{t},{label}" for t, own in ROWS for label in own)],
     "fasttext.txt": [" ".join([*(f"__label__{x}" for x in own), t]) for t, own in ROWS],
 }
@@ -58,6 +60,34 @@ def test_a_blank_cell_is_no_label_and_a_comma_may_be_part_of_a_name():
     assert read_multilabelled(write("a.csv", lines)).sets == [["Art", "Food, Drink"], []]
 
 
+def test_cells_as_several_people_type_them():
+    lines = ["text,tags", "a text,cat; dog", 'b text,"dog, cat"', "c text,NA", 'd text,"eel, cat"']
+    both = ["cat", "dog"]
+    assert read_multilabelled(write("a.csv", lines)).sets == [both, both, [], ["eel, cat"]]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (["text,a,b,c", *(f"text {i},1,0,{i % 2}" for i in range(20)), "a text,1,0,11"], "line 22"),
+        (["text,tag", "one text,a", ",b", "another text,a", ",c"], "line 3.*merged"),
+    ],
+)
+def test_a_slip_loses_no_label(lines, cause):
+    with pytest.raises(UserError, match=cause):
+        read_multilabelled(write("a.csv", lines))
+
+
+def test_every_fold_leaves_every_label_to_train_on():
+    for seed in range(20):
+        rng = random.Random(seed)
+        sets = [[f"t{rng.randrange(100)}" for _ in range(3)] for _ in range(150)]
+        rows = MultiLabelled([f"text {i}" for i in range(150)], sets)
+        folds = rows.folds(3)
+        for fold in range(3):
+            assert rows.select(np.flatnonzero(folds != fold)).classes == rows.classes
+
+
 def test_a_labels_column_must_hold_marks():
     write("a.csv", ["text,a,b", "one text,1,0", "another text,0,0.7"])
     with pytest.raises(UserError, match=r"line 3: 'b' holds '0\.7'"):
@@ -69,6 +99,7 @@ def test_a_labels_column_must_hold_marks():
     [
         (["1.5", "NA", "-2e3", "", "1.000"], [1.5, -2000, 1]),
         (['"1,5"', '"2,250"'], [1.5, 2.25]),
+        (['"1.250,5"', "2.000", '"3 000,5"', '"0,125"'], [1250.5, 2000, 3000.5, 0.125]),
         (['"1,250"', "980"], [1250, 980]),
         (['"1,250"', '"2,500"'], "line 2: the comma"),
         (["1", "2", "high"], "line 4: 'high' is not a finite number"),

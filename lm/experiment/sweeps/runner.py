@@ -246,7 +246,11 @@ class Attempts:
             data = _train(config, before.workdir) if is_here else read_data(config)[1]
             outcome = self._measure(config, data if chooses else on_fold(data), outcome)
             if "data.limit" in settings:
-                outcome.figures["examples"] = count_rows(data.train)
+                # What a fold measures is the final model, which may know the validation rows too.
+                is_refitted = (
+                    data.fold is not None and not chooses and _was_refitted(outcome.workdir)
+                )
+                outcome.figures["examples"] = count_rows((is_refitted and data.whole) or data.train)
             return outcome
         except errors.Diverged as error:
             return _ended(outcome, "diverged", str(error))
@@ -357,6 +361,11 @@ def _best_loss(record: Record) -> Measurement:
     loss = row.get("valid_nll", row.get("valid_loss"))  # The first is without label smoothing.
     figures = {"valid_loss": math.nan if loss is None else loss}
     return Measurement(figures, hashlib.sha256(defined_by.encode()).hexdigest())
+
+
+def _was_refitted(workdir: str) -> bool:
+    record = read_record(workdir)
+    return bool(record.fitted and record.config["problem"].get("refit"))
 
 
 def _is_scalar(value: Any) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from lm.data import Labelled
-from lm.data.formats.fields import number
+from lm.data.formats.fields import field_key, number
+from lm.data.labelled import read_unlabelled
 from lm.data.labels import clean_label, unify
 from lm.data.questions import read_label_questions
 from lm.errors import require
@@ -69,18 +70,27 @@ def compare(
     def scored(model: Any) -> Any:
         own = examples
         if isinstance(model, Written):
-            scores = lead.written_scores(own, *model.read(own.texts, own.name), model.name)
+            cells = model.read(own.texts, own.labels, own.name, ids=lambda: _ids(data, examples))
+            scores = lead.written_scores(own, *cells, model.name)
             require(metric != "ece", f"{model.name} has no probabilities. Choose another metric.")
         elif any(model is each for each in asked):
             scores = _prompted(model, own, questions, hypothesis if _entails(model) else "")
         else:
             own = own if model is lead else model.read(data, **reading)
             scores = evaluate(model, own, too_long=settings.get("too_long"))
-        parts, digest = scores.per_example.items(), repr(own.fields)
+        parts, digest = scores.per_example.items(), repr((own.fields, len(own.classes)))
         return scores.with_examples(**{k: dataclasses.replace(x, digest=digest) for k, x in parts})
 
     comparison = ranked_by(lead.metrics, models, list(map(scored, models)), data, seed, metric)
     return dataclasses.replace(comparison, notes=_notes(comparison))
+
+
+def _ids(data: Any, examples: Labelled) -> dict[str, str]:
+    """Each row's text by its field `id`, if no two rows share one."""
+    rows = [] if data is examples else read_unlabelled(data, examples.text_field)
+    fields = ({field_key(name): x for name, x in (row.fields or {}).items()} for row in rows)
+    texts = {clean_label(own.get("id")): row.text for own, row in zip(fields, rows, strict=True)}
+    return texts if len(texts) == len(rows) else {}
 
 
 def _notes(comparison: Comparison) -> tuple[str, ...]:

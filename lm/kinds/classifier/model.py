@@ -10,6 +10,7 @@ import numpy as np
 
 from lm.data import Labelled, Question, read_labelled
 from lm.data.batches.texts import TOO_LONG
+from lm.data.formats.fields import number
 from lm.data.formats.files import Source
 from lm.data.formats.texts import Fields
 from lm.data.labelled import as_input
@@ -240,6 +241,14 @@ class Classifier(Predictor):
             f"{name}, line {lines[0]}: it predicts {cells[0][:40]!r}, and none of the labels of "
             f"{examples.name}, such as {known[0]!r}. Write its labels as they are written there.",
         )
+        if strange := [row for row, label in enumerate(predicted) if label not in known]:
+            said = f"{name}, line {lines[strange[0]]}: {cells[strange[0]][:40]!r} is no label"
+            require(
+                set(examples.classes) <= set(predicted) or np.isnan(number(cells[strange[0]])),
+                f"{said} of {examples.name}, so it may number the classes in another way. Write "
+                f"them as they are there: {', '.join(known[:10])}.",
+            )
+            _log.warning("%s. %d such rows are wrong, and add classes to F1.", said, len(strange))
         return evaluation(examples, predicted, np.full(len(cells), np.nan), known, None)
 
     def _predict(self, texts: Sequence[str], words: int) -> Iterator[Prediction]:

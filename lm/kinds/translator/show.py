@@ -113,7 +113,7 @@ def compare(
 def _written_scores(
     file: Written, pairs: Pairs, by_rouge: bool, settings: Mapping[str, Any]
 ) -> Scores:
-    both = file.read(pairs.sources, pairs.name, is_text=True)[0], pairs.targets
+    both = file.read(pairs.sources, pairs.targets, pairs.name, is_text=True)[0], pairs.targets
     if by_rouge:
         tokenizer = choose_rouge_tokenizer(pairs.targets, settings.get("rouge_tokenizer", "auto"))
         scores: Scores = score_summaries(*both, tokenizer)

@@ -223,8 +223,10 @@ class Buckets(Positions):
         )
         reach = self.max_distance
         buckets = jnp.asarray(self._buckets(np.arange(-reach, reach + 1)))
-        heads = jnp.arange(query.shape[1])[:, None, None]
-        return self.table[buckets[jnp.clip(distance, -reach, reach) + reach], heads]
+        index, heads = buckets[jnp.clip(distance, -reach, reach) + reach], query.shape[1]
+        if index.ndim == 4 and index.shape[1] == 1:  # All heads share one look-up and its gradient.
+            return jnp.moveaxis(look_up(self.table[:, :heads], index[:, 0]), -1, 1)
+        return self.table[index, jnp.arange(heads)[:, None, None]]
 
     def _buckets(self, distance: np.ndarray) -> np.ndarray:
         count = self.buckets // 2 if self.two_sided else self.buckets

@@ -29,7 +29,6 @@ class RecoveryPolicy:
 @dataclasses.dataclass(frozen=True)
 class Options:
     steps: int = 1000
-    stop_at: float = 1.0  # Validate, save and stop after this share of the steps.
     microbatches: int = 1  # Parts of a batch whose gradients are summed, to save memory.
     log_every: int = 10
     eval_every: int = 250
@@ -45,6 +44,7 @@ class Options:
     deterministic: bool = True  # On a GPU, False gives up repeating a run bit for bit, for speed.
     mesh: MeshShape = dataclasses.field(default_factory=MeshShape)
     recovery: RecoveryPolicy = dataclasses.field(default_factory=RecoveryPolicy)
+    stop_at: float = 1.0  # Validate, save and stop after this share of the steps.
 
     def __post_init__(self) -> None:
         positive = ("steps", "microbatches", "log_every", "eval_every", "checkpoint_every")

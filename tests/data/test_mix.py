@@ -13,7 +13,7 @@ from lm.data.mix import Mix
 from lm.errors import UserError
 from lm.storage import read_rows
 from lm.text import ByteTokenizer
-from support import call_lm, made_up_prose, train_flags
+from support import call_lm, made_up_prose, run_lm, train_flags
 
 TOKENIZER = ByteTokenizer()
 
@@ -124,5 +124,6 @@ def test_a_sweep_varies_the_weights_on_one_validation_set(tmp_path, flags):
 
 @pytest.mark.parametrize("command", ["train --dry_run", "launch slurm --print"])
 def test_bad_weights_are_refused_before_a_job_waits(flags, command):
-    done = call_lm(*command.split(), *flags("run", data__weights="1:2:3"), status=2)
+    call = run_lm if "dry_run" in command else call_lm  # Its devices need a new process.
+    done = call(*command.split(), *flags("run", data__weights="1:2:3"), status=2)
     assert "each of the 2 sources" in done.stderr

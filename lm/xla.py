@@ -93,6 +93,7 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
             is_outermost = trace == jax.extend.core.get_opaque_trace_state()
         return (outer(platform()) if is_outermost else inner)(*arguments, **keywords)
 
+    vars(call)["lower"] = lambda *given, **named: outer(platform()).lower(*given, **named)
     return call
 
 

@@ -13,6 +13,7 @@ import made_up
 from lm.errors import UserError
 from lm.experiment.run import read_data
 from lm.experiment.sweeps import read_sweep
+from lm.experiment.sweeps.directory import Design
 from lm.experiment.sweeps.plan import list_variants
 from lm.experiment.sweeps.table import judge, mean_interval
 from lm.training import read_rows
@@ -217,3 +218,8 @@ def test_halving_stops_the_bad_runs_and_leaves_the_winner_as_it_would_have_been(
 )
 def test_a_mistake_is_refused(flags, message):
     assert message in call_lm("sweep", *COUNTED, "--workdir=s", *flags.split(), status=2).stderr
+
+
+@pytest.mark.parametrize(("rivals", "rounds"), [(1, []), (2, [1 / 3]), (9, [1 / 9, 1 / 3])])
+def test_halving_has_a_round_as_soon_as_there_is_a_rival_to_stop(rivals, rounds):
+    assert Design("f1", {}, 1, 1, [None] * (1 + rivals), halving=3).rounds == rounds

@@ -78,9 +78,9 @@ class Design(NamedTuple):
     @property
     def rounds(self) -> list[float]:
         """The shares of the steps after which halving stops some of the baseline's rivals."""
-        if not self.halving:
+        if not self.halving or (rivals := len(self.entries) - 1) < 2:
             return []
-        most = min(len(self.entries) - 1, max(1 / SHORTEST_ROUND, self.halving))
+        most = max(min(rivals, 1 / SHORTEST_ROUND), self.halving)
         powers = (self.halving**power for power in range(int(most).bit_length(), 0, -1))
         return [1 / power for power in powers if power <= most]
 

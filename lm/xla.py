@@ -83,7 +83,7 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     inner = jax.jit(function, **settings)
 
     @functools.cache
-    def outer(platform: str) -> Callable[..., Any]:
+    def outer(platform: str) -> Any:
         return jax.jit(function, compiler_options=compiler_options(), **settings)
 
     @functools.wraps(function)

@@ -93,7 +93,7 @@ class ImportedTokenizer(Tokenizer):
         return self.id_of(self.roles[role]) if role in self.roles else None
 
     def encode_chunk(self, text: str, first: bool) -> np.ndarray:
-        return self.bulk_encoder()([text], [first])[0]
+        return self.encode(text) if first else self.bulk_encoder()([text], [False])[0]
 
     def bulk_encoder(self) -> BulkEncoder:
         # Whatever marks a text's beginning falls on a stand-in for the earlier chunks.

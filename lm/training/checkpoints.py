@@ -74,17 +74,14 @@ class Checkpoints(CheckpointFiles):
 
     def restore(self, step: int, target: Tree) -> Tree:
         """A state with the shardings of `target`, whatever mesh saved it."""
-        wanted, arrays, trouble = _arrays(target), {}, None
-        try:
+        wanted = _arrays(target)
+        with _damage_shared():  # No process reads arrays until the files are known to be whole.
             saved = self.manifest(step)
             manifest.require_same_layout(saved["arrays"], wanted, f"The checkpoint of step {step}")
             if processes.is_leader():
                 self.verify_files(step, saved)
+        with _damage_shared():
             arrays = self._read(step, saved, wanted)
-        except Damaged as error:
-            trouble = str(error)
-        if trouble := next(filter(None, processes.exchange(trouble)), None):
-            raise Damaged(trouble)
         _verify(arrays, saved)
         self._sound = saved.get("frozen", {}).get("folder", "")
 
@@ -285,6 +282,18 @@ class LazyArray(np.lib.mixins.NDArrayOperatorsMixin):
 def _latest(array: LazyArray) -> np.ndarray:
     """A checksum is of a whole array, so its shards are cut from one reading."""
     return array.read()
+
+
+@contextlib.contextmanager
+def _damage_shared() -> Iterator[None]:
+    """Waits for every process. Damage that one of them found is raised in each."""
+    trouble = None
+    try:
+        yield
+    except Damaged as error:
+        trouble = str(error)
+    if trouble := next(filter(None, processes.exchange(trouble)), None):
+        raise Damaged(trouble)
 
 
 def _read_arrays(folder: epath.Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import toy
 from lm.errors import UserError
-from lm.training import Checkpoints, MeshShape, manifest
+from lm.training import Checkpoints, MeshShape, manifest, processes
 from lm.training.checkpoints import checksums
 from lm.training.manifest import Damaged
 from lm.training.sharding import make_mesh
@@ -87,6 +87,14 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_run_falls_back(run, finished,
     assert (run / "checkpoints/40.damaged/manifest.json").exists()
     assert toy.events(run, "damaged") == [{"event": "damaged", "step": 40, "to": 30}]
     assert "is damaged" in caplog.text
+
+
+def test_no_process_reads_files_that_the_leader_finds_damaged(run, finished, monkeypatch):
+    monkeypatch.setattr(processes, "is_leader", lambda: False)
+    monkeypatch.setattr(processes, "exchange", lambda own: ["a file is missing", own])
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", lambda *_, **__: pytest.fail())
+    with pytest.raises(Damaged, match="a file is missing"):
+        Checkpoints(run).restore(40, abstract(finished[1]))
 
 
 def test_with_no_good_checkpoint_left_nothing_is_changed(run):

@@ -232,10 +232,10 @@ def _encode(
 
     def encoded(bulk: Chunks) -> tuple[np.ndarray, np.ndarray]:
         ids, lengths = encode(bulk.texts, bulk.first)
+        first, last = (np.frombuffer(bytes(flags), bool) for flags in (bulk.first, bulk.last))
         if corpus.split == "lines":
-            ids = np.insert(ids, lengths.cumsum()[np.array(bulk.last)], eos_id)
-            lengths = lengths + bulk.last
-        return ids, (lengths.cumsum() - lengths)[np.array(bulk.first)]
+            ids, lengths = np.insert(ids, lengths.cumsum()[last], eos_id), lengths + last
+        return ids, (lengths.cumsum() - lengths)[first]
 
     with ThreadPoolExecutor(1) as encoder:
         ahead = collections.deque[Future[tuple[np.ndarray, np.ndarray]]]()

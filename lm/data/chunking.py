@@ -10,6 +10,7 @@ END_OF_TEXT, END_OF_LINE = "<|endoftext|>", "</s>"
 
 _HEAD_CHARACTERS = 1 << 18  # Of a file, in which its markers must show.
 _EDGE_CHARACTERS = 64  # How far the true edge of a repeated passage may lie from the one found.
+_TRUE = itertools.repeat(True)
 _BITS = list(itertools.product((0, 1), repeat=8))
 _LINE_BOUNDS = re.compile(r"^[ \t]*<s> ?| ?</s>[ \t]*$", re.MULTILINE)
 _INNER_BOUNDS = re.compile(r"</s>[ \t]*<s>")
@@ -62,25 +63,41 @@ def cut_at_markers(blocks: Iterable[str]) -> Iterator[str | None]:
 
 
 def whole_text(blocks: Iterable[str | None]) -> Iterator[Part]:
-    """All the text as one document, or as one between each None and the next."""
-    first = True
-    for block in blocks:
-        yield block or "", first, block is None, False
-        first = block is None
-    yield "", first, True, False
+    """All the text as one document, or as one between each None and the next, `bounded`."""
+    pairs = itertools.pairwise(itertools.chain([None], blocks, [None]))
+    return bounded((block or "", before is None, block is None, False) for before, block in pairs)
 
 
 def each_line(blocks: Iterable[str | None]) -> Iterator[Part]:
-    """Each line as a document, without ever holding a long one whole. None ends a line too."""
-    first = True
-    for block in blocks:
-        *ended, rest = ("\n" if block is None else block).split("\n")
-        for line in ended:
-            yield line, first, True, True
-            first = True
-        yield rest, first, False, True
-        first = False
-    yield "", first, True, True
+    """Each line as a document, `bounded`, without ever holding a long one whole. None ends one too.
+
+    A block's short lines take no step of Python each, which would cost more than all else.
+    """
+    texts, rest = (
+        ("\n" if block is None else block for block in itertools.chain(blocks, [None])),
+        "",
+    )
+
+    def long_line() -> Iterator[Part]:
+        nonlocal rest
+        yield rest, True, False, True
+        for text in texts:
+            more, ends, rest = text.partition("\n")
+            yield more, False, bool(ends), True
+            if ends:
+                return
+
+    def by_block() -> Iterator[Iterable[Part]]:
+        nonlocal rest
+        for text in texts:
+            *lines, rest = (rest + text).split("\n")
+            lines = list(itertools.filterfalse(str.isspace, filter(None, lines)))
+            parts = zip(lines, _TRUE, _TRUE, _TRUE, strict=False)
+            yield bounded(parts) if max(map(len, lines), default=0) > CHUNK_CHARACTERS else parts
+            if len(rest) > CHUNK_CHARACTERS:
+                yield bounded(long_line())
+
+    return itertools.chain.from_iterable(by_block())
 
 
 def bounded(parts: Iterable[Part]) -> Iterator[Part]:

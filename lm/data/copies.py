@@ -85,7 +85,7 @@ def share_of_documents(train: Iterable[Part], valid: Iterable[Part]) -> float:
     """`share_of_copies` for documents in parts. It looks at `valid`'s first `COUNTED_DOCUMENTS`."""
     wanted = np.fromiter(itertools.islice(document_hashes(valid), COUNTED_DOCUMENTS), np.uint64)
     distinct, counts = np.unique(wanted, return_counts=True)
-    for hashes in _hash_batches(train):
+    for hashes in map(np.sort, _hash_batches(train)):  # In order, they are found far sooner.
         counts[distinct.searchsorted(hashes[_among(distinct, hashes)])] = 0
     return float(len(wanted) - counts.sum()) / max(len(wanted), 1)
 

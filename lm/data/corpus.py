@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,7 +34,7 @@ _REMEMBERED_BYTES = 10_000_000
 _BATCH_BYTES = 1 << 18
 _CHUNK_BYTES = 50  # About what Python needs for a chunk, beside its text.
 _END = b"\xff"  # Marks the end of a document, as UTF-8 never holds it.
-_ENDS_A_WORD = np.isin(np.arange(256), list(b" \t\n\r\f\v" + _END))
+_GAPS = bytes(code in b" \t\n\r\f\v" + _END for code in range(256))  # 1 for what ends a word.
 
 _log = logging.getLogger(__name__)
 
@@ -49,9 +50,10 @@ class Chunk(NamedTuple):
 class Chunks(NamedTuple):
     """Chunks in a row, as columns. Handled together, short lines cost far less."""
 
-    texts: list[str]
-    first: list[bool]
-    last: list[bool]
+    texts: Sequence[str]
+    first: Sequence[bool]
+    last: Sequence[bool]
+    is_line: Sequence[bool]  # Of a text file.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,20 +160,19 @@ class Corpus:
 
     def chunks_in_bulk(self, max_bytes: int = _BATCH_BYTES) -> Iterator[Chunks]:
         """The same `chunks`, a bounded number at a time."""
-        bulk, size = Chunks([], [], []), 0
-        for text, first, last, _ in self._parts():
+        parts, at_once = self._parts(), max_bytes // chunking.CHUNK_CHARACTERS + 1
+        bulk, size = list[Part](), 0
+        while some := list(itertools.islice(parts, at_once)):
             if size > max_bytes:
-                yield bulk
-                bulk, size = Chunks([], [], []), 0
-            bulk.texts.append(text)
-            bulk.first.append(first)
-            bulk.last.append(last)
-            size += len(text) + _CHUNK_BYTES
-        yield bulk
+                yield Chunks(*zip(*bulk, strict=True))
+                bulk, size = [], 0
+            bulk += some
+            size += sum(map(len, next(zip(*some, strict=True)))) + _CHUNK_BYTES * len(some)
+        yield Chunks(*zip(*bulk, strict=True))
 
     @functools.cached_property
     def summary(self) -> Summary:
-        return _summarise(self._parts(), self.split)
+        return _summarise(self.chunks_in_bulk(_BATCH_BYTES), self.split)
 
     def hold_out(self, group_copies: bool = True) -> tuple["Corpus", "Corpus"]:
         """Nine tenths to train on and a tenth to validate on.
@@ -317,7 +318,7 @@ class Corpus:
 
     def _long_lines(self) -> Iterator[str]:
         blocks = (text + "\n" * last for text, _, last, _ in self._parts())
-        lines = chunking.bounded(chunking.each_line(blocks))
+        lines = chunking.each_line(blocks)
         return (text for text, *_ in lines if len(text) >= _LONG_LINE)
 
     @property
@@ -350,27 +351,25 @@ class Corpus:
         return files
 
     def _parts(self) -> Iterator[Part]:
-        parts = chunking.bounded(self._read())
+        parts: Iterator[Part] = itertools.chain.from_iterable(self._read())
         for selection in self._selections:
             parts = selection(parts)
         first = next(parts, None)
         if first is None:
             raise texts.empty(self._name)
-        yield first
-        yield from parts
+        return itertools.chain([first], parts)
 
-    def _read(self) -> Iterator[Part]:
+    def _read(self) -> Iterator[Iterator[Part]]:
+        """The `bounded` parts of each source in turn."""
         if self._text is not None:
-            yield from self._documents(iter([self._text]))
-            yield from ((text, True, True, False) for text in self._records)
-            return
+            yield self._documents(iter([self._text]))
+            yield _whole(self._records)
         for file in self._files:
             _require_unchanged(file)
             if file.holds_records:
-                for text in texts.record_texts(file.source, self._text_field):
-                    yield text, True, True, False
+                yield _whole(texts.record_texts(file.source, self._text_field))
             else:
-                yield from self._documents(read_text(file.source))
+                yield self._documents(read_text(file.source))
             _require_unchanged(file)
 
     def _documents(self, blocks: Iterator[str]) -> Iterator[Part]:
@@ -405,9 +404,12 @@ class Joined(Corpus):
     def _has_documents(self) -> bool:
         return all(each._has_documents for each in self._corpora)
 
-    def _read(self) -> Iterator[Part]:
-        for each in self._corpora:
-            yield from each._parts()
+    def _read(self) -> Iterator[Iterator[Part]]:
+        return (each._parts() for each in self._corpora)
+
+
+def _whole(documents: Iterable[str]) -> Iterator[Part]:
+    return chunking.bounded((text, True, True, False) for text in documents)
 
 
 def _require_unchanged(file: _File) -> None:
@@ -418,31 +420,19 @@ def _require_unchanged(file: _File) -> None:
     )
 
 
-def _summarise(parts: Iterable[Part], split: str) -> Summary:
+def _summarise(bulks: Iterable[Chunks], split: str) -> Summary:
     digest = hashlib.sha256(split.encode() + _END)
     size = words = documents = characters = 0
     in_gap = True
-    for data, line_ends in _batches(parts):
+    for bulk in bulks:
+        marks = map([b"", _END].__getitem__, bulk.last)
+        data = b"".join(map(operator.add, map(str.encode, bulk.texts), marks))
         digest.update(data)
-        ends, codes = data.count(_END), np.frombuffer(data, np.uint8)
-        gaps = _ENDS_A_WORD.take(codes)
+        ends, line_ends = sum(bulk.last), sum(itertools.compress(bulk.is_line, bulk.last))
+        codes, gaps = np.frombuffer(data, np.uint8), np.frombuffer(data.translate(_GAPS), bool)
         words += int(np.count_nonzero(gaps[:-1] > gaps[1:])) + (in_gap and not gaps[0])
         in_gap = gaps[-1]
         characters += int(np.count_nonzero(codes & 0xC0 != 0x80)) - ends  # Not continuations.
         size, documents = size + len(data) - ends + line_ends, documents + ends
     words += documents if split == "lines" else 0
     return Summary(digest.hexdigest(), size, words, documents, characters)
-
-
-def _batches(parts: Iterable[Part]) -> Iterator[tuple[bytearray, int]]:
-    """UTF-8 with `_END` after each document, and how many lines end in it."""
-    data, line_ends = bytearray(), 0
-    for text, _, last, is_line in parts:
-        if len(data) > _BATCH_BYTES:
-            yield data, line_ends
-            data, line_ends = bytearray(), 0
-        data += text.encode()
-        if last:
-            data += _END
-            line_ends += is_line
-    yield data, line_ends

@@ -119,7 +119,7 @@ def _search(
 def _blocks(corpus: Corpus, n: int) -> Iterator[np.ndarray]:
     """Hashed words, with one that no text has before each document. Blocks overlap by `n` - 1."""
     block = np.zeros(0, np.uint64)
-    for texts, firsts, _ in corpus.chunks_in_bulk():
+    for texts, firsts, *_ in corpus.chunks_in_bulk():
         parts = (["\n"] * first + _words(text) for text, first in zip(texts, firsts, strict=True))
         words = _hashed(itertools.chain.from_iterable(parts))
         yield (block := np.concatenate([block[max(len(block) - n + 1, 0) :], words]))

@@ -89,7 +89,8 @@ def write_store(
     written, waiting = 0, np.empty(0, np.int64)  # A start waits for its document's first id.
     with (directory / _STARTS).open("wb") as starts_file:
         for ids, offsets in batches:
-            starts = np.union1d(waiting, written + offsets)
+            starts = np.append(waiting, written + offsets)
+            starts = starts[np.diff(starts, prepend=-1) > 0]
             begun, waiting = np.split(starts, [starts.searchsorted(written + len(ids))])
             starts_file.write(begun.astype("<i8").tobytes())
             while len(ids):

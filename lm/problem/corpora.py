@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
 from ml_collections import FrozenConfigDict
@@ -116,7 +116,7 @@ def corpus_tokenizer(setup: Setup, corpus: Corpus) -> Tokenizer:
     size = corpus.summary.bytes
     if not setup.tokenizer.source:
         _log.info("Fitting a %s tokenizer to %s bytes.", setup.tokenizer.kind, f"{size:,}")
-    return fit_to(setup, (text for bulk in corpus.chunks_in_bulk() for text in bulk.texts), size)
+    return fit_to(setup, chain.from_iterable(bulk.texts for bulk in corpus.chunks_in_bulk()), size)
 
 
 def new_tokenizer(setup: Setup, texts: Sequence[str]) -> Tokenizer:

@@ -15,19 +15,19 @@ from lm.text.plain import (
     ByteTokenizer,
     CharTokenizer,
     TermTokenizer,
-    WordCache,
     WordTokenizer,
     split_terms,
 )
 from lm.text.subword import SubwordTokenizer
 from lm.text.tokenizer import SPACE_MARK, SPECIALS, Tokenizer, prepare
+from lm.text.word_table import WordTable
 
 KINDS = ("bytes", "chars", "words", "terms", "bpe", "unigram")
 
 SAMPLE_BYTES = 2_000_000
 SAMPLE_BYTES_PER_PIECE = 500  # A vocabulary above 4,000 earns a larger sample.
 SLICE_CHARACTERS = 1000
-CACHED_WORDS, CHARACTERS_AT_ONCE = 500_000, 1 << 16  # They change only the speed of counting.
+CHARACTERS_AT_ONCE = 1 << 16  # It changes only the speed of counting.
 FIXED_PIECES = len(SPECIALS) + 256
 SMALL_ALPHABET, LARGEST_ALPHABET = 100, 4000
 
@@ -57,6 +57,7 @@ def fit_tokenizer(
     """
     require_choice("tokenizer kind", kind, KINDS)
     require(min_count >= 1, f"The tokenizer's min_count must be at least 1, not {min_count}.")
+    texts = _joined(texts) if kind in ("words", "terms") else texts
     texts = (prepare(text, lowercase) for text in texts)
     if kind == "bytes":
         require(
@@ -103,43 +104,39 @@ def _check_smallest(vocab_size: int, smallest: int) -> None:
     )
 
 
-def _count_chars(texts: Iterable[str]) -> dict[str, int]:
+def _count_chars(texts: Iterable[str]) -> tuple[list[str], np.ndarray]:
     counts: collections.Counter[str] = collections.Counter()
     for text in texts:
         counts.update(text)
-    return counts
+    return list(counts), np.fromiter(counts.values(), int)
 
 
-def _count_words(texts: Iterable[str]) -> dict[str, int]:
-    ids: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
-    cache = WordCache(lambda words: np.fromiter(map(ids.__getitem__, words), int), CACHED_WORDS)
-    counts = np.zeros(0, int)
-    for text in _joined(texts):
-        found, _ = cache.look_up([text.encode()])
-        if len(counts) < len(ids):
-            counts = np.pad(counts, (0, len(ids)))
-        np.add.at(counts, found, 1)
-    return dict(zip(map(bytes.decode, ids), counts[: len(ids)].tolist(), strict=True))
+def _count_words(texts: Iterable[str]) -> tuple[list[str], np.ndarray]:
+    table, counts = WordTable(), np.zeros(0, int)
+    for text in texts:
+        numbers, _ = table.look_up([text.encode()], add=True)
+        if len(counts) < len(table):
+            counts = np.pad(counts, (0, len(table)))
+        np.add.at(counts, numbers, 1)
+    return list(map(bytes.decode, table.words())), counts[: len(table)]
 
 
 def _joined(texts: Iterable[str]) -> Iterator[str]:
     """The same words in fewer, longer texts."""
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        if (size := size + len(text) + 1) >= CHARACTERS_AT_ONCE:
-            yield " ".join(batch)
-            batch, size = [], 0
-    yield " ".join(batch)
+    texts, count = iter(texts), 1
+    while some := list(itertools.islice(texts, count)):
+        yield (joined := " ".join(some))
+        count = min(2 * count, count * CHARACTERS_AT_ONCE // (len(joined) + 1) + 1)
 
 
-def _commonest(counts: dict[str, int], vocab_size: int, min_count: int) -> list[str]:
-    require(counts, _EMPTY)
-    by_count = collections.defaultdict(list)
-    for token, count in counts.items():
-        if count >= min_count and token not in SPECIALS:
-            by_count[count].append(token)
-    kept = [token for count in sorted(by_count)[::-1] for token in sorted(by_count[count])]
+def _commonest(counted: tuple[list[str], np.ndarray], vocab_size: int, min_count: int) -> list[str]:
+    """Of the tokens with their counts. Those that tie are in alphabetical order."""
+    tokens, counts = np.array(counted[0], object), counted[1]
+    require(len(tokens), _EMPTY)
+    order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= min_count)]
+    ties = np.split(tokens[order], np.flatnonzero(np.diff(counts[order])) + 1)
+    kept = list(itertools.chain.from_iterable(map(sorted, ties)))
+    kept = list(itertools.filterfalse(set(SPECIALS).__contains__, kept))
     return kept[: vocab_size - len(SPECIALS)] if vocab_size else kept
 
 

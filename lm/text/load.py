@@ -62,7 +62,8 @@ def _from_description(saved: dict[str, Any], path: epath.Path) -> Tokenizer:
     if kind in _LISTED:
         tokens = field("tokens", list)
         require(
-            all(type(token) is str and (len(token) == 1 or kind != "chars") for token in tokens)
+            set(map(type, tokens)) <= {str}
+            and (kind != "chars" or set(map(len, tokens)) <= {1})
             and len({*SPECIALS, *tokens}) == len(SPECIALS) + len(tokens),
             f"{path} is damaged (it must list different {kind}). Restore it from a copy.",
         )

@@ -4,21 +4,17 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lm.errors import require
 from lm.text.tokenizer import BOS, EOS, SPECIALS, BulkEncoder, Tokenizer, prepare, printable
+from lm.text.word_table import ABSENT, WordTable
 
 # Kana and Chinese characters. They have no spaces between words, so each stands alone.
 UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_LONG = 16  # Bytes. Only a shorter word is found in the cache.
-_MAX_BITS = 22
-# For each size up to 8: 0xFF, which UTF-8 never holds, in the bytes that a word does not reach.
-_FILLINGS = np.array([(1 << 64) - (1 << 8 * size) for size in range(9)], np.uint64)
-_ODD, _OTHER_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xFF51AFD7ED558CCD)
 
 
 def split_terms(text: str) -> list[str]:
@@ -37,38 +33,6 @@ def letters() -> str:
 @functools.cache
 def _word() -> re.Pattern[str]:
     return re.compile(f"{letters()}(?:'{letters()})?|\\S")
-
-
-class WordCache:
-    """Remembers the ids that `source` gave for words, each in the one slot that its hash picks.
-
-    A slot holds all of a word's bytes, so a clash of hashes only means asking `source` again.
-    """
-
-    def __init__(self, source: Callable[[list[bytes]], np.ndarray], vocab_size: int):
-        self._source, self._bits = source, min(vocab_size.bit_length() + 1, _MAX_BITS)
-        self._slots = np.zeros(1 << self._bits, [("head", "u8"), ("tail", "u8"), ("id", "i4")])
-
-    def look_up(self, texts: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
-        """`source(text.split())` for each of some UTF-8 texts, end to end, and their lengths."""
-        padded = b" ".join([b"", *texts, b" " * _LONG])
-        codes = np.frombuffer(padded, np.uint8)
-        gaps = (codes == ord(" ")) | ((codes >= ord("\t")) & (codes <= ord("\r")))
-        starts, ends = np.flatnonzero(gaps[1:] != gaps[:-1]).reshape(-1, 2).T + 1
-        sizes = ends - starts
-        eights = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))  # From each byte on.
-        head = eights[starts] | _FILLINGS.take(sizes, mode="clip")
-        tail = eights[starts + 8] | _FILLINGS.take(sizes - 8, mode="clip")
-        places = ((head ^ (head >> 32)) * _ODD + tail * _OTHER_ODD) >> (64 - self._bits)
-
-        found = self._slots.take(places.astype(np.intp))
-        missed = (found["head"] != head) | (found["tail"] != tail) | (sizes >= _LONG)
-        bounds = zip(starts[missed].tolist(), ends[missed].tolist(), strict=True)
-        found["id"][missed] = self._source([padded[start:end] for start, end in bounds])
-        found["head"], found["tail"] = head, tail
-        self._slots[places[missed]] = found[missed]
-        spans = np.fromiter(map(len, texts), np.int64, len(texts)) + 1
-        return found["id"].copy(), np.diff(starts.searchsorted(spans.cumsum()), prepend=0)
 
 
 class ByteTokenizer(Tokenizer):
@@ -141,31 +105,34 @@ class WordTokenizer(_ListedTokenizer):
 
     kind = "words"
 
-    def __init__(self, words: Sequence[str], lowercase: bool = False):
-        super().__init__(words, lowercase)
-        self._ids = dict(zip(map(str.encode, words), itertools.count(len(SPECIALS))))
-
     def piece(self, id: int) -> str:
         return self.tokens[id]
 
     def bulk_encoder(self) -> BulkEncoder:
-        cache = WordCache(self._look_up, self.vocab_size)
-
         def encode(texts: Sequence[str], _: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
-            return cache.look_up([self._spaced(prepare(text, self.lowercase)) for text in texts])
+            spaced = [self._spaced(prepare(text, self.lowercase)) for text in texts]
+            numbers, lengths = self._table.look_up(spaced)
+            return np.where(numbers == ABSENT, self.unk_id, numbers + len(SPECIALS)), lengths
 
         return encode
 
     def _encode(self, text: str) -> np.ndarray:
-        return self._look_up(self._spaced(text).split())
+        words = self._spaced(text).split()
+        ids = map(self._ids.get, map(bytes.decode, words), itertools.repeat(self.unk_id))
+        return np.fromiter(ids, np.int32, len(words))
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        """For one text, this is quicker than `_table`."""
+        return dict(zip(self.tokens[len(SPECIALS) :], itertools.count(len(SPECIALS))))
+
+    @functools.cached_property
+    def _table(self) -> WordTable:
+        return WordTable(list(map(str.encode, self.tokens[len(SPECIALS) :])))
 
     def _spaced(self, text: str) -> bytes:
         """UTF-8, with white space between the words."""
         return text.encode()
-
-    def _look_up(self, words: list[bytes]) -> np.ndarray:
-        ids = map(self._ids.get, words, itertools.repeat(self.unk_id))
-        return np.fromiter(ids, np.int32, len(words))
 
     def _decode(self, ids: list[int]) -> str:
         return " ".join(self.tokens[id] for id in ids)

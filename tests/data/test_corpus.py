@@ -62,7 +62,7 @@ def test_documents_and_counts_match_plain_python(text, split):
 def test_cuts_depend_on_the_text_alone(text, size, parts):
     blocks = [text[start : start + size] for start in range(0, len(text), size)]
     with tiny_chunks():
-        assert list(chunking.bounded(parts(blocks))) == list(chunking.bounded(parts([text])))
+        assert list(parts(blocks)) == list(parts([text])) == list(chunking.bounded(parts([text])))
 
 
 @pytest.mark.parametrize("gap", [" ", "   ", "\n", "\t"])

@@ -14,8 +14,9 @@ from scipy import sparse
 from lm.classical.counts import sorting_order
 from lm.classical.ngram import ABSENT, find
 from lm.errors import require
-from lm.text.plain import WordCache, split_terms
+from lm.text.plain import split_terms
 from lm.text.tokenizer import TwoTexts
+from lm.text.word_table import WordTable
 
 _FEW_COLUMNS, _MANY_ENTRIES = 4, 500_000
 
@@ -208,15 +209,15 @@ def _read(texts: Sequence[str]) -> tuple[list[str], Ragged]:
     """The words that occur, and each text as indices of them."""
     texts = [_compared(text) if isinstance(text, TwoTexts) else text for text in texts]
     # What lies between spaces repeats, so each such piece is cut into words only once.
-    pieces: dict[bytes, int] = _numbering()
+    table = WordTable()
     words: dict[str, int] = _numbering()
-    cache = WordCache(lambda found: np.array([pieces[piece] for piece in found]), len(texts))
     blocks = [
-        cache.look_up([text.encode(errors=_AS_IS) for text in texts[i : i + _BLOCK_ROWS]])
+        table.look_up([text.encode(errors=_AS_IS) for text in texts[i : i + _BLOCK_ROWS]], add=True)
         for i in range(0, max(len(texts), 1), _BLOCK_ROWS)
     ]
     of_texts = Ragged(*map(np.concatenate, zip(*blocks, strict=True)))
-    cut = [[words[word] for word in _words_in(piece.decode(errors=_AS_IS))] for piece in pieces]
+    pieces = (piece.decode(errors=_AS_IS) for piece in table.words())
+    cut = [[words[word] for word in _words_in(piece)] for piece in pieces]
     items = np.fromiter(itertools.chain.from_iterable(cut), np.int32)
     of_pieces = Ragged(items, np.fromiter(map(len, cut), np.int32))
     return list(words), of_pieces.joined(of_texts)

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.text import ByteTokenizer, fit, fit_tokenizer
-from lm.text.plain import TermTokenizer, WordCache, WordTokenizer
+from lm.text.plain import TermTokenizer, WordTokenizer
+from lm.text.word_table import ABSENT, WordTable
 
-# Words that differ only around the edges of the cache's two halves, or in zero bytes.
+# Words that differ only around the edges of a key's two halves, or in zero bytes.
 words = st.builds(
     lambda size, end: "a" * size + end,
     st.sampled_from([0, 6, 7, 8, 14, 15, 16, 40]),
@@ -18,24 +19,25 @@ words = st.builds(
 texts = st.lists(words | st.sampled_from(" \t\n\v\f\r")).map(" ".join)
 
 
-@given(st.lists(texts), st.sampled_from([1, 1000]))
-def test_the_cache_answers_as_its_source_does(batches, size):
-    numbers = {}
+@given(
+    st.lists(words | st.just("two words"), unique=True), st.lists(st.tuples(texts, st.booleans()))
+)
+def test_the_table_numbers_words_as_a_dict_does(first, batches):
+    numbers = {word.encode(): number for number, word in enumerate(first)}
+    table = WordTable(list(numbers))
+    for text, add in batches * 2:
+        number = numbers.setdefault if add else lambda word, _: numbers.get(word, ABSENT)
+        expected = [number(word, len(numbers)) for word in text.encode().split()]
+        assert table.look_up([text.encode()], add)[0].tolist() == expected
+    assert table.words() == list(numbers)
 
-    def source(words):
-        return np.array([numbers.setdefault(word, len(numbers)) for word in words], np.int32)
 
-    cache = WordCache(source, size)
-    for text in map(str.encode, batches * 2):
-        assert cache.look_up([text])[0].tolist() == source(text.split()).tolist()
-
-
-def test_a_short_word_is_asked_for_once():
-    asked = []
-    cache = WordCache(lambda words: asked.extend(words) or np.ones(len(words)), 1000)
-    for _ in range(3):
-        cache.look_up([b"to be", b"fifteen_letters"])
-    assert asked == [b"to", b"be", b"fifteen_letters"]
+def test_a_table_that_grows_many_times_keeps_every_word():
+    drawn = np.random.default_rng(0).integers(50_000, size=(100, 1000))
+    table = WordTable()
+    found = [table.look_up([b"%d" % n for n in row], add=True)[0] for row in drawn]
+    assert len(table) == len(np.unique(drawn))
+    np.testing.assert_array_equal(np.array(list(map(int, table.words())))[found], drawn)
 
 
 @pytest.mark.parametrize("kind", [WordTokenizer, TermTokenizer, None])
@@ -48,11 +50,11 @@ def test_encoding_in_bulk_equals_one_by_one(kind, chunks, vocabulary, lowercase)
     assert lengths.sum() == len(ids)
 
 
-@given(st.lists(texts), st.sampled_from([1, 1000]), st.integers(1, 3))
-def test_words_counted_through_the_cache_rank_as_a_counter_ranks_them(chunks, size, min_count):
+@given(st.lists(texts), st.integers(1, 3))
+def test_words_rank_as_a_counter_ranks_them(chunks, min_count):
     chunks = [*chunks, "x x x"]
     counts = collections.Counter(word for chunk in chunks for word in chunk.encode().split())
     ranked = sorted((-n, word.decode()) for word, n in counts.items() if n >= min_count)
-    with mock.patch.multiple(fit, CACHED_WORDS=size, CHARACTERS_AT_ONCE=50):
+    with mock.patch.multiple(fit, CHARACTERS_AT_ONCE=50):
         tokenizer = fit_tokenizer(chunks, 0, "words", min_count=min_count)
     assert list(tokenizer.tokens[3:]) == [word for _, word in ranked]

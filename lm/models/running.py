@@ -82,7 +82,16 @@ def for_few_rows(params: Any) -> Any:
             return in_fixed_point(leaf)
         if isinstance(leaf, Weight) or not (role := role_of(name, leaf.shape)).is_linear_map:
             return leaf
-        is_kernel = role is not Role.EMBEDDING
-        return _OnTheLeft(jnp.asarray(leaf).mT if is_kernel else leaf, is_kernel)
+        return _OnTheLeft(leaf, is_kernel=role is not Role.EMBEDDING)
 
-    return jax.tree.map_with_path(arranged, params, is_leaf=lambda x: isinstance(x, Weight))
+    given, tree = jax.tree.flatten_with_path(params, lambda x: isinstance(x, Weight))
+    leaves = [arranged(path, leaf) for path, leaf in given]
+    new = {n: x for n, x in enumerate(leaves) if type(x) is _OnTheLeft and x is not given[n][1]}
+    kernels = _transposed({n: x for n, x in new.items() if x.is_kernel})
+    return tree.unflatten(kernels.get(n, x) for n, x in enumerate(leaves))
+
+
+@jax.jit
+def _transposed(matrices: Any) -> Any:
+    """As one program, which runs while the caller goes on to compile its own."""
+    return jax.tree.map(jnp.matrix_transpose, matrices)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+import scipy  # It imports `linalg` when that is first used.
 
 from lm import storage
 from lm.errors import UserError, require, require_finite

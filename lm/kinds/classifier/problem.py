@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from ml_collections import FrozenConfigDict
 
-from lm.classical.classifiers import FAMILIES, Family
 from lm.config import build
 from lm.config.names import resolve
 from lm.config.specs import from_plain
@@ -190,6 +189,8 @@ class Supervised(Problem):
         return bool(has_f1) and any(self.facts(setup, train, train.classes).get("rarity", ()))
 
     def _fit(self, setup: Setup, data: Examples) -> Fitted:
+        from lm.classical.classifiers import FAMILIES  # Here, as it imports scipy.
+
         train, valid, whole = data.train, data.valid, data.whole
         fit = resolve(setup.model["call"])
         needs = next((family.needs for family in FAMILIES if family.fit is fit), ())
@@ -357,7 +358,9 @@ def _model(stored: Stored, too_long: str) -> LabelModel:
     return model
 
 
-def _family(name: str) -> Family:
+def _family(name: str) -> Any:
+    from lm.classical.classifiers import FAMILIES
+
     named = {family.model.__name__: family for family in reversed(FAMILIES)}
     require_choice("family of classifier", name, named)
     return named[name]

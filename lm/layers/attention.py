@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
-from lm.layers.device import masked, over_rows, shard, softmax, to_float32
+from lm.layers.device import masked, over_rows, query_key_products, shard, softmax
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions, Rotary
 from lm.layers.tiles import Inputs, Keys, Queries, in_tiles, is_long
@@ -268,7 +268,7 @@ def _whole_view(query: Array, keys: Array, values: Array, distance: Array, visib
     def by_group(a: Array) -> Array:  # [B, H, T, n] -> [B, G, H / G * T, n]
         return a.reshape(*keys.shape[:2], -1, a.shape[-1])
 
-    scores = to_float32("bgtd,bgsd->bgts", by_group(query), keys)
+    scores = query_key_products(by_group(query), keys, is_step=query.shape[2] == 1)
     return View(
         scores.reshape(*query.shape[:3], -1),
         distance[:, None],

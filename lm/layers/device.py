@@ -23,6 +23,7 @@ Tree = TypeVar("Tree")
 
 _AXES = {"data", "fsdp", "tensor"}
 _MANY_KEYS = 256  # From here on, attention's weights are much of a step's memory.
+_FEW_QUERIES = 8
 FEW_ROWS = range(1, 33)  # Are quicker `on_the_left`. Even a single one gains, by about 8%.
 
 
@@ -161,6 +162,18 @@ def on_the_left(matrix: Array, x: Array) -> Array:
     # Without the barriers, XLA folds the transposes in and so swaps the sides back.
     barrier = jax.lax.optimization_barrier
     return barrier(to_float32("oi,in->on", matrix, barrier(x.T))).T
+
+
+def query_key_products(queries: Array, keys: Array, is_step: bool) -> Array:
+    """`[B, G, n, d]` and `[B, G, S, d]` -> float32 `[B, G, n, S]`.
+
+    For a step of decoding, a CPU takes the few queries one by one, and so repacks no keys.
+    """
+    if is_step and on_one_cpu() and queries.shape[2] <= _FEW_QUERIES:
+        return jnp.stack(
+            [to_float32("bgd,bgsd->bgs", x, keys) for x in jnp.unstack(queries, axis=2)], 2
+        )
+    return to_float32("bgtd,bgsd->bgts", queries, keys)
 
 
 def kernel_tangent(x: Array, d_kernel: Array) -> Array:

@@ -10,13 +10,11 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from lm import xla
 from lm.errors import require, require_choice
 from lm.roles import Role, Roles, role_of
+from lm.training.muon import muon
 from lm.training.protocols import Tree
 from lm.training.trees import name_of
-
-_EACH_MATRIX = optax.contrib.MuonDimensionNumbers(-2, -1)  # Any axis before them is a stack's.
 
 
 class _ByRole(NamedTuple):
@@ -113,8 +111,8 @@ def make_optimizer(
             decay_rate = 0.0 if name == "adam" else weight_decay
             rule = optax.adamw(1.0, b1, b2, weight_decay=decay_rate, mask=each(_decays))
         if name == "muon":
-            muon = _muon(weight_decay, momentum, momentum_warmup)
-            rule = optax.partition({"muon": _in_bfloat16(muon), "adamw": rule}, each(_updated_by))
+            rules = {"muon": muon(weight_decay, momentum, momentum_warmup), "adamw": rule}
+            rule = optax.partition(rules, each(_updated_by))
         if head_rate != 1:
             rule = optax.chain(rule, optax.masked(optax.scale(head_rate), _in_head))
         return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), rule)
@@ -161,34 +159,6 @@ def widened(optimizer: Optimizer, ratio: float, name: str, weight_decay: float) 
         return optax.GradientTransformation(rule.init, update)
 
     return optimizer._replace(rule=_ByRole(rule_for))
-
-
-def _muon(weight_decay: float, momentum: float, warmup: int) -> optax.GradientTransformation:
-    def rule(beta: Any) -> optax.GradientTransformation:
-        return optax.contrib.muon(
-            1.0,
-            beta=beta,
-            weight_decay=weight_decay,
-            muon_weight_dimension_numbers=_EACH_MATRIX,
-            consistent_rms=0.2,  # The usual size of an Adam update, so one rate serves both.
-        )
-
-    if not warmup:
-        return rule(momentum)
-    first = max(1 - 3 * (1 - momentum), 0)  # As modded-nanogpt goes from 0.85 to 0.95.
-    return optax.inject_hyperparams(rule)(optax.linear_schedule(first, momentum, warmup))
-
-
-def _in_bfloat16(rule: optax.GradientTransformation) -> optax.GradientTransformation:
-    """With bfloat16 products where the device has them, as Muon's authors orthogonalise."""
-
-    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        if not xla.has_bfloat16():
-            return rule.update(updates, state, params)
-        with jax.default_matmul_precision("BF16_BF16_F32"):
-            return rule.update(updates, state, params)
-
-    return optax.GradientTransformation(rule.init, update)
 
 
 def _in_head(params: Tree) -> Tree:

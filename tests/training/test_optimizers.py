@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -5,6 +7,7 @@ import pytest
 
 from lm.errors import UserError
 from lm.training import make_optimizer
+from lm.training.muon import muon
 
 RNG = np.random.default_rng(0)
 START = {
@@ -56,6 +59,21 @@ def test_muon_evens_out_a_matrix_and_leaves_an_embedding_to_adam():
     updates, _ = rule.update(grads, rule.init(grads), grads)
     assert np.linalg.cond(updates["kernel"]) < 2 < 10 < np.linalg.cond(grad)
     np.testing.assert_allclose(updates["embedding"], -np.sign(grad), atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (6, 20), (20, 6), (3, 12, 5)])
+def test_muon_gives_optaxs_updates_and_state(shape):
+    matrices = optax.contrib.MuonDimensionNumbers(-2, -1)
+    theirs = optax.contrib.muon(
+        1.0, weight_decay=0.3, muon_weight_dimension_numbers=matrices, consistent_rms=0.2
+    )
+    params, *grads = ({"kernel": np.float32(RNG.normal(size=shape))} for _ in range(3))
+
+    def run(rule):
+        return rule.update(grads[1], rule.update(grads[0], rule.init(params), params)[1], params)
+
+    close = functools.partial(np.testing.assert_allclose, atol=1e-5)
+    jax.tree.map(close, run(muon(0.3, 0.95, 0)), run(theirs))
 
 
 def test_muons_momentum_warms_up():

@@ -131,6 +131,25 @@ def turn(x: Array, angles: Array) -> Array:
     return pinned(halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape).astype(x.dtype)
 
 
+def bernoulli(key: Array, chance: float, shape: tuple[int, ...]) -> Array:
+    """`jax.random.bernoulli`, bit for bit.
+
+    On a CPU jax runs Threefry (Salmon et al., 2011) as a loop that stores every round. Written
+    out, it stays in registers.
+    """
+    if not on_one_cpu() or jax.random.key_data(key).shape != (2,):
+        return jax.random.bernoulli(key, chance, shape)
+    first, second = jax.random.key_data(key)
+    keys = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
+    a, b = first, second + jnp.arange(math.prod(shape), dtype=jnp.uint32)
+    for turn in range(1, 6):
+        for shift in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
+            a += b
+            b = a ^ (b << shift | b >> 32 - shift)
+        a, b = a + keys[turn % 3], b + keys[(turn + 1) % 3] + turn
+    return pinned((a ^ b) >> 9 < math.ceil(np.float32(chance) * 2**23)).reshape(shape)
+
+
 def over_rows(work: Callable[..., Array], *arrays: Any, separable: bool) -> Array:
     """`work(*arrays)`. If the rows are `separable`, one CPU device takes them in halves.
 

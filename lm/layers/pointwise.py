@@ -11,7 +11,7 @@ from jax import Array
 
 from lm.errors import require, require_choice
 from lm.layers.context import Context
-from lm.layers.device import shard, standardize
+from lm.layers.device import bernoulli, shard, standardize
 from lm.layers.weights import accepts_weights, matrix, parameter, times
 from lm.roles import Role
 
@@ -95,10 +95,24 @@ def normalize(kind: str, x: Array, name: str, bias: bool = True, epsilon: float 
     return _Norm(centred, centred and bias, epsilon, kind == "offset_rms", name=name)(x)
 
 
+class Dropout(nn.Module):
+    """`nn.Dropout`, with its masks, which depend on the name of the class."""
+
+    rate: float
+    shared_axes: tuple[int, ...]
+
+    def __call__(self, x: Array, train: bool) -> Array:
+        if not (train and self.rate):
+            return x
+        shape = tuple(1 if axis in self.shared_axes else n for axis, n in enumerate(x.shape))
+        kept = bernoulli(self.make_rng("dropout"), 1 - self.rate, shape)
+        return jnp.where(kept, x / (1 - self.rate), 0)
+
+
 def drop(x: Array, rate: float, train: bool, shared_axes: tuple[int, ...] = ()) -> Array:
     """Dropout, with one mask along `shared_axes`."""
     require(0 <= rate < 1, f"A dropout rate must be at least 0 and below 1, not {rate}.")
-    return nn.Dropout(rate, shared_axes, deterministic=not train)(x)
+    return Dropout(rate, shared_axes)(x, train)
 
 
 @accepts_weights

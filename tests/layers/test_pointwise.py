@@ -8,7 +8,7 @@ from flax import linen as nn
 from layers.harness import assert_close, normal, random_params
 
 from lm.layers.device import softmax
-from lm.layers.pointwise import normalize
+from lm.layers.pointwise import drop, normalize
 
 
 class Normalized(nn.Module):
@@ -46,3 +46,20 @@ def test_the_softmax_equals_that_of_flax():
     scores = normal(4, 6) * np.array([[1], [1], [300], [1]], np.float32)
     scores[0] = scores[1, 3:] = np.finfo(np.float32).min
     jax.tree.map(assert_close, *(value_and_gradients(f, scores) for f in (softmax, nn.softmax)))
+
+
+@pytest.mark.parametrize(("rate", "shared_axes"), [(0.05, ()), (0.3, (1,)), (1e-9, ())])
+def test_dropout_draws_the_masks_of_flax(rate, shared_axes):
+    """A stored run goes on with the masks that it would have had."""
+
+    def twice(layer):
+        class Twice(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return layer(layer(x, False), True) + layer(x, True)
+
+        return jax.jit(Twice().apply)({}, normal(7, 5, 333), rngs={"dropout": jax.random.key(1)})
+
+    ours = twice(lambda x, train: drop(x, rate, train, shared_axes))
+    theirs = twice(lambda x, train: nn.Dropout(rate, shared_axes, not train)(x))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)

@@ -18,7 +18,6 @@ CORPORA = {
 SWEEP = Sweep(
     {
         "plain": {},
-        "value residual": {"model.value_residual": True},
         "value embeddings": {"model.value_embeddings": True},
         "embedding shortcut": {"model.embedding_shortcut": True},
         "logit cap": {"model.logit_cap": 15.0},

@@ -20,7 +20,7 @@ from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions, Rotary
 from lm.layers.tiles import Inputs, Keys, Queries, in_tiles, is_long
 from lm.layers.timeline import Cache, extend_cache
-from lm.layers.weights import accepts_weights, matrix, parameter, rows
+from lm.layers.weights import accepts_weights, matrix, rows
 from lm.roles import Role
 
 # Values are about this many times as large as embeddings, and both tables learn at one rate.
@@ -71,7 +71,8 @@ class Attention(nn.Module):
     def __call__(self, x: Array, state: Cache, ctx: Context) -> tuple[Array, Cache]:
         width = x.shape[-1]
         query, keys, values = (self._project(x, part, width) for part in ("query", "key", "value"))
-        values = self._with_shortcuts(values, ctx)
+        if ctx.tokens is not None:
+            values += self._embedded(values, ctx.tokens, ctx.vocab_size)
         encoding = (self.positions or ctx.encoding).in_layer(self, query.shape[-1])
         query = self._scale(encoding.rotate(query, ctx.positions), ctx)
         new = Cache(encoding.rotate(keys, ctx.positions), values, ctx.positions)
@@ -79,11 +80,6 @@ class Attention(nn.Module):
         if self.gated:
             y *= nn.sigmoid(self._project(x, "gate", width))
         return self._out(y, width), state
-
-    @nn.compact
-    def values(self, x: Array) -> Array:
-        """`[B, T, D]` -> `[B, T, G, d]`."""
-        return self._project(x, "value", x.shape[-1])
 
     def mix(self, query: Array, new: Cache, cache: Cache, ctx: Context) -> tuple[Array, Cache]:
         """Queries `[B, T, H, d]` and this chunk's keys -> `[B, T, H, d]` and the next cache."""
@@ -170,21 +166,12 @@ class Attention(nn.Module):
         return norm(shard(y.reshape(*x.shape[:2], heads, head_width), 2))
 
     @nn.nowrap
-    def _with_shortcuts(self, values: Array, ctx: Context) -> Array:
-        """The value residual (Zhou et al., 2024), and modded-nanogpt's value embeddings."""
-        if (first := ctx.first_values) is not None:
-            require(
-                first.shape == values.shape,
-                "A value residual needs the same kv_heads and head_width in all attention layers.",
-            )
-            share = parameter(self, "first_share", nn.initializers.constant(0.5), (1,), Role.NORM)
-            values += share.astype(values.dtype) * (first - values)
-        if ctx.tokens is not None:
-            shape = ctx.vocab_size, values.shape[2] * values.shape[3]
-            table = matrix(self, "embedding", nn.initializers.zeros, shape, Role.EMBEDDING)
-            own = shard(rows(table, ctx.tokens).reshape(values.shape), 2)
-            values += (VALUE_GAIN * own).astype(values.dtype)
-        return values
+    def _embedded(self, values: Array, tokens: Array, vocab_size: int) -> Array:
+        """modded-nanogpt's value embeddings, to be added to `values`."""
+        shape = vocab_size, values.shape[2] * values.shape[3]
+        table = matrix(self, "embedding", nn.initializers.zeros, shape, Role.EMBEDDING)
+        own = shard(rows(table, tokens).reshape(values.shape), 2)
+        return (VALUE_GAIN * own).astype(values.dtype)
 
     @nn.nowrap
     def _scale(self, query: Array, ctx: Context) -> Array:

@@ -38,7 +38,6 @@ class Context(struct.PyTreeNode):
     train: bool = struct.field(pytree_node=False, default=False)
     fresh: bool = struct.field(pytree_node=False, default=False)  # The state is known to be empty.
     mup: bool = struct.field(pytree_node=False, default=False)  # The network has a `base_width`.
-    first_values: Array | None = None  # [B, T, G, d] the first attention's, for a value residual.
     tokens: Array | None = None  # [B, T] for value embeddings, which have `vocab_size` rows.
     vocab_size: int = struct.field(pytree_node=False, default=0)
 

@@ -89,12 +89,6 @@ class Block(nn.Module):
         is_ready = self.normed_input and name == "mixer_norm"
         return x if self.post_norm or is_ready or not self.input_norm else self.normalize(x, name)
 
-    @nn.compact
-    def values(self, x: Array) -> Array:
-        """Those that its attention makes of the block's input."""
-        assert isinstance(self.mixer, Attention)
-        return self.mixer.values(self._before(x, "mixer_norm"))
-
     @nn.nowrap
     def normalize(self, x: Array, name: str) -> Array:
         return normalize(self.norm, x, name, self.norm_bias, self.norm_epsilon)
@@ -156,7 +150,6 @@ class Stack(nn.Module):
     length: int = 0  # The positions that a learned table holds.
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
     scan: bool = False  # Train by a loop over blocks that are all alike, so as to compile only one.
-    value_residual: bool = False  # Hand the first attention's values to each attention.
     shortcut: bool = False  # Start each block from a learned blend of its input and the stack's.
 
     @nn.nowrap
@@ -188,8 +181,6 @@ class Stack(nn.Module):
             stage = template.clone(parent=self, name=f"layer_{index}")
             if isinstance(stage, Block):
                 x = blend(x, index)
-                if self.value_residual and ctx.first_values is None and _attends(template):
-                    ctx = ctx.replace(first_values=stage.values(x))
                 if shared:
                     x, states[index] = shared[index](self._variables(index), x, state[index], ctx)
                 else:
@@ -260,8 +251,6 @@ class Stack(nn.Module):
         mutable = subtract_filters(self.scope.mutable, "params") or ()
 
         blend = self._blend(x)
-        if self.value_residual and _attends(block):
-            ctx = ctx.replace(first_values=block.apply(layers[0][0], blend(x, 0), method="values"))
 
         def step(x: Array, layer: tuple[Any, Any, State, Array]) -> tuple[Array, Any]:
             variables, keys, state, index = layer
@@ -299,7 +288,3 @@ class Stack(nn.Module):
     def _variables(self, index: int) -> dict[str, Any]:
         name = f"layer_{index}"
         return {collection: x[name] for collection, x in self.variables.items() if name in x}
-
-
-def _attends(block: nn.Module) -> bool:
-    return isinstance(vars(block).get("mixer"), Attention)

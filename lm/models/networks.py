@@ -210,7 +210,6 @@ class Decoder(_Network):
     logit_scale: float = 1.0
     base_width: int = 0  # Turns on muP: the width at which the optimizer's settings were tuned.
     logit_cap: float = 0.0  # Logits become `cap * tanh(logits / cap)`, as in Gemma 2. 0: no cap.
-    value_residual: bool = False  # Blend the first attention's values into each later one's.
     value_embeddings: bool = False  # Add to each attention's values a row of a table of its own.
     embedding_shortcut: bool = False  # Blend the embeddings into each block's input.
 
@@ -253,8 +252,7 @@ class Decoder(_Network):
 
     @nn.nowrap
     def _stack(self) -> Stack:
-        shortcuts = {"value_residual": self.value_residual, "shortcut": self.embedding_shortcut}
-        return fresh(super()._stack(), **shortcuts)
+        return fresh(super()._stack(), shortcut=self.embedding_shortcut)
 
     @nn.compact
     def logits(self, x: Array, table: Matrix | None = None) -> Array:

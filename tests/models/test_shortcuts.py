@@ -1,4 +1,4 @@
-"""The speedruns' parts: value residual, value embeddings, embedding shortcut and logit cap."""
+"""The speedruns' parts: value embeddings, embedding shortcut and logit cap."""
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from support import made_up_prose, resolved
 
 VOCAB, LENGTH, CAP = 20, 6, 1.5
 TOKENS, COUNT = np.random.default_rng(0).integers(VOCAB, size=(4, LENGTH)), count(4, LENGTH)
-PARTS = {"value_residual": True, "value_embeddings": True, "embedding_shortcut": True}
+PARTS = {"value_embeddings": True, "embedding_shortcut": True}
 MODEL = Decoder(
     VOCAB, LENGTH, WIDTH, 2, Attention(2), mlp=None, positions="none", logit_cap=CAP, **PARTS
 )
@@ -28,15 +28,13 @@ PARAMS = random_params(MODEL, TOKENS, COUNT)
 
 def by_formula(params, tokens):
     """The log-probabilities `[T, V]` after each token of one document."""
-    stack, x, first = params["stack"], params["embedding"][tokens], None
+    stack, x = params["stack"], params["embedding"][tokens]
     for index in range(MODEL.layers):
         x = stack["stream_share"][index] * x
         x = x + stack["embedding_share"][index] * params["embedding"][tokens]
         own = stack[f"layer_{index}"]["mixer"]
         unit = formulas.norm("rms", stack[f"layer_{index}"]["mixer_norm"], x)
         q, k, v = (formulas.linear(own[part], unit) for part in ("query", "key", "value"))
-        first = v if first is None else first
-        v = (1 - own["first_share"]) * v + own["first_share"] * first
         v = v + 10 * own["embedding"][tokens]
         heads = []
         for q_h, k_h, v_h in zip(*(np.split(a, 2, 1) for a in (q, k, v)), strict=True):
@@ -72,7 +70,7 @@ def test_scan_remat_and_a_mesh_change_no_gradient():
         return jax.device_get(jax.jit(jax.grad(loss))(params))
 
     expected = gradient(MODEL, PARAMS)
-    assert np.abs(expected["stack"]["layer_1"]["mixer"]["first_share"]) > 1e-4
+    assert np.abs(expected["stack"]["layer_1"]["mixer"]["embedding"]).max() > 1e-4
     jax.tree.map(assert_close, gradient(MODEL.clone(remat=True), PARAMS), expected)
     mesh = Mesh(np.reshape(jax.devices(), (1, 2, 2)), AXES)
     with jax.set_mesh(mesh):
@@ -85,12 +83,10 @@ def test_in_a_hybrid_they_reach_attention_alone_and_keep_the_precision():
     model = MODEL.clone(mixer=mixers, pattern="lstm,local,full", layers=3, dtype="bfloat16")
     params = shapes(model, TOKENS, COUNT)
     layers = [params["stack"][f"layer_{index}"]["mixer"] for index in range(3)]
-    assert ["first_share" in layer for layer in layers] == [False, True, True]
+    assert ["embedding" in layer for layer in layers] == [False, True, True]
     assert layers[2]["embedding"].shape == (VOCAB, WIDTH // 2)
     read = jax.eval_shape(lambda p: model.bind({"params": p}).read(TOKENS, COUNT), params)
     assert {x.dtype.name for x in read.layers} == {"bfloat16"}
-    with pytest.raises(UserError, match="same kv_heads"):
-        shapes(model.clone(mixer=mixers | {"full": Attention()}), TOKENS, COUNT)
     with pytest.raises(UserError, match="logit_cap must be 0 or more"):
         shapes(MODEL.clone(logit_cap=-1.0), TOKENS, COUNT)
 

@@ -220,7 +220,7 @@ class _Attempt:
     ) -> tuple[TrainState, Report]:
         """Runs steps up to `until`, or to a signal or a spike, and gives the last report."""
         train_step, signals = self.stepper.train, functools.cache(self.stepper.signals)
-        unread: collections.deque[tuple[Report, dict[str, Mean], int]] = collections.deque()
+        unread: collections.deque[tuple[Report, dict[str, Mean], int, float]] = collections.deque()
         lag = 0 if self.rollout else LAG  # A rollout waits for the step before it anyway.
         updates = getattr(self.rollout, "updates", 1)
         watchers = [sink.after_step for sink in self.sinks if hasattr(sink, "after_step")]
@@ -239,13 +239,15 @@ class _Attempt:
                 for _ in range(1, updates):
                     state, later = train_step(state, batch, controls, signals(self.stop.signal))
                     report = _joined(report, later)
-                unread.append((report, rolled, flops))
+                now = time.perf_counter()  # A device may do a step's work as it is given.
+                unread.append((report, rolled, flops, now - clock))
+                clock = now
                 for watch in watchers:
                     watch(step + 1, rolled | report.metrics)
-            report, rolled, flops = unread.popleft()
+            report, rolled, flops, to_launch = unread.popleft()
             report = jax.tree.map(np.asarray, report)  # Quicker than `device_get`, for scalars.
             now = time.perf_counter()
-            self.seconds, clock = self.seconds + now - clock, now
+            self.seconds, clock = self.seconds + to_launch + now - clock, now
             self._take_in(report._replace(metrics=rolled | one_by_one(report.metrics)), flops)
             if self._diverged or (not unread and (self.signal or self.progress.step == until)):
                 return jax.block_until_ready(state), report

@@ -2,14 +2,17 @@
 
 import gzip
 import json
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import lm
+import toy
 from lm.experiment.assembly import abstract_stepper
-from lm.training import read_rows
+from lm.training import loop, read_rows
+from lm.training.recovery import Progress
 from lm.training.speed import matmul_flops, total_peak_flops
 from support import TINY, made_up_prose, run_lm, train_flags
 
@@ -44,6 +47,17 @@ def test_a_share_of_the_peak_is_flops_over_time_and_the_peak(tmp_path):
     rows = read_rows(tmp_path / "run/metrics.jsonl")
     expected = [row["tokens_per_second"] * per_token / total_peak_flops() for row in rows]
     np.testing.assert_allclose([row["share_of_peak"] for row in rows], expected, rtol=1e-6)
+
+
+def test_a_step_that_runs_as_it_is_launched_is_timed_in_its_own_row(tmp_path, monkeypatch):
+    """Its report is read some steps later, and before a validation several come at once."""
+    with mock.patch.object(
+        Progress, "controls", autospec=True, side_effect=Progress.controls
+    ) as launch:
+        monkeypatch.setattr(loop, "time", mock.Mock(perf_counter=lambda: launch.call_count))
+        toy.fit(tmp_path, steps=21, log_every=5)
+    speeds = [row["tokens_per_second"] for row in read_rows(tmp_path / "metrics.jsonl")]
+    assert speeds == [toy.Points.batch_size] * len(speeds)
 
 
 def test_a_second_start_compiles_nothing_and_a_damaged_cache_heals(tmp_path):

@@ -109,9 +109,10 @@ def with_stored(
     def inherit(part: ConfigDict, theirs: ConfigDict, prefix: str) -> None:
         for name in set(part) & set(theirs):
             key, value = prefix + name, theirs[name]
-            if key in given:
+            is_same = _is_same_part(part[name], value)
+            if key in given and not (is_same and key in but):  # That key names only the class.
                 continue
-            if _is_same_part(part[name], value):
+            if is_same:
                 inherit(part[name], value, f"{key}.")
             elif not any(k.startswith(f"{key}.") for k in given.difference(_NOT_INHERITED)):
                 part[name] = value

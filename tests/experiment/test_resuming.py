@@ -12,7 +12,7 @@ from lm.errors import UserError
 from lm.experiment.resuming import resumed
 from lm.layers import LSTM
 from lm.saved.directory import RunDirectory
-from support import ROOT, call_lm, made_up_prose
+from support import ROOT, TINY, call_lm, made_up_prose
 
 OWN_FILE = """
 import lm
@@ -127,6 +127,14 @@ def test_a_sweep_gains_seeds_and_variants_with_the_defaults_that_it_began_with(m
     assert table.variants[0].mean == first.variants[0].mean
     runs = [RunDirectory(run.workdir) for variant in table.variants for run in variant.runs]
     assert [run.read()["config"]["model"]["smoothing"] for run in runs] == ["kneser_ney"] * 4
+
+
+def test_a_sweep_of_classes_keeps_the_settings_that_each_had(monkeypatch):
+    keys = TINY | {"data.train": "book.txt", "train.steps": 1}
+    first = lm.sweep("text", "sweep", {"model.mixer": ["Attention"]}, 1, overrides=keys)
+    improve(monkeypatch, lambda config: config.model.mixer.update(heads=1))
+    again = lm.sweep("text", "sweep", {"model.mixer": ["Attention"]}, 1, overrides=keys)
+    assert again.variants[0].mean == first.variants[0].mean
 
 
 def test_stored_code_imports_a_name_from_where_it_was(tmp_path):

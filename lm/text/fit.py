@@ -123,10 +123,13 @@ def _count_words(texts: Iterable[str]) -> tuple[list[str], np.ndarray]:
 
 def _joined(texts: Iterable[str]) -> Iterator[str]:
     """The same words in fewer, longer texts."""
-    texts, count = iter(texts), 1
-    while some := list(itertools.islice(texts, count)):
-        yield (joined := " ".join(some))
-        count = min(2 * count, count * CHARACTERS_AT_ONCE // (len(joined) + 1) + 1)
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text) + 1) >= CHARACTERS_AT_ONCE:
+            yield " ".join(batch)
+            batch, size = [], 0
+    yield " ".join(batch)
 
 
 def _commonest(counted: tuple[list[str], np.ndarray], vocab_size: int, min_count: int) -> list[str]:

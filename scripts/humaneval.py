@@ -1,6 +1,6 @@
 """HumanEval's pass@k by lm-eval's own task, on the file under $LM_DATA_DIR.
 
-usage: python scripts/humaneval.py [--model=M --run_code] [--samples=N] [--limit=N] [--cache=FILE]
+usage: python scripts/humaneval.py [--model=M --run_code] [--strip] [--samples=N] [--limit=N]
 
 With no model, a stand-in replays the canonical solutions, which must all pass. With one sample the
 decoding is greedy, and with more it is that of lm-eval's humaneval_64.
@@ -61,6 +61,16 @@ def read_problems() -> list[dict[str, Any]]:
     return [dict(row.fields) for row in read_records(data_path("humaneval/HumanEval.jsonl.gz"))]
 
 
+def stripped(problem: dict[str, Any]) -> dict[str, Any]:
+    """With the line end that closes the prompt moved to its solution.
+
+    Some tokenizers join a line end to the indent after it. Alone, it then ends the function.
+    """
+    prompt = problem["prompt"].rstrip()
+    solution = problem["prompt"].removeprefix(prompt) + problem["canonical_solution"]
+    return problem | {"prompt": prompt, "canonical_solution": solution}
+
+
 def replaying(problems: Sequence[dict[str, Any]]) -> TextModel:
     model: Any = Replay({p["prompt"]: p["canonical_solution"] + RAMBLING for p in problems})
     return TextModel(model, model.tokenizer, parameters=0, name="the canonical solutions")
@@ -119,6 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model")
     parser.add_argument("--run_code", action="store_true", help="Lets the model's code be run.")
+    parser.add_argument("--strip", action="store_true", help="Drops each prompt's last line end.")
     parser.add_argument("--samples", type=int, default=1)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--cache", help="Keeps the greedy answers, to be scored again.")
@@ -128,6 +139,7 @@ def main() -> None:
     logging.basicConfig()
     logging.getLogger("lm").setLevel(logging.INFO)
     problems = read_problems()[: flags.limit]
+    problems = list(map(stripped, problems)) if flags.strip else problems
     figures = evaluate(flags.model or replaying(problems), problems, flags.samples, flags.cache)
     print(f"{len(problems)} problems: {figures}")
 

@@ -257,3 +257,6 @@ def test_humaneval_passes_the_canonical_solutions_and_no_others():
     answers = [*problems[:3], problems[3] | {"canonical_solution": "    return None\n"}]
     figures = humaneval.evaluate(humaneval.replaying(answers), problems, samples=2)
     assert (figures["pass@1"], figures["pass@2"]) == (0.75, 0.75)
+    stripped = list(map(humaneval.stripped, problems))
+    assert all(problem["prompt"].endswith('"""') for problem in stripped)
+    assert humaneval.evaluate(humaneval.replaying(stripped), stripped)["pass@1"] == 1

@@ -86,11 +86,11 @@ def get_config(family: str = "transformer") -> ConfigDict:
     model.mlp = spec(MLP, ratio=3.0, activation="squared_relu", zero_init=True)
     attention = {"query_key_norm": True, "zero_init": True}
     if family in ("transformer", "fast", "gguf"):
-        model.mixer = spec(Attention, **attention)
+        model.mixer = spec(Attention, heads=2, **attention)
         # Many small steps under strong decay: this is what makes it generalise from little text.
         model.dropout = 0.05
-        config.optimizer.update(learning_rate=0.012, weight_decay=0.5)
-        config.train.update(batch_size=8, eval_every=200, eval_batches=40)
+        config.optimizer.update(learning_rate=0.012, weight_decay=0.5, momentum_warmup=300)
+        config.train.update(epochs=8.0, batch_size=8, eval_every=200, eval_batches=40)
         if family == "gguf":  # Qwen3's shape, which llama.cpp runs, with as many parameters.
             model.mlp.update(ratio=2.0, activation="silu", gated=True)
             model.output_bias = False
@@ -129,12 +129,11 @@ def get_config(family: str = "transformer") -> ConfigDict:
 
 
 def _add_speedrun_parts(config: ConfigDict) -> None:
-    """Those that pay most in the sweep `speedrun`. Over many epochs, value embeddings overfit."""
+    """Value embeddings pay most in the sweep `speedrun`, but over many epochs they overfit."""
     model = config.model
     model.update(layers=2, embedding_std=0.07, value_embeddings=True)
-    model.mixer.heads = 2
-    config.optimizer.update(learning_rate=0.009, weight_decay=0.4, momentum_warmup=300)
-    config.train.update(epochs=8.0, max_flops=4.9e12, eval_every=300)
+    config.optimizer.update(learning_rate=0.009, weight_decay=0.4)
+    config.train.update(max_flops=4.9e12, eval_every=300)
 
 
 def _for_accelerators(size: Size) -> ConfigDict:

@@ -23,6 +23,7 @@ SUPERVISED = {
     "data.context": 16,
     "model.width": 64,
     "model.layers": 2,
+    "model.mixer.heads": 4,
     "optimizer.name": "adamw",
     "optimizer.learning_rate": 3e-3,
     "optimizer.weight_decay": 0.1,

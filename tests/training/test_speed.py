@@ -19,7 +19,7 @@ from support import TINY, made_up_prose, run_lm, train_flags
 
 @pytest.mark.parametrize("kernel", ["plain", "flash"])
 def test_the_flops_of_a_step_are_those_of_the_textbook(kernel):
-    settings = {"model.mixer.kernel": kernel, "model.mixer.kv_heads": 2, "data.context": 24}
+    settings = {"model.mixer.kernel": kernel, "model.mixer.kv_heads": 1, "data.context": 24}
     stepper = abstract_stepper(lm.load_config("text", TINY | settings), vocab_size=100, steps=1)
     with jax.set_mesh(stepper.mesh):
         found = matmul_flops(stepper.traced(stepper.batch).jaxpr.jaxpr)

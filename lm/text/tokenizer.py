@@ -233,9 +233,7 @@ class Tokenizer(abc.ABC):
     def save(self, directory: storage.PathLike) -> None:
         """Writes what `load_tokenizer` reads."""
         path = storage.as_path(directory) / DESCRIPTION_FILE
-        described = {"format": FORMAT, **self._description()}
-        # With `indent`, a long list of tokens would take five times as long.
-        storage.write_bytes(path, json.dumps(described, separators=(",\n", ": ")).encode() + b"\n")
+        storage.write_json(path, {"format": FORMAT, **self._description()})
         if self._has_new_template:
             chat = {"format": 1, "template": self.chat_template, "turn_ends": self.turn_ends}
             storage.write_json(path.with_name(CHAT_FILE), chat)

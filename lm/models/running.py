@@ -88,7 +88,7 @@ def for_few_rows(params: Any) -> Any:
     leaves = [arranged(path, leaf) for path, leaf in given]
     new = {n: x for n, x in enumerate(leaves) if type(x) is _OnTheLeft and x is not given[n][1]}
     kernels = _transposed({n: x for n, x in new.items() if x.is_kernel})
-    return tree.unflatten(kernels.get(n, x) for n, x in enumerate(leaves))
+    return jax.tree.unflatten(tree, [kernels.get(n, x) for n, x in enumerate(leaves)])
 
 
 @jax.jit

@@ -73,10 +73,8 @@ def each_line(blocks: Iterable[str | None]) -> Iterator[Part]:
 
     A block's short lines take no step of Python each, which would cost more than all else.
     """
-    texts, rest = (
-        ("\n" if block is None else block for block in itertools.chain(blocks, [None])),
-        "",
-    )
+    texts = ("\n" if block is None else block for block in itertools.chain(blocks, [None]))
+    rest = ""  # What has been read of the lines that are not yet given.
 
     def long_line() -> Iterator[Part]:
         nonlocal rest

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -15,7 +14,7 @@ from jax.typing import DTypeLike
 from lm.errors import UserError, require, require_choice
 from lm.layers import fused
 from lm.layers.context import Context, Shared, State
-from lm.layers.device import masked, over_rows, query_key_products, shard, softmax
+from lm.layers.device import bernoulli, masked, over_rows, query_key_products, shard, softmax
 from lm.layers.pointwise import dense, drop, normalize
 from lm.layers.positions import Positions, Rotary
 from lm.layers.tiles import Inputs, Keys, Queries, in_tiles, is_long
@@ -142,7 +141,7 @@ class Attention(nn.Module):
             parts = view, tile.queries.heads, tile.encoding
             kept: Array | float = 1.0
             if tile.noise is not None:
-                kept = jax.random.bernoulli(tile.noise, 1 - rate, view.scores.shape) / (1 - rate)
+                kept = bernoulli(tile.noise, 1 - rate, view.scores.shape) / (1 - rate)
             return _scores(*parts, cap), lambda weights: _read(*parts, weights * kept)
 
         is_mapped = self.is_mutable_collection("intermediates")  # A heat map needs all weights.

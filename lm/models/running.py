@@ -76,19 +76,26 @@ class _OnTheLeft(Weight):
 def for_few_rows(params: Any) -> Any:
     """`params` with a transposed copy of each float kernel, and quantized ones in fixed point."""
 
-    def arranged(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    def is_weight(x: Any) -> bool:
+        return isinstance(x, Weight)
+
+    def role_at(path: jax.tree_util.KeyPath, leaf: Any) -> Role:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return Role.OTHER if is_weight(leaf) else role_of(name, leaf.shape)
+
+    def if_kernel(role: Role, leaf: Any) -> Any:
+        return leaf if role.is_linear_map and role is not Role.EMBEDDING else None
+
+    def arranged(role: Role, leaf: Any, transposed: Array | None) -> Any:
         if type(leaf) in BY_BITS.values():
             return in_fixed_point(leaf)
-        if isinstance(leaf, Weight) or not (role := role_of(name, leaf.shape)).is_linear_map:
-            return leaf
-        return _OnTheLeft(leaf, is_kernel=role is not Role.EMBEDDING)
+        if transposed is not None:
+            return _OnTheLeft(transposed, is_kernel=True)
+        return _OnTheLeft(leaf, is_kernel=False) if role is Role.EMBEDDING else leaf
 
-    given, tree = jax.tree.flatten_with_path(params, lambda x: isinstance(x, Weight))
-    leaves = [arranged(path, leaf) for path, leaf in given]
-    new = {n: x for n, x in enumerate(leaves) if type(x) is _OnTheLeft and x is not given[n][1]}
-    kernels = _transposed({n: x for n, x in new.items() if x.is_kernel})
-    return jax.tree.unflatten(tree, [kernels.get(n, x) for n, x in enumerate(leaves)])
+    roles = jax.tree.map_with_path(role_at, params, is_leaf=is_weight)
+    kernels = _transposed(jax.tree.map(if_kernel, roles, params))
+    return jax.tree.map(arranged, roles, params, kernels)
 
 
 @jax.jit

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from ml_collections import FrozenConfigDict
@@ -30,6 +30,9 @@ from lm.saved.directory import RunDirectory
 from lm.saved.loading import open_stored
 from lm.saved.stored import Contents, Stored
 from lm.text import Tokenizer
+
+if TYPE_CHECKING:
+    from lm.classical.classifiers import Family
 
 VALID_WORK = 5e12  # The most characters times parameters that a network's closing figures read.
 ENOUGH_RARE = 100  # With fewer validation rows of rare labels, folds help to choose thresholds,
@@ -358,7 +361,7 @@ def _model(stored: Stored, too_long: str) -> LabelModel:
     return model
 
 
-def _family(name: str) -> Any:
+def _family(name: str) -> "Family":
     from lm.classical.classifiers import FAMILIES
 
     named = {family.model.__name__: family for family in reversed(FAMILIES)}
